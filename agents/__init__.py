@@ -1,0 +1,1 @@
+"""Policies, baselines, cost models, training and evaluation."""

@@ -1,0 +1,56 @@
+"""Gymnasium environments for reinforcement learning on tensor compilers.
+
+Importing this package registers the environments. It loads neither TVM nor PyTorch.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+import gymnasium
+
+if TYPE_CHECKING:
+    from relay_gym.compilers.running import run
+    from relay_gym.graph.errors import Error
+    from relay_gym.graph.ir import Graph
+    from relay_gym.graph.reference import evaluate
+    from relay_gym.graph.text import load, parse, save, to_relay
+    from relay_gym.graph.tracing import trace
+    from relay_gym.wrappers import fork
+
+__version__ = "0.1.0"
+__all__ = ["Error", "Graph", "evaluate", "fork", "load", "parse", "run", "save", "to_relay", "trace"]
+
+# Each name is imported on first use, so that the command line starts quickly.
+_HOMES = {
+    "Error": "graph.errors",
+    "Graph": "graph.ir",
+    "evaluate": "graph.reference",
+    "fork": "wrappers",
+    "load": "graph.text",
+    "parse": "graph.text",
+    "run": "compilers.running",
+    "save": "graph.text",
+    "to_relay": "graph.text",
+    "trace": "graph.tracing",
+}
+_LAYERS = ("agents", "benchmarks", "compilers", "envs", "fuzz", "graph", "wrappers")
+
+
+def __getattr__(name: str) -> Any:
+    if name in _LAYERS:
+        return importlib.import_module(f"relay_gym.{name}")
+    if name in _HOMES:
+        globals()[name] = getattr(importlib.import_module(f"relay_gym.{_HOMES[name]}"), name)
+        return globals()[name]
+    raise AttributeError(f"module 'relay_gym' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, *_LAYERS]
+
+
+gymnasium.register("relay_gym/GraphBuild-v0", "relay_gym.envs.build:GraphBuildEnv")
+gymnasium.register("relay_gym/Optimize-v0", "relay_gym.envs.optimize:OptimizeEnv")
+gymnasium.register("relay_gym/Layout-v0", "relay_gym.envs.layout:LayoutEnv")

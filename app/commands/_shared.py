@@ -1,0 +1,79 @@
+"""Options and output that the subcommands share. Results go to stdout, progress to stderr."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Annotated, Any
+
+import typer
+
+Json = Annotated[bool, typer.Option("--json", help="Print JSON Lines on stdout and nothing else.")]
+Seed = Annotated[int, typer.Option("--seed", "-s", min=0, max=2**31 - 1, help="The random seed.")]
+BackendName = Annotated[str, typer.Option("--backend", help="relax or relay.")]
+Passes = Annotated[str, typer.Option("--passes", help="Passes to run first, such as A,B.")]
+Target = Annotated[str, typer.Option("--target", help="The TVM target.")]
+Ray = Annotated[
+    str | None, typer.Option("--ray", metavar="ADDRESS", help="Run TVM on this Ray cluster.")
+]
+
+_SECONDS_BETWEEN_LINES = 10
+
+
+def split_names(text: str) -> tuple[str, ...]:
+    """The names in a comma-separated option."""
+    return tuple(name.strip() for name in text.split(",") if name.strip())
+
+
+def emit(record: Mapping[str, Any], as_json: bool, text: str | None = None) -> None:
+    """Print one result: a JSON line, or else `text`, or else a line for each field."""
+    if as_json:
+        text = json.dumps(_finite(record))
+    elif text is None:
+        width = max(map(len, record))
+        text = "\n".join(
+            f"{name:{width}}  {f'{value:.4g}' if isinstance(value, float) else value}"
+            for name, value in record.items()
+        )
+    print(text, flush=True)
+
+
+def say(message: str) -> None:
+    """Tell the user something that is not a result."""
+    print(message, file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def progress(title: str, total: float | None) -> Iterator[Callable[[float, str], None]]:
+    """Yields `update(done, status)`: a live bar on a terminal, an occasional line elsewhere."""
+    if sys.stderr.isatty():
+        from rich.console import Console
+        from rich.progress import Progress, TextColumn
+
+        columns = (*Progress.get_default_columns(), TextColumn("{task.fields[status]}", markup=False))
+        with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bar:
+            task = bar.add_task(title, total=total, status="")
+            yield lambda done, status: bar.update(task, completed=done, status=status)
+        return
+    last = -math.inf
+
+    def update(done: float, status: str) -> None:
+        nonlocal last
+        if time.monotonic() - last >= _SECONDS_BETWEEN_LINES:
+            last = time.monotonic()
+            say(f"{title}: {f'{done / total:.0%} ' if total else ''}{status}")
+
+    yield update
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity: they become null."""
+    if isinstance(value, Mapping):
+        return {name: _finite(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,1 @@
+"""Datasets of benchmarks, and their URIs."""

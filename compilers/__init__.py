@@ -1,0 +1,1 @@
+"""TVM in worker processes: back ends, verdicts and the oracle."""

@@ -1,0 +1,1 @@
+"""The code that runs inside a worker process. Nothing else may import TVM."""

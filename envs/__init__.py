@@ -1,0 +1,1 @@
+"""The environments: actions, observations and rewards."""

@@ -1,0 +1,220 @@
+"""What the environments share: benchmarks, masks, forking, state and named observations."""
+
+from __future__ import annotations
+
+import abc
+import copy
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, ClassVar, Self
+
+import gymnasium
+import numpy as np
+from numpy.typing import NDArray
+
+from relay_gym.benchmarks import Benchmark, get_benchmark
+from relay_gym.envs.state import EnvState
+from relay_gym.graph.errors import UsageError, look_up, unknown
+from relay_gym.graph.ir import Array
+
+Observation = dict[str, Array]
+Info = dict[str, Any]
+Mask = NDArray[np.bool_]
+Step = tuple[Observation, float, bool, bool, Info]
+
+MASKED_ACTION_PENALTY = -0.1
+"""The reward for an action that the mask rules out. Such an action changes nothing else."""
+
+MAX_MASKED_ACTIONS = 100
+"""An episode is truncated at this many masked-out actions, so that every episode ends."""
+
+_RESET_OPTIONS = ("benchmark", "episode_seed", "memory")
+
+
+class ResetNeeded(UsageError, gymnasium.error.ResetNeeded):
+    """An environment was used before its first `reset`."""
+
+
+class MaskedEnv(gymnasium.Env[Observation, int], abc.ABC):
+    """An environment whose episode is a list of masked choices about one benchmark.
+
+    An episode is a function of the settings, the benchmark, the episode's seed, the memory and
+    the actions, which is what `state` records. A subclass writes the four abstract methods. It
+    keeps its episode in values that it replaces, or copies what it mutates in `_unshare`.
+    """
+
+    env_id: ClassVar[str]
+    views: ClassVar[Mapping[str, Callable[[Any], Any]]] = {}
+    """The named observations of `observe`, each a function of the environment."""
+
+    def __init__(
+        self, settings: Mapping[str, Any], benchmark: object, render_mode: str | None
+    ) -> None:
+        """`settings` are the constructor's keywords that make the same environment again."""
+        if render_mode is not None and render_mode not in self.metadata["render_modes"]:
+            raise unknown("render mode", render_mode, self.metadata["render_modes"])
+        self.settings = dict(settings)
+        self.render_mode = render_mode
+        self.benchmark: Benchmark | None = None if benchmark is None else get_benchmark(benchmark)
+        self.episode_reward = 0.0
+        self._episode_seed: int | None = None
+        self._memory: tuple[str, ...] = ()  # what earlier episodes left that rewards depend on
+        self._memory_at_start = self._memory
+        self._actions: list[int] = []
+        self._masked_actions = 0
+        self._terminated = False
+
+    @abc.abstractmethod
+    def _start(self, seed: int) -> Info:
+        """Begin an episode on `self.benchmark`. All its randomness comes from `seed`."""
+
+    @abc.abstractmethod
+    def _advance(self, action: int) -> tuple[float, bool, Info]:
+        """Take an allowed action. Returns the reward, whether the episode is over, and info."""
+
+    @abc.abstractmethod
+    def _observation(self) -> Observation:
+        """The observation, in arrays that the caller may keep."""
+
+    @abc.abstractmethod
+    def _mask(self) -> Mask:
+        """The allowed actions: never none, even when the episode is over. Must be cheap."""
+
+    def _unshare(self) -> None:
+        """On a new fork: copy what the episode mutates in place."""
+
+    def _toolchain(self) -> str:
+        """The version of whatever pays the reward."""
+        return ""
+
+    def reset(
+        self,
+        *,
+        seed: int | None = None,
+        options: dict[str, Any] | None = None,
+        benchmark: object = None,
+    ) -> tuple[Observation, Info]:
+        """Start an episode. A benchmark, given either way, stays until another is given.
+
+        A seed also clears what rewards remember of earlier episodes.
+        """
+        options = options or {}
+        for name in options:
+            if name not in _RESET_OPTIONS:
+                raise unknown("reset option", name, _RESET_OPTIONS)
+        if benchmark is not None or "benchmark" in options:
+            chosen = options["benchmark"] if benchmark is None else benchmark
+            self.benchmark = None if chosen is None else get_benchmark(chosen)
+        super().reset(seed=seed)
+        episode_seed = options.get("episode_seed", int(self.np_random.integers(1 << 31)))
+        self._memory = tuple(options.get("memory", self._memory if seed is None else ()))
+        self._memory_at_start = self._memory
+        self._actions, self._masked_actions, self._terminated = [], 0, False
+        self.episode_reward = 0.0
+        self._episode_seed = None  # If the start fails, the old episode must not go on.
+        info = self._start(episode_seed)
+        self._episode_seed = episode_seed
+        return self._observation(), {"benchmark": self._uri, **info}
+
+    def step(self, action: int) -> Step:
+        """Take one action. A masked-out one costs `MASKED_ACTION_PENALTY` and never raises."""
+        reward, info = self._act(action)
+        return self._observation(), reward, self._terminated, self._truncated, info
+
+    def multistep(self, actions: Iterable[int]) -> Step:
+        """Take actions until they or the episode end. Rewards are summed and infos merged."""
+        self._require_episode()
+        total, infos = 0.0, {}
+        for action in actions:
+            reward, info = self._act(action)
+            total += reward
+            infos.update(info)
+            if self._terminated or self._truncated:
+                break
+        return self._observation(), total, self._terminated, self._truncated, infos
+
+    def action_masks(self) -> Mask:
+        """Which actions are allowed now. At least one always is."""
+        self._require_episode()
+        return self._mask().copy()
+
+    def observe(self, name: str) -> Any:
+        """A named observation, computed on demand. `views` lists the names."""
+        self._require_episode()
+        return look_up("observation", name, self.views)(self)
+
+    def fork(self) -> Self:
+        """An independent copy at the same step, with the same reward and random state."""
+        twin = copy.copy(self)
+        twin._actions = self._actions.copy()
+        if self._np_random is not None:
+            twin._np_random = copy_generator(self._np_random)
+        twin.action_space = copy.copy(self.action_space)
+        if self.action_space._np_random is not None:
+            twin.action_space._np_random = copy_generator(self.action_space._np_random)
+        if self._episode_seed is not None:
+            twin._unshare()
+        return twin
+
+    @property
+    def state(self) -> EnvState:
+        """A small record from which `apply` replays the episode so far."""
+        return EnvState(
+            env_id=self.env_id,
+            benchmark=self._uri,
+            settings=self.settings,
+            seed=self._require_episode(),
+            memory=self._memory_at_start,
+            actions=tuple(self._actions),
+            reward=self.episode_reward,
+            toolchain=self._toolchain(),
+        )
+
+    def apply(self, state: EnvState) -> Step:
+        """Replay `state` from a reset. It must come from an environment with these settings."""
+        state.check_fits(self.env_id, self.settings)
+        benchmark = self.benchmark if state.benchmark == self._uri else state.benchmark or None
+        self.reset(
+            options={"benchmark": benchmark, "episode_seed": state.seed, "memory": state.memory}
+        )
+        return self.multistep(state.actions)
+
+    @property
+    def _uri(self) -> str:
+        return "" if self.benchmark is None else self.benchmark.uri
+
+    @property
+    def _truncated(self) -> bool:
+        return self._masked_actions >= MAX_MASKED_ACTIONS
+
+    def _require_episode(self) -> int:
+        if self._episode_seed is None:
+            raise ResetNeeded("call reset() first")
+        return self._episode_seed
+
+    def _act(self, action: int) -> tuple[float, Info]:
+        self._require_episode()
+        try:
+            index = operator.index(action if type(action) is int else np.asarray(action).item())
+        except (TypeError, ValueError):
+            raise UsageError(f"an action is one whole number, not {action!r}") from None
+        if self._terminated or self._truncated:
+            return 0.0, {"episode_over": True}
+        mask = self._mask()
+        if 0 <= index < len(mask) and mask[index]:
+            reward, self._terminated, info = self._advance(index)
+        else:
+            self._masked_actions += 1
+            reward, info = MASKED_ACTION_PENALTY, {"masked_action": True}
+        self._actions.append(index)
+        self.episode_reward += reward
+        if self._terminated or self._truncated:
+            info["benchmark"] = self._uri
+        return reward, info
+
+
+def copy_generator(rng: np.random.Generator) -> np.random.Generator:
+    """A generator in the same state as `rng`, several times faster than `copy.deepcopy`."""
+    bits = type(rng.bit_generator)(rng.bit_generator.seed_seq)  # type: ignore[arg-type]
+    bits.state = rng.bit_generator.state
+    return np.random.Generator(bits)

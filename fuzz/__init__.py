@@ -1,0 +1,1 @@
+"""Campaigns that find TVM faults, and their grouping, reduction and reports."""

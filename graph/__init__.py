@@ -1,0 +1,1 @@
+"""Typed graphs with Relay's operators: building, printing, parsing and evaluating them."""

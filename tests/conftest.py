@@ -1,0 +1,15 @@
+import os
+
+import hypothesis
+import pytest
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=50
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    """Tests neither read nor fill the user's cache."""
+    os.environ["RELAY_GYM_CACHE"] = str(tmp_path_factory.mktemp("cache"))

@@ -1,0 +1,1 @@
+"""Benchmark order, forking and vector environments."""
