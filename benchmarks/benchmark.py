@@ -1,0 +1,84 @@
+"""A benchmark: a URI and a way to load what it names."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from relay_gym.graph.errors import UsageError
+from relay_gym.graph.ir import Graph
+
+if TYPE_CHECKING:
+    from relay_gym.benchmarks.dataset import Dataset
+
+Loader = Callable[[], Any]
+
+
+class Benchmark:
+    """What an episode is about. Benchmarks with the same URI are equal.
+
+    A benchmark is small and immutable. It does not keep its content, so a long list of them costs
+    little; the 32 contents that were used last stay in memory.
+    """
+
+    def __init__(self, uri: str, loader: Loader, dataset: Dataset | None = None) -> None:
+        self.uri = uri
+        self._loader = loader
+        self._dataset = dataset
+
+    def load(self) -> Any:
+        """The content: a `Graph`, or for `tpugraphs://` a record of measurements."""
+        return _load(self.uri, self._loader)
+
+    @property
+    def graph(self) -> Graph:
+        """The content, which must be a `Graph`."""
+        content = self.load()
+        if not isinstance(content, Graph):
+            raise UsageError(f"{self.uri} holds a {type(content).__name__}, not a Relay graph")
+        return content
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Benchmark) and self.uri == other.uri
+
+    def __hash__(self) -> int:
+        return hash(self.uri)
+
+    def __str__(self) -> str:
+        return self.uri
+
+    def __repr__(self) -> str:
+        return f"<Benchmark {self.uri}>"
+
+    def __deepcopy__(self, memo: object) -> Benchmark:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._dataset is None:
+            return Benchmark, (self.uri, self._loader)
+        return self._dataset.benchmark, (self.uri,)
+
+
+class Call(NamedTuple):
+    """A loader that equals any other with the same parts, so that they share a cached content."""
+
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
+
+    def __call__(self) -> Any:
+        return self.function(*self.arguments)
+
+
+def constant(graph: Graph) -> Loader:
+    """The loader of a graph that is already in memory."""
+    return functools.partial(_identity, graph)
+
+
+def _identity(graph: Graph) -> Graph:
+    return graph
+
+
+@functools.lru_cache(maxsize=32)
+def _load(uri: str, loader: Loader) -> Any:
+    return loader()

@@ -1,0 +1,68 @@
+"""`file://` benchmarks: a file of Relay text, and a folder of them as a dataset."""
+
+from __future__ import annotations
+
+import contextlib
+import difflib
+import os
+from pathlib import Path
+from urllib.parse import unquote
+
+from relay_gym.benchmarks.benchmark import Benchmark, Call, Loader
+from relay_gym.benchmarks.dataset import Dataset, NamedDataset
+from relay_gym.graph.errors import UsageError
+from relay_gym.graph.ir import Graph
+from relay_gym.graph.storage import PathLike, storage_errors
+
+
+def file_benchmark(where: PathLike) -> Benchmark:
+    """The benchmark for a path or a `file://` URI. The file is read on first use."""
+    path = _existing(where)
+    if path.is_dir():
+        raise UsageError(f"{path} is a folder: that is a dataset, not one benchmark")
+    return Benchmark(path.as_uri(), _loader(path))
+
+
+def folder_dataset(where: PathLike) -> Dataset:
+    """The `.relay` files in a folder and below it, hidden ones aside, in order of name."""
+    folder = _existing(where)
+    if not folder.is_dir():
+        raise UsageError(f"{folder} is a file: that is one benchmark, not a dataset")
+    prefix = folder.as_uri().removesuffix("/") + "/"
+    loaders = {
+        path.as_uri().removeprefix(prefix): _loader(path)
+        for path in sorted(folder.rglob("*.[rR][eE][lL][aA][yY]"))
+        if path.is_file() and not any(part[0] == "." for part in path.relative_to(folder).parts)
+    }
+    if not loaders:
+        raise UsageError(f"{folder} holds no .relay files")
+    return NamedDataset(prefix, loaders, "Files of Relay text")
+
+
+def _existing(where: PathLike) -> Path:
+    text = os.fspath(where)
+    if text.startswith("file://"):
+        text = text.removeprefix("file://")
+        if not os.path.exists(text) or os.path.exists(unquote(text, errors="surrogateescape")):
+            text = unquote(text, errors="surrogateescape")
+    path = Path(os.path.abspath(os.path.expanduser(text)))
+    if os.path.exists(path):
+        return path
+    message = f"there is no file or folder {path}."
+    with contextlib.suppress(OSError, ValueError):
+        for nearest in difflib.get_close_matches(path.name, os.listdir(path.parent), n=1):
+            message += f" Did you mean {path.parent / nearest}?"
+    raise UsageError(message)
+
+
+def _loader(path: Path) -> Loader:
+    with storage_errors("read", path):
+        status = path.stat()
+    return Call(_read, (path, (status.st_mtime_ns, status.st_size)))
+
+
+def _read(path: Path, edition: object) -> Graph:
+    """`edition` is there to keep an edited file apart from its cached content."""
+    from relay_gym.graph.text import load
+
+    return load(path)
