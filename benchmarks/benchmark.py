@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 from relay_gym.graph.errors import UsageError
 from relay_gym.graph.ir import Graph
@@ -60,7 +61,8 @@ class Benchmark:
         return self._dataset.benchmark, (self.uri,)
 
 
-class Call(NamedTuple):
+@dataclass(frozen=True)
+class Call:
     """A loader that equals any other with the same parts, so that they share a cached content."""
 
     function: Callable[..., Any]

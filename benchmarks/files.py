@@ -1,4 +1,4 @@
-"""`file://` benchmarks: a file of Relay text, and a folder of them as a dataset."""
+"""`file://` benchmarks: a file of Relay text or of TpuGraphs, and a folder of them as a dataset."""
 
 from __future__ import annotations
 
@@ -11,7 +11,6 @@ from urllib.parse import unquote
 from relay_gym.benchmarks.benchmark import Benchmark, Call, Loader
 from relay_gym.benchmarks.dataset import Dataset, NamedDataset
 from relay_gym.graph.errors import UsageError
-from relay_gym.graph.ir import Graph
 from relay_gym.graph.storage import PathLike, storage_errors
 
 
@@ -24,7 +23,10 @@ def file_benchmark(where: PathLike) -> Benchmark:
 
 
 def folder_dataset(where: PathLike) -> Dataset:
-    """The `.relay` files in a folder and below it, hidden ones aside, in order of name."""
+    """The `.relay` files in a folder and below it, hidden ones aside, in order of name.
+
+    A folder without any is read as TpuGraphs files.
+    """
     folder = _existing(where)
     if not folder.is_dir():
         raise UsageError(f"{folder} is a file: that is one benchmark, not a dataset")
@@ -34,9 +36,13 @@ def folder_dataset(where: PathLike) -> Dataset:
         for path in sorted(folder.rglob("*.[rR][eE][lL][aA][yY]"))
         if path.is_file() and not any(part[0] == "." for part in path.relative_to(folder).parts)
     }
-    if not loaders:
-        raise UsageError(f"{folder} holds no .relay files")
-    return NamedDataset(prefix, loaders, "Files of Relay text")
+    if loaders:
+        return NamedDataset(prefix, loaders, "Files of Relay text")
+    if not any(folder.rglob("*.npz")):
+        raise UsageError(f"{folder} holds no .relay or .npz files")
+    from relay_gym.benchmarks import tpugraphs
+
+    return tpugraphs.folder_dataset(folder)
 
 
 def _existing(where: PathLike) -> Path:
@@ -61,8 +67,12 @@ def _loader(path: Path) -> Loader:
     return Call(_read, (path, (status.st_mtime_ns, status.st_size)))
 
 
-def _read(path: Path, edition: object) -> Graph:
+def _read(path: Path, edition: object) -> object:
     """`edition` is there to keep an edited file apart from its cached content."""
+    if path.suffix.lower() == ".npz":
+        from relay_gym.benchmarks import tpugraphs
+
+        return tpugraphs.read(path)
     from relay_gym.graph.text import load
 
     return load(path)

@@ -112,7 +112,9 @@ def _is_path(name: str | os.PathLike[str]) -> bool:
     if not isinstance(name, str) or name.startswith("file://"):
         return True
     return "://" not in name and (
-        os.path.exists(name) or name.startswith(("/", ".", "~")) or name.endswith(".relay")
+        os.path.exists(name)
+        or name.startswith(("/", ".", "~"))
+        or name.endswith((".relay", ".npz"))
     )
 
 

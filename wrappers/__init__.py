@@ -1,1 +1,27 @@
 """Benchmark order, forking and vector environments."""
+
+from relay_gym.wrappers.base import Wrapper
+from relay_gym.wrappers.benchmark_order import (
+    BenchmarksExhausted,
+    CycleOverBenchmarks,
+    CycleOverBenchmarksIterator,
+    IterateOverBenchmarks,
+    RandomOrderBenchmarks,
+)
+from relay_gym.wrappers.forking import fork
+from relay_gym.wrappers.stepping import ActionSubset, ForkOnStep
+from relay_gym.wrappers.vector import make_vec_env, make_vector_env
+
+__all__ = [
+    "ActionSubset",
+    "BenchmarksExhausted",
+    "CycleOverBenchmarks",
+    "CycleOverBenchmarksIterator",
+    "ForkOnStep",
+    "IterateOverBenchmarks",
+    "RandomOrderBenchmarks",
+    "Wrapper",
+    "fork",
+    "make_vec_env",
+    "make_vector_env",
+]
