@@ -51,6 +51,16 @@ def __dir__() -> list[str]:
     return [*__all__, *_LAYERS]
 
 
-gymnasium.register("relay_gym/GraphBuild-v0", "relay_gym.envs.build:GraphBuildEnv")
-gymnasium.register("relay_gym/Optimize-v0", "relay_gym.envs.optimize:OptimizeEnv")
-gymnasium.register("relay_gym/Layout-v0", "relay_gym.envs.layout:LayoutEnv")
+for _name, _entry in {
+    "GraphBuild-v0": "build:GraphBuildEnv",
+    "Optimize-v0": "optimize:OptimizeEnv",
+    "Layout-v0": "layout:LayoutEnv",
+}.items():
+    # The environments check the order of calls themselves. With no wrapper in between,
+    # `gymnasium.make(...).fork()`, `.state` and `.action_masks()` work directly.
+    gymnasium.register(
+        f"relay_gym/{_name}",
+        f"relay_gym.envs.{_entry}",
+        order_enforce=False,
+        disable_env_checker=True,
+    )

@@ -1,0 +1,122 @@
+"""Build a graph one operation at a time. Every operation is type-checked as it is added."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from relay_gym.graph.errors import TypeCheckError, UsageError, unknown, whole_number
+from relay_gym.graph.ir import DTYPES, Array, Attrs, Graph, Kind, Node, TensorType, Value
+from relay_gym.graph.operators import OPERATORS, get_operator
+from relay_gym.graph.operators.registry import MAX_RANK
+
+
+class GraphBuilder:
+    """Grows a graph, from nothing or from the values and nodes of `start`.
+
+    >>> builder = GraphBuilder()
+    >>> x = builder.input("x", (2, 3))
+    >>> builder.build([builder.call("nn.softmax", x, axis=0)])
+    <Graph of 1 operators -> Tensor[(2, 3), float32]>
+    """
+
+    def __init__(self, start: Graph | None = None) -> None:
+        self.values: list[Value] = list(start.values) if start else []
+        self.nodes: list[Node] = list(start.nodes) if start else []
+        self._kept = start.outputs if start else ()
+        self._inherited = len(self.nodes)
+        self._names = {value.name for value in self.values}
+
+    def input(self, name: str, shape: Iterable[int], dtype: str = "float32") -> Value:
+        """A value that each run supplies."""
+        return self._leaf("input", name, shape, dtype, None)
+
+    def parameter(
+        self, name: str, shape: Iterable[int], dtype: str = "float32", data: ArrayLike | None = None
+    ) -> Value:
+        """A weight. Without `data`, a run that does not supply it gets seeded stand-in values."""
+        return self._leaf("parameter", name, shape, dtype, data)
+
+    def constant(self, data: ArrayLike, dtype: str | None = None) -> Value:
+        """A value that is part of the program. Python numbers get 32 bits, as in Relay."""
+        array = np.asarray(data)
+        if dtype is None and not isinstance(data, np.ndarray | np.generic):
+            dtype = {"f": "float32", "i": "int32"}.get(array.dtype.kind)
+        return self._leaf("constant", "", array.shape, dtype or array.dtype.name, array)
+
+    def add(self, op: str, /, *operands: Value, **attrs: Any) -> tuple[Value, ...]:
+        """Append an operation and return all its results."""
+        for value in operands:
+            known = isinstance(value, Value) and value.id < len(self.values)
+            if not known or self.values[value.id] != value:
+                raise UsageError(f"{op}: the operand {value!r:.80} is not a value of this graph")
+        return self.append(op, operands, *get_operator(op).check(operands, attrs))
+
+    def call(self, op: str, /, *operands: Value, **attrs: Any) -> Value:
+        """Append an operation and return its first result."""
+        return self.add(op, *operands, **attrs)[0]
+
+    def append(
+        self, op: str, operands: Sequence[Value], attrs: Mapping[str, Any], types: list[TensorType]
+    ) -> tuple[Value, ...]:
+        """Append an operation whose attributes and result types are taken on trust."""
+        results = tuple([Value(i, *type_) for i, type_ in enumerate(types, len(self.values))])
+        self.values += results
+        self.nodes.append(Node(op, tuple(operands), Attrs(attrs), results))
+        return results
+
+    def adopt(self, leaf: Value) -> Value:
+        """Add an input, parameter or constant like one of another graph, sharing its data."""
+        name = leaf.name
+        while name and name in self._names:
+            name += "_"
+        self._names.add(name)
+        if leaf.id != len(self.values) or name != leaf.name:
+            leaf = leaf._replace(id=len(self.values), name=name)
+        self.values.append(leaf)
+        return leaf
+
+    def build(self, outputs: Iterable[Value] | None = None) -> Graph:
+        """The graph so far.
+
+        By default its outputs are the new results that nothing uses, after those outputs of the
+        starting graph that nothing new uses.
+        """
+        if outputs is None:
+            new = self.nodes[self._inherited :]
+            used = {value.id for node in new for value in node.inputs}
+            results = [value for node in new for value in main_results(node)]
+            outputs = [value for value in (*self._kept, *results) if value.id not in used]
+        return Graph(tuple(self.values), tuple(self.nodes), tuple(outputs))
+
+    def copy(self) -> GraphBuilder:
+        twin = copy.copy(self)
+        twin.values, twin.nodes, twin._names = [*self.values], [*self.nodes], {*self._names}
+        return twin
+
+    def _leaf(
+        self, kind: Kind, name: str, shape: Iterable[int], dtype: str, data: ArrayLike | None
+    ) -> Value:
+        if kind != "constant" and (not name or name in self._names):
+            raise UsageError(f"each {kind} needs a name of its own, not {name!r}")
+        if dtype not in DTYPES:
+            raise TypeCheckError(str(unknown("dtype", dtype, DTYPES)))
+        dims = tuple(whole_number(f"a dimension of {name or 'a constant'}", d, 1) for d in shape)
+        if len(dims) > MAX_RANK:
+            raise TypeCheckError(f"{name} has rank {len(dims)}, and the limit is {MAX_RANK}")
+        array: Array | None = None
+        if data is not None:
+            array = np.array(data, dtype, order="C")
+            array.flags.writeable = False
+            if array.shape != dims:
+                raise TypeCheckError(f"the data of {name} has the shape {array.shape}, not {dims}")
+        return self.adopt(Value(len(self.values), dims, str(dtype), kind, name, array))
+
+
+def main_results(node: Node) -> tuple[Value, ...]:
+    """A node's results without its by-products, such as a batch norm's running statistics."""
+    return node.outputs[:1] if OPERATORS[node.op].by_products else node.outputs

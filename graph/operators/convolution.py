@@ -1,0 +1,154 @@
+"""Convolutions and transposed convolutions in one, two and three dimensions."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from relay_gym.graph.choices import Call, Choices, Scope, among, divisors
+from relay_gym.graph.ir import NUMBERS, Array, TensorType, Value
+from relay_gym.graph.operators.attributes import Int, Ints, Text
+from relay_gym.graph.operators.elementwise import floats_only
+from relay_gym.graph.operators.linear import OUT_DTYPE, widened
+from relay_gym.graph.operators.registry import declare, exactly, require
+from relay_gym.graph.operators.windows import (
+    Window,
+    attrs_of,
+    choose_windows,
+    layout_choice,
+    relaid,
+    spatial,
+    taps,
+    transposed,
+    window_attrs,
+    windows,
+)
+
+
+class _Convolution:
+    """The rules for `n` spatial axes.
+
+    They work in the layouts NC... and OI..., or IO... if transposed. In both cases a weight's
+    first axis holds all its channels, and its second those of one group.
+    """
+
+    def __init__(self, n: int, transpose: bool) -> None:
+        self.n, self.transpose = n, transpose
+        self.data = "NC" + spatial(n)
+        self.kernel = ("IO" if transpose else "OI") + spatial(n)
+
+    def implied(
+        self, x: Value, w: Value, kernel_layout: str, groups: int, **_: Any
+    ) -> dict[str, Any]:
+        first, second, *kernel = relaid(w.shape, kernel_layout, self.kernel)
+        return {
+            "channels": second * groups if self.transpose else first,
+            "kernel_size": tuple(kernel),
+        }
+
+    def infer(
+        self, x: Value, w: Value, data_layout: str, kernel_layout: str, groups: int, **attrs: Any
+    ) -> TensorType:
+        batch, inputs, *dims = relaid(x.shape, data_layout, self.data)
+        first, second, *kernel = relaid(w.shape, kernel_layout, self.kernel)
+        taken, made = (first, second * groups) if self.transpose else (second * groups, first)
+        require(first % groups == 0, "groups must divide the channels")
+        require(taken == inputs, f"the weight takes {taken} channels and the data has {inputs}")
+        sizes = [
+            window.spread(dim) if self.transpose else window.count(dim)
+            for window, dim in zip(windows(tuple(kernel), **attrs), dims, strict=True)
+        ]
+        shape = relaid((batch, made, *sizes), self.data, attrs["out_layout"] or data_layout)
+        return TensorType(shape, attrs["out_dtype"] or x.dtype)
+
+    def reference(
+        self, x: Array, w: Array, data_layout: str, kernel_layout: str, groups: int, **attrs: Any
+    ) -> Array:
+        x = widened(transposed(x, data_layout, self.data))
+        w = widened(transposed(w, kernel_layout, self.kernel))
+        moves = windows(w.shape[2:], **attrs)
+        x = x.reshape(x.shape[0], groups, -1, *x.shape[2:])
+        w = w.reshape(groups, -1, *w.shape[1:])
+        result = _scatter_taps(x, w, moves) if self.transpose else _gather_taps(x, w, moves)
+        result = result.reshape(x.shape[0], -1, *result.shape[3:])
+        return transposed(result, self.data, attrs["out_layout"] or data_layout)
+
+    def choices(self, scope: Scope, x: Value) -> Choices[Call]:
+        bounds = scope.bounds
+        layout = yield layout_choice(bounds, self.n)
+        batch, inputs, *dims = relaid(x.shape, layout, self.data)
+        kind = "transposed" if self.transpose else "convolution"
+        moves, sizes = yield from choose_windows(bounds, kind, tuple(dims), batch, inputs)
+        kernel = [window.kernel for window in moves]
+        most = bounds.size // (batch * math.prod(sizes))
+        groups = yield among("groups", [g for g in divisors(inputs) if g <= most])
+        most = min(
+            most, bounds.size * groups // (inputs * math.prod(kernel)), max(bounds.dim, groups)
+        )
+        made = yield among("channels", range(groups, most + 1, groups))
+        channels = (inputs, made // groups) if self.transpose else (made, inputs // groups)
+        kernel_layout = self.kernel if layout == self.data else spatial(self.n) + self.kernel[1::-1]
+        weight = yield from scope.weight(
+            relaid((*channels, *kernel), self.kernel, kernel_layout), x.dtype
+        )
+        attrs: dict[str, Any] = {
+            "groups": groups,
+            "data_layout": layout,
+            "kernel_layout": kernel_layout,
+        }
+        if self.transpose:
+            attrs["output_padding"] = [window.output_padding for window in moves]
+        return [x, weight], attrs | attrs_of(moves)
+
+
+def _gather_taps(x: Any, w: Any, moves: list[Window]) -> Array:
+    """x is (batch, group, in, *space) and w is (group, out, in, *kernel)."""
+    sizes = [window.count(dim) for window, dim in zip(moves, x.shape[3:], strict=True)]
+    x = np.pad(x, [(0, 0)] * 3 + [(window.before, window.after) for window in moves])
+    total: Any = 0
+    for position, met in taps(moves, sizes):
+        total += np.ascontiguousarray(w[..., *position]) @ x[..., *met].reshape(*x.shape[:3], -1)
+    return np.reshape(total, (*total.shape[:3], *sizes))
+
+
+def _scatter_taps(x: Array, w: Any, moves: list[Window]) -> Array:
+    """x is (batch, group, in, *space) and w is (group, in, out, *kernel)."""
+    dims = x.shape[3:]
+    full = [m.spread(dim) + m.before + m.after for m, dim in zip(moves, dims, strict=True)]
+    result: Any = np.zeros((*x.shape[:2], w.shape[2], *full), x.dtype)
+    flat = x.reshape(*x.shape[:3], -1)
+    for position, met in taps(moves, dims):
+        product = np.ascontiguousarray(w[..., *position].mT) @ flat
+        result[..., *met] += product.reshape(*result.shape[:3], *dims)
+    kept = [slice(m.before, size - m.after) for m, size in zip(moves, full, strict=True)]
+    return np.asarray(result[..., *kept])
+
+
+for _n, _configurations in ((1, 576), (2, 4608), (3, 4608)):
+    for _rules in (_Convolution(_n, transpose=False), _Convolution(_n, transpose=True)):
+        _extra = {"output_padding": Ints((0,) * _n, least=0, bound="stride", length=_n)}
+        declare(
+            f"nn.conv{_n}d{'_transpose' * _rules.transpose}",
+            _rules.reference,
+            attrs={
+                **window_attrs(_n),
+                **(_extra if _rules.transpose else {}),
+                "groups": Int(1, least=1),
+                "channels": Int(None, least=1),
+                "kernel_size": Ints(None, least=1, length=_n),
+                "data_layout": Text(_rules.data),
+                "kernel_layout": Text(_rules.kernel),
+                "out_layout": Text(""),
+                "out_dtype": OUT_DTYPE,
+            },
+            infer=_rules.infer,
+            implied=_rules.implied,
+            choices=_rules.choices,
+            operands=2,
+            dtypes=NUMBERS,
+            ranks=exactly(_n + 2),
+            generated_for=floats_only,
+            configurations=_configurations,
+        )

@@ -1,0 +1,214 @@
+"""Operators that work on one element at a time, with NumPy's broadcasting."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from relay_gym.graph.choices import Call, Choice, Choices, Scope, among
+from relay_gym.graph.errors import TypeCheckError
+from relay_gym.graph.ir import DTYPES, FLOATS, NUMBERS, Array, Shape, TensorType, Value
+from relay_gym.graph.operators.attributes import Real, Text
+from relay_gym.graph.operators.registry import declare, require, same_type
+
+
+def floats_only(rank: int, dtype: str) -> bool:
+    """For `Operator.generated_for`."""
+    return dtype in FLOATS
+
+
+def numbers_only(rank: int, dtype: str) -> bool:
+    """For `Operator.generated_for`."""
+    return dtype != "bool"
+
+
+def _sigmoid(x: Array) -> Array:
+    return np.asarray(np.exp(-np.logaddexp(0, -x)))
+
+
+def _erf(x: Array) -> Array:
+    from scipy.special import erf  # SciPy is slow to import, and few graphs need it.
+
+    return np.asarray(erf(x))
+
+
+def _round(x: Array) -> Array:
+    """Relay rounds a tie away from zero, where NumPy rounds it to even."""
+    return np.where(np.abs(x - np.trunc(x)) == 0.5, x + np.copysign(0.5, x), np.round(x))
+
+
+def _divide(a: Array, b: Array) -> Array:
+    """Integers divide as in C, towards zero."""
+    return np.asarray(a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b)
+
+
+_UNARY: dict[str, Callable[[Array], Array]] = {
+    "ceil": np.ceil,
+    "cos": np.cos,
+    "erf": _erf,
+    "exp": np.exp,
+    "floor": np.floor,
+    "round": _round,
+    "sigmoid": _sigmoid,
+    "sin": np.sin,
+    "tan": np.tan,
+    "tanh": np.tanh,
+    "trunc": np.trunc,
+}
+for _name, _function in _UNARY.items():
+    declare(_name, _function, dtypes=FLOATS)
+
+declare("log", np.log, dtypes=FLOATS, positive=[0])
+declare("sqrt", np.sqrt, dtypes=FLOATS, positive=[0])
+declare("rsqrt", lambda x: 1 / np.sqrt(x), dtypes=FLOATS, positive=[0])
+declare("abs", np.abs, dtypes=NUMBERS)
+declare("negative", np.negative, dtypes=NUMBERS)
+declare("nn.relu", lambda x: np.maximum(x, 0), dtypes=NUMBERS)
+declare("sign", np.sign, dtypes=NUMBERS, choices=None)
+declare("copy", lambda x: x, choices=None)
+declare("logical_not", np.logical_not, dtypes=["bool"], choices=None)
+
+
+def _choose_leaky_relu(scope: Scope, x: Value) -> Choices[Call]:
+    return [x], {"alpha": (yield Choice("alpha", (0.01, 0.25, 0.5, 2.0)))}
+
+
+declare(
+    "nn.leaky_relu",
+    lambda x, alpha: np.where(x > 0, x, alpha * x),
+    attrs={"alpha": Real(0.25)},
+    dtypes=FLOATS,
+    choices=_choose_leaky_relu,
+)
+
+
+def _choose_clip(scope: Scope, x: Value) -> Choices[Call]:
+    low = yield Choice("a_min", (-1.0, 0.0, 1.0))
+    return [x], {"a_min": low, "a_max": (yield Choice("a_max", (low + 1, 6.0)))}
+
+
+declare(
+    "clip",
+    lambda x, a_min, a_max: np.maximum(np.minimum(x, a_max), a_min),
+    attrs={"a_min": Real(), "a_max": Real()},
+    dtypes=NUMBERS,
+    choices=_choose_clip,
+)
+
+
+def _choose_cast(scope: Scope, x: Value) -> Choices[Call]:
+    targets = dict.fromkeys((*scope.bounds.dtypes, "int32", "int64", "bool"))
+    return [x], {"dtype": (yield Choice("dtype", list(targets)))}
+
+
+declare(
+    "cast",
+    lambda x, dtype: x.astype(dtype),
+    attrs={"dtype": Text(options=DTYPES)},
+    infer=lambda x, dtype: TensorType(x.shape, dtype),
+    choices=_choose_cast,
+)
+
+declare(
+    "nn.dropout",  # At inference it passes its operand on, with a mask of ones.
+    lambda x, rate: [x, np.ones_like(x)],
+    attrs={"rate": Real(0.5)},
+    infer=lambda x, rate: [same_type(x)] * 2,
+    dtypes=FLOATS,
+    returns_tuple=True,
+    by_products=True,
+)
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _broadcast(a: Shape, b: Shape) -> Shape | None:
+    if len(a) < len(b):
+        a, b = b, a
+    shape = list(a)
+    for axis, dim in enumerate(b, len(a) - len(b)):
+        if shape[axis] == 1:
+            shape[axis] = dim
+        elif dim != 1 and dim != shape[axis]:
+            return None
+    return tuple(shape)
+
+
+def broadcast(a: Shape, b: Shape) -> Shape:
+    """In a type rule: the shape to which both broadcast."""
+    if (shape := _broadcast(a, b)) is None:
+        raise TypeCheckError(f"the shapes {a} and {b} do not broadcast")
+    return shape
+
+
+def _choose_partner(scope: Scope, shape: Shape, dtype: str) -> Choices[Value]:
+    """An operand that broadcasts with `shape` within the bounds."""
+    bounds = scope.bounds
+
+    def fits(other: Shape) -> bool:
+        both = _broadcast(shape, other)
+        return both is not None and math.prod(both) <= bounds.size
+
+    def new_shape() -> Choices[Shape]:
+        size, dims = math.prod(shape), []
+        for axis in range(-(yield Choice("rank", range(bounds.rank + 1))), 0):
+            if -axis <= len(shape) and shape[axis] > 1:
+                dims.append((yield among("dim", (1, shape[axis]))))
+            else:
+                dims.append((yield scope.dim(size)))
+                size *= dims[-1]
+        return tuple(dims)
+
+    return scope.operand(dtype, fits, new_shape)
+
+
+def _choose_binary(scope: Scope, x: Value) -> Choices[Call]:
+    return [x, (yield from _choose_partner(scope, x.shape, x.dtype))], {}
+
+
+def _binary(name: str, function: Callable[..., Any], result: str = "", **details: Any) -> None:
+    def infer(a: Value, b: Value) -> TensorType:
+        return TensorType(broadcast(a.shape, b.shape), result or a.dtype)
+
+    usual = {"choices": _choose_binary, "generated_for": numbers_only, "configurations": 2048}
+    declare(name, function, infer=infer, operands=2, **(usual | details))
+
+
+_binary("add", np.add, dtypes=NUMBERS)
+_binary("subtract", np.subtract, dtypes=NUMBERS)
+_binary("multiply", np.multiply)
+_binary("maximum", np.maximum)
+_binary("minimum", np.minimum)
+# An integer division by zero is undefined, so generated graphs divide floats only.
+_binary("divide", _divide, dtypes=NUMBERS, generated_for=floats_only)
+_binary("power", np.power, dtypes=FLOATS, positive=[0])
+_binary("logical_and", np.logical_and, dtypes=["bool"], choices=None)
+_binary("logical_or", np.logical_or, dtypes=["bool"], choices=None)
+for _name in ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal"):
+    _binary(_name, getattr(np, _name), result="bool")
+
+
+def _infer_where(condition: Value, a: Value, b: Value) -> TensorType:
+    require(a.dtype == b.dtype, "both branches must have one dtype")
+    return TensorType(broadcast(condition.shape, broadcast(a.shape, b.shape)), a.dtype)
+
+
+def _choose_where(scope: Scope, x: Value) -> Choices[Call]:
+    other = yield from _choose_partner(scope, x.shape, x.dtype)
+    condition = yield from _choose_partner(scope, broadcast(x.shape, other.shape), "bool")
+    return [condition, x, other], {}
+
+
+declare(
+    "where",
+    np.where,
+    infer=_infer_where,
+    choices=_choose_where,
+    operands=3,
+    main=1,
+    mixes_dtypes=True,
+    configurations=2048,
+)

@@ -1,0 +1,116 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from relay_gym.graph.choices import Call, Choice, Choices, Scope, flag
+from relay_gym.graph.ir import DTYPES, NUMBERS, Array, Shape, TensorType, Value
+from relay_gym.graph.operators.attributes import Flag, Int, Text
+from relay_gym.graph.operators.elementwise import broadcast, floats_only
+from relay_gym.graph.operators.registry import at_least, declare, exactly, require
+
+OUT_DTYPE = Text("", ("", *DTYPES))
+
+
+def widened(x: Array) -> Array:
+    """Products of small integers are summed in 64 bits, and cut to the result's type after."""
+    return x if x.dtype.kind == "f" else x.astype("int64")
+
+
+def _swapped(shape: Shape, swap: bool) -> Shape:
+    return (*shape[:-2], shape[-1], shape[-2]) if swap else shape
+
+
+def _infer_product(
+    a: Value,
+    b: Value,
+    out_dtype: str,
+    transpose_a: bool = False,
+    transpose_b: bool = True,
+    **_: Any,
+) -> TensorType:
+    """The defaults are those of `nn.dense`, which has neither attribute."""
+    left, right = _swapped(a.shape, transpose_a), _swapped(b.shape, transpose_b)
+    require(left[-1] == right[-2], f"the inner dimensions {left[-1]} and {right[-2]} differ")
+    return TensorType(
+        (*broadcast(left[:-2], right[:-2]), *left[-2:-1], right[-1]), out_dtype or a.dtype
+    )
+
+
+def _product(
+    a: Array, b: Array, transpose_a: bool = False, transpose_b: bool = True, **_: Any
+) -> Array:
+    return widened(a.mT if transpose_a else a) @ widened(b.mT if transpose_b else b)
+
+
+def _choose_right(
+    scope: Scope, left: Shape, dtype: str, swap: bool, batch: Shape
+) -> Choices[Value]:
+    """A right operand of shape (*batch, inner, any), or its transpose if `swap`."""
+    inner, rows = left[-1], math.prod(left[:-1])
+
+    def fits(shape: Shape) -> bool:
+        if len(shape) != len(batch) + 2:
+            return False
+        *leading, first, last = _swapped(shape, swap)
+        return tuple(leading) == batch and first == inner and rows * last <= scope.bounds.size
+
+    def new_shape() -> Choices[Shape]:
+        units = yield scope.dim(max(rows, inner * (batch[0] if batch else 1)), "units")
+        return _swapped((*batch, inner, units), swap)
+
+    return scope.operand(dtype, fits, new_shape)
+
+
+def _choose_dense(scope: Scope, x: Value) -> Choices[Call]:
+    return [x, (yield from _choose_right(scope, x.shape, x.dtype, True, ()))], {}
+
+
+def _choose_matmul(scope: Scope, x: Value) -> Choices[Call]:
+    swap_a, swap_b = (yield flag("transpose_a")), (yield flag("transpose_b"))
+    batch = ((yield Choice("dim", sorted({1, x.shape[0]}))),) if len(x.shape) == 3 else ()
+    right = yield from _choose_right(scope, _swapped(x.shape, swap_a), x.dtype, swap_b, batch)
+    return [x, right], {"transpose_a": swap_a, "transpose_b": swap_b}
+
+
+def _declare_product(name: str, right_rank: int, **details: Any) -> None:
+    def infer(a: Value, b: Value, **attrs: Any) -> TensorType:
+        require(len(b.shape) == right_rank, f"the second operand must have rank {right_rank}")
+        return _infer_product(a, b, **attrs)
+
+    usual = {"operands": 2, "dtypes": NUMBERS, "generated_for": floats_only}
+    declare(name, _product, infer=infer, **(usual | details))
+
+
+_UNITS = {"units": Int(None, least=1), "out_dtype": OUT_DTYPE}
+_TRANSPOSES = {"transpose_a": Flag(False), "transpose_b": Flag(False)}
+
+_declare_product(
+    "nn.dense",
+    2,
+    attrs=_UNITS,
+    implied=lambda a, b, **_: {"units": b.shape[0]},
+    choices=_choose_dense,
+    ranks=at_least(1),
+    generated_for=lambda rank, dtype: rank >= 2 and floats_only(rank, dtype),
+    configurations=48,
+)
+_declare_product(
+    "nn.matmul",
+    2,
+    attrs=_UNITS | _TRANSPOSES,
+    implied=lambda a, b, transpose_b, **_: {"units": b.shape[0 if transpose_b else 1]},
+    choices=_choose_matmul,
+    ranks=at_least(2),
+    generated_for=lambda rank, dtype: rank == 2 and floats_only(rank, dtype),
+    configurations=256,
+)
+_declare_product(
+    "nn.batch_matmul",
+    3,
+    attrs={"out_dtype": OUT_DTYPE} | _TRANSPOSES,
+    choices=_choose_matmul,
+    ranks=exactly(3),
+)

@@ -1,0 +1,174 @@
+"""Operators with a weight for each channel: bias, PReLU and the normalisations."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from relay_gym.graph.choices import (
+    Call,
+    Choice,
+    Choices,
+    New,
+    Scope,
+    among,
+    axis_of,
+    divisors,
+    flag,
+)
+from relay_gym.graph.ir import FLOATS, NUMBERS, Array, TensorType, Value
+from relay_gym.graph.operators.attributes import Flag, Int, Real
+from relay_gym.graph.operators.registry import at_least, declare, normal_axis, require, same_type
+
+
+def _along(weight: Array, axis: int, x: Array) -> Array:
+    """A vector, shaped to broadcast along an axis of `x`."""
+    return weight.reshape(-1, *[1] * (x.ndim - 1 - axis % x.ndim))
+
+
+def _infer_channelwise(x: Value, *weights: Value, axis: int, **_: Any) -> TensorType:
+    shape = (x.shape[normal_axis(axis, len(x.shape))],)
+    require(all(w.shape == shape for w in weights), f"each weight must have the shape {shape}")
+    return same_type(x)
+
+
+def _choose_weights(scope: Scope, x: Value, axis: int, count: int) -> Choices[list[Value]]:
+    operands = [x]
+    for _ in range(count):
+        operands.append((yield from scope.weight((x.shape[axis],), x.dtype)))
+    return operands
+
+
+def _choose_bias_add(scope: Scope, x: Value) -> Choices[Call]:
+    axis = yield axis_of(x)
+    return (yield from _choose_weights(scope, x, axis, 1)), {"axis": axis}
+
+
+def _choose_prelu(scope: Scope, x: Value) -> Choices[Call]:
+    axis = yield Choice("axis", range(len(x.shape)))
+    return (yield from _choose_weights(scope, x, axis, 1)), {"axis": axis}
+
+
+declare(
+    "nn.bias_add",
+    lambda x, bias, axis: x + _along(bias, axis, x),
+    attrs={"axis": Int(1)},
+    infer=_infer_channelwise,
+    choices=_choose_bias_add,
+    operands=2,
+    dtypes=NUMBERS,
+    ranks=at_least(1),
+)
+declare(
+    "nn.prelu",
+    lambda x, alpha, axis: np.where(x > 0, x, x * _along(alpha, axis, x)),
+    attrs={"axis": Int(1, least=0)},
+    infer=_infer_channelwise,
+    choices=_choose_prelu,
+    operands=2,
+    dtypes=FLOATS,
+    ranks=at_least(1),
+)
+
+
+def _affine(x: Array, gamma: Array, beta: Array, axis: int, center: bool, scale: bool) -> Array:
+    x = x * _along(gamma, axis, x) if scale else x
+    return x + _along(beta, axis, x) if center else x
+
+
+def _standardized(x: Array, axes: Sequence[int], epsilon: float) -> Array:
+    centred = x - x.mean(tuple(axes), keepdims=True)
+    return np.asarray(centred / np.sqrt((centred**2).mean(tuple(axes), keepdims=True) + epsilon))
+
+
+def _batch_norm(
+    x: Array, gamma: Array, beta: Array, mean: Array, variance: Array, epsilon: float, **attrs: Any
+) -> list[Array]:
+    axis = attrs["axis"]
+    normal = (x - _along(mean, axis, x)) / np.sqrt(_along(variance, axis, x) + epsilon)
+    return [_affine(normal, gamma, beta, **attrs), mean, variance]
+
+
+def _layer_norm(x: Array, gamma: Array, beta: Array, epsilon: float, **attrs: Any) -> Array:
+    return _affine(_standardized(x, [attrs["axis"]], epsilon), gamma, beta, **attrs)
+
+
+def _instance_norm(x: Array, gamma: Array, beta: Array, epsilon: float, **attrs: Any) -> Array:
+    axes = [axis for axis in range(1, x.ndim) if axis != attrs["axis"] % x.ndim]
+    return _affine(_standardized(x, axes, epsilon), gamma, beta, **attrs)
+
+
+def _group_norm(
+    x: Array, gamma: Array, beta: Array, num_groups: int, epsilon: float, **attrs: Any
+) -> Array:
+    """A group spans its channels and every axis after the channel axis."""
+    grouped = x.reshape(*x.shape[: attrs["axis"]], num_groups, -1)
+    return _affine(_standardized(grouped, [-1], epsilon).reshape(x.shape), gamma, beta, **attrs)
+
+
+def _infer_group_norm(x: Value, *weights: Value, num_groups: int, **attrs: Any) -> TensorType:
+    result = _infer_channelwise(x, *weights, **attrs)
+    require(x.shape[attrs["axis"]] % num_groups == 0, "num_groups must divide the channels")
+    return result
+
+
+def _choose_norm(scope: Scope, x: Value, axes: Choice, weights: int = 2) -> Choices[Call]:
+    axis = yield axes
+    attrs = {"axis": axis, "center": (yield flag("center")), "scale": (yield flag("scale"))}
+    return (yield from _choose_weights(scope, x, axis, weights)), attrs
+
+
+def _choose_batch_norm(scope: Scope, x: Value) -> Choices[Call]:
+    operands, attrs = yield from _choose_norm(scope, x, axis_of(x), weights=3)
+    # The variance is always new, since only then is it sure to be positive.
+    kind = yield Choice("operand", tuple(New))
+    return [*operands, scope.new(kind, operands[1].shape, x.dtype, positive=True)], attrs
+
+
+def _choose_group_norm(scope: Scope, x: Value) -> Choices[Call]:
+    operands, attrs = yield from _choose_norm(scope, x, Choice("axis", (1, 1 - len(x.shape))))
+    return operands, attrs | {"num_groups": (yield among("groups", divisors(x.shape[1])))}
+
+
+def _declare_norm(name: str, reference: Any, axis: int, **details: Any) -> None:
+    attrs = {"axis": Int(axis), "epsilon": Real(1e-5), "center": Flag(True), "scale": Flag(True)}
+    usual = {"infer": _infer_channelwise, "operands": 3, "dtypes": FLOATS, "ranks": at_least(1)}
+    declare(name, reference, attrs=details.pop("attrs", {}) | attrs, **(usual | details))
+
+
+_declare_norm(
+    "nn.batch_norm",
+    _batch_norm,
+    axis=1,
+    infer=lambda x, *w, **attrs: [_infer_channelwise(x, *w, **attrs), w[0].type, w[0].type],
+    choices=_choose_batch_norm,
+    operands=5,
+    returns_tuple=True,
+    by_products=True,
+    positive=[4],
+    configurations=3072,
+)
+_declare_norm(
+    "nn.layer_norm",
+    _layer_norm,
+    axis=-1,
+    choices=lambda scope, x: _choose_norm(scope, x, axis_of(x)),
+)
+_declare_norm(
+    "nn.instance_norm",
+    _instance_norm,
+    axis=1,
+    choices=lambda scope, x: _choose_norm(scope, x, Choice("axis", (1, -1))),
+    ranks=at_least(3),
+)
+_declare_norm(
+    "nn.group_norm",
+    _group_norm,
+    axis=1,
+    attrs={"num_groups": Int(least=1)},
+    infer=_infer_group_norm,
+    choices=_choose_group_norm,
+    generated_for=lambda rank, dtype: rank >= 3,
+)

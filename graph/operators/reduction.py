@@ -1,0 +1,88 @@
+"""Operators that reduce along axes, and the softmaxes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from relay_gym.graph.choices import Call, Choices, Scope, axis_of, flag, subset
+from relay_gym.graph.ir import FLOATS, NUMBERS, Array, Shape, TensorType, Value
+from relay_gym.graph.operators.attributes import Flag, Int, Ints
+from relay_gym.graph.operators.registry import (
+    at_least,
+    declare,
+    normal_axes,
+    normal_axis,
+    same_type,
+)
+
+
+def reduced_axes(rank: int, axis: Shape | None, exclude: bool) -> Shape:
+    """The axes that a reduction removes. With no axis named, it removes them all."""
+    if not axis:
+        return tuple(range(rank))
+    named = normal_axes(axis, rank)
+    return tuple(index for index in range(rank) if (index in named) != exclude)
+
+
+def _infer_reduction(x: Value, axis: Shape | None, keepdims: bool, exclude: bool) -> TensorType:
+    axes = reduced_axes(len(x.shape), axis, exclude)
+    dims = [1 if i in axes else dim for i, dim in enumerate(x.shape) if keepdims or i not in axes]
+    return TensorType(tuple(dims), x.dtype)
+
+
+def _choose_reduction(scope: Scope, x: Value) -> Choices[Call]:
+    rank = len(x.shape)
+    axes = yield from subset(
+        "reduced", range(-rank, 0) if (yield flag("negative")) else range(rank)
+    )
+    exclude = len(axes) < rank and (yield flag("exclude"))
+    return [x], {"axis": axes, "keepdims": (yield flag("keepdims")), "exclude": exclude}
+
+
+def _reduction(name: str, function: Callable[..., Any], dtypes: tuple[str, ...]) -> None:
+    def reference(x: Array, axis: Shape | None, keepdims: bool, exclude: bool) -> Any:
+        return function(x, axis=reduced_axes(x.ndim, axis, exclude), keepdims=keepdims)
+
+    declare(
+        name,
+        reference,
+        attrs={"axis": Ints(None), "keepdims": Flag(False), "exclude": Flag(False)},
+        infer=_infer_reduction,
+        choices=_choose_reduction,
+        dtypes=NUMBERS,
+        generated_for=lambda rank, dtype: rank >= 1 and dtype in dtypes,
+    )
+
+
+_reduction("sum", np.sum, NUMBERS)
+_reduction("max", np.max, NUMBERS)
+_reduction("min", np.min, NUMBERS)
+_reduction("mean", np.mean, FLOATS)
+
+
+def _log_softmax(x: Array, axis: int) -> Array:
+    shifted = x - x.max(axis, keepdims=True)
+    return np.asarray(shifted - np.log(np.exp(shifted).sum(axis, keepdims=True)))
+
+
+def _infer_softmax(x: Value, axis: int) -> TensorType:
+    normal_axis(axis, len(x.shape))
+    return same_type(x)
+
+
+def _choose_axis(scope: Scope, x: Value) -> Choices[Call]:
+    return [x], {"axis": (yield axis_of(x))}
+
+
+_SOFTMAX: dict[str, Any] = {
+    "attrs": {"axis": Int(-1)},
+    "infer": _infer_softmax,
+    "choices": _choose_axis,
+    "dtypes": FLOATS,
+    "ranks": at_least(1),
+}
+declare("nn.softmax", lambda x, axis: np.exp(_log_softmax(x, axis)), **_SOFTMAX)
+declare("nn.log_softmax", _log_softmax, **_SOFTMAX)

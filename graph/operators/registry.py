@@ -1,0 +1,207 @@
+"""The declaration of an operator, and the registry that holds them all."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from relay_gym.graph.choices import Call, Choices, Scope
+from relay_gym.graph.errors import TypeCheckError, UsageError, look_up, unknown
+from relay_gym.graph.ir import DTYPES, Attrs, TensorType, Value
+from relay_gym.graph.operators.attributes import REQUIRED, Attribute
+
+MAX_RANK = 32
+
+
+def same_type(x: Value, *others: Value, **attrs: Any) -> TensorType:
+    """The type rule of an operator whose result is like its first operand."""
+    return TensorType(x.shape, x.dtype)
+
+
+def no_choices(scope: Scope, x: Value) -> Choices[Call]:
+    """The choices of an operator with one operand and only default attributes."""
+    yield from ()
+    return [x], {}
+
+
+@dataclass(frozen=True, eq=False)
+class Operator:
+    """An operator under Relay's name and attributes.
+
+    `infer` and `reference` take the operands by position and the attributes by keyword. They
+    return one result, or a list if `returns_tuple`.
+    """
+
+    name: str
+    reference: Callable[..., Any]
+    """The result in NumPy. Floats arrive as float64."""
+    infer: Callable[..., Any] = same_type
+    """The type rule, for any size. It refuses through `require`."""
+    choices: Callable[[Scope, Value], Choices[Call]] | None = no_choices
+    """Completes an operation around any main operand. None: the operator is never generated."""
+    attrs: Mapping[str, Attribute] = field(default_factory=dict)
+    operands: int | None = 1
+    """None: any number, which Relay passes as one tuple."""
+    main: int = 0
+    """Which operand `dtypes` and `ranks` describe. It is the first to be chosen."""
+    dtypes: Sequence[str] = DTYPES
+    ranks: range = range(MAX_RANK + 1)
+    generated_for: Callable[[int, str], bool] = lambda rank, dtype: True
+    """Narrows the rank and dtype of the main operand in generated graphs."""
+    mixes_dtypes: bool = False
+    """Whether the operands may differ in dtype."""
+    implied: Callable[..., Mapping[str, Any]] | None = None
+    """The attributes that follow from the operands. They are filled in, or checked if given."""
+    returns_tuple: bool = False
+    by_products: bool = False
+    """Whether the results after the first matter only in training. Generators leave them."""
+    positive: Sequence[int] = ()
+    """The operands that should be positive, for whoever makes up data."""
+    reference_takes_dtype: bool = False
+    """Whether `reference` also gets the main operand's declared type, as `dtype`."""
+    configurations: int = 1024
+    """The nominal number of configurations, by which vertex diversity is divided."""
+
+    def check(
+        self, operands: Sequence[Value], given: Mapping[str, Any]
+    ) -> tuple[Attrs, list[TensorType]]:
+        """The complete attributes and the result types, or a `TypeCheckError`."""
+        try:
+            attrs = self.complete(given)
+            self._check_operands(operands)
+            types = self.infer(*operands, **attrs)
+            if self.implied is not None:
+                for name, value in self.implied(*operands, **attrs).items():
+                    require(attrs[name] in (None, value), f"{name} must be {value}")
+                    attrs[name] = value
+            types = list(types) if self.returns_tuple else [types]
+            for shape, _ in types:
+                if len(shape) > MAX_RANK or (shape and min(shape) < 1):
+                    raise TypeCheckError(f"the result would have the shape {shape}")
+        except TypeCheckError as error:
+            shown = ", ".join(str(value.type) for value in operands[:8])
+            raise TypeCheckError(f"{self.name}({shown}): {error}") from None
+        return Attrs(attrs), types
+
+    def complete(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Every attribute in its one form, with defaults for those not given."""
+        if not given.keys() <= self.attrs.keys():
+            stray = next(name for name in given if name not in self.attrs)
+            raise TypeCheckError(str(unknown("attribute", stray, self.attrs or ["none"])))
+        attrs = {}
+        for name, kind in self.attrs.items():
+            if (value := given.get(name)) is not None:
+                try:
+                    attrs[name] = kind.convert(value)
+                except (ValueError, OverflowError) as error:
+                    raise TypeCheckError(f"{name} must be {error}, not {value!r:.80}") from None
+            elif kind.default is REQUIRED:
+                raise TypeCheckError(f"the attribute {name} is required")
+            else:
+                attrs[name] = kind.default
+        return attrs
+
+    def generates(self, rank: int, dtype: str) -> bool:
+        """Whether `choices` can start from a main operand of this rank and dtype."""
+        return rank in self.ranks and dtype in self.dtypes and self.generated_for(rank, dtype)
+
+    def _check_operands(self, operands: Sequence[Value]) -> None:
+        if not operands or self.operands not in (None, len(operands)):
+            raise TypeCheckError(f"it takes {self.operands or 'one or more'} operands")
+        _, shape, dtype, *_ = operands[self.main]
+        if dtype not in self.dtypes:
+            raise TypeCheckError(f"it takes {', '.join(self.dtypes)}, not {dtype}")
+        if len(shape) not in self.ranks:
+            least, most = self.ranks[0], self.ranks[-1]
+            wanted = {least: f"{least}", MAX_RANK: f"{least} or more"}.get(
+                most, f"{least} to {most}"
+            )
+            raise TypeCheckError(f"it takes a tensor of rank {wanted}")
+        if not self.mixes_dtypes and any(value.dtype != dtype for value in operands):
+            raise TypeCheckError("the operands must have one dtype")
+
+    def __reduce__(self) -> tuple[Callable[[str], Operator], tuple[str]]:
+        return get_operator, (self.name,)
+
+    def __repr__(self) -> str:
+        return f"<operator {self.name}>"
+
+
+def require(condition: object, reason: str) -> None:
+    """In a type rule: refuse the operation unless `condition` holds."""
+    if not condition:
+        raise TypeCheckError(reason)
+
+
+def normal_axis(axis: int, rank: int) -> int:
+    """In a type rule: `axis` counted from the front."""
+    if not -rank <= axis < rank:
+        raise TypeCheckError(f"axis {axis} is out of range for rank {rank}")
+    return axis % rank
+
+
+def normal_axes(axes: Iterable[int], rank: int) -> list[int]:
+    """In a type rule: distinct axes, each counted from the front."""
+    normal = [normal_axis(axis, rank) for axis in axes]
+    require(len(set(normal)) == len(normal), "an axis is named twice")
+    return normal
+
+
+def at_least(rank: int) -> range:
+    """For `Operator.ranks`."""
+    return range(rank, MAX_RANK + 1)
+
+
+def exactly(rank: int) -> range:
+    """For `Operator.ranks`."""
+    return range(rank, rank + 1)
+
+
+OPERATORS: dict[str, Operator] = {}
+
+COMMON = (
+    *("sigmoid", "add", "subtract", "multiply", "maximum", "minimum"),
+    *("reshape", "transpose", "concatenate", "strided_slice"),
+    *("nn.relu", "nn.leaky_relu", "nn.prelu", "nn.softmax", "nn.conv1d", "nn.conv2d"),
+    *("nn.max_pool2d", "nn.avg_pool2d", "nn.pad", "nn.batch_norm", "nn.dense", "nn.bias_add"),
+)
+
+OPSETS: dict[str, tuple[str, ...]] = {"common": COMMON}
+"""The named sets. Neither changes when a user adds an operator, so generated graphs stay put."""
+
+
+def register_operator(operator: Operator) -> Operator:
+    """Make an operator known to the builder, the parser, the reference and the generators."""
+    if any(operator.name in names for names in OPSETS.values()) and operator.name in OPERATORS:
+        raise UsageError(f"the operator {operator.name!r} is built in and cannot be replaced")
+    OPERATORS[operator.name] = operator
+    return operator
+
+
+def declare(name: str, reference: Callable[..., Any], **details: Any) -> None:
+    """Register a built-in operator."""
+    register_operator(Operator(name, reference, **details))
+
+
+def get_operator(name: str) -> Operator:
+    return look_up("operator", name, OPERATORS)
+
+
+def get_opset(opset: str | Iterable[str]) -> tuple[Operator, ...]:
+    """The operators of a set's name, or of several set and operator names.
+
+    `"common"`, `["common", "nn.matmul"]` and `"common,nn.matmul"` all work.
+    """
+    names: list[str] = []
+    for name in [part.strip() for part in opset.split(",")] if isinstance(opset, str) else opset:
+        if name in OPSETS:
+            names += OPSETS[name]
+        elif name in OPERATORS and OPERATORS[name].choices is not None:
+            names.append(name)
+        else:
+            generated = [op.name for op in OPERATORS.values() if op.choices is not None]
+            raise unknown("operator set or operator", name, [*OPSETS, *generated])
+    if not names:
+        raise UsageError(f"an operator set cannot be empty. Valid: {', '.join(OPSETS)}")
+    return tuple(OPERATORS[name] for name in dict.fromkeys(names))

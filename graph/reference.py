@@ -1,0 +1,145 @@
+"""The NumPy reference: what a graph means, computed in float64."""
+
+from __future__ import annotations
+
+import math
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from relay_gym.graph.choices import sample_data
+from relay_gym.graph.errors import UsageError, unknown
+from relay_gym.graph.ir import FLOATS, Array, Graph, Node, Value
+from relay_gym.graph.operators import get_operator
+
+MAX_ELEMENTS = 1 << 28
+"""The largest tensor that the reference holds: 2 GB in float64."""
+
+
+def evaluate(graph: Graph, inputs: Mapping[str, ArrayLike] | None = None) -> list[Array]:
+    """The graph's outputs, each rounded once to its declared type.
+
+    `inputs` gives every input by name, and may replace parameters.
+    """
+    results = evaluate_exactly(graph, bind(graph, inputs or {}))
+    with np.errstate(over="ignore"):
+        return [np.array(r, value.dtype) for r, value in zip(results, graph.outputs, strict=True)]
+
+
+def evaluate_exactly(
+    graph: Graph,
+    arguments: Mapping[str, Array],
+    after: Callable[[Node, list[Array], list[Array]], list[Array]] | None = None,
+) -> list[Array]:
+    """The outputs with floats left in float64, from the arguments that `bind` returns.
+
+    `after(node, operands, results)` sees each operation, and returns the results to go on with.
+    """
+    _check_sizes(graph)
+    last_use = {value.id: node for node in graph.nodes for value in node.inputs}
+    for value in graph.outputs:
+        last_use.pop(value.id, None)
+    known: dict[int, Array] = {}
+
+    def fetch(value: Value) -> Array:
+        if value.kind == "result":
+            return known[value.id]
+        return _widened(value.data if value.kind == "constant" else arguments[value.name], value)
+
+    for node in graph.nodes:
+        operands = [fetch(value) for value in node.inputs]
+        results = evaluate_node(node, operands)
+        if after is not None:
+            results = after(node, operands, results)
+        known.update(zip((value.id for value in node.outputs), results, strict=True))
+        for value in node.inputs:
+            if last_use.get(value.id) is node:
+                known.pop(value.id, None)
+    return [fetch(value) for value in graph.outputs]
+
+
+def evaluate_node(node: Node, operands: Sequence[Array]) -> list[Array]:
+    """One operation. Floats go in and come out as float64."""
+    operator = get_operator(node.op)
+    extra = {"dtype": node.inputs[operator.main].dtype} if operator.reference_takes_dtype else {}
+    with np.errstate(all="ignore"):
+        results = operator.reference(*operands, **node.attrs, **extra)
+        pairs = zip(results if operator.returns_tuple else [results], node.outputs, strict=True)
+        return [_widened(result, value) for result, value in pairs]
+
+
+def bind(graph: Graph, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
+    """An array of the declared type for every input and parameter, in that order.
+
+    A parameter that has no data and is not given gets the stand-in of `random_inputs`.
+    """
+    _check_sizes(graph)
+    declared = {value.name: value for value in graph.inputs + graph.parameters}
+    if not isinstance(inputs, Mapping):
+        raise UsageError(f"inputs must be a dict with the keys {[v.name for v in graph.inputs]}")
+    for name in inputs:
+        if name not in declared:
+            raise unknown("input", name, declared)
+    positive = _positive_operands(graph)
+    arguments = {}
+    for name, value in declared.items():
+        if name in inputs:
+            arguments[name] = _converted(inputs[name], value)
+        elif value.kind == "input":
+            raise UsageError(f"the input {name!r} of type {value.type} is missing")
+        else:
+            has_data = value.data is not None
+            arguments[name] = np.asarray(value.data) if has_data else _sample(value, 0, positive)
+    return arguments
+
+
+def random_inputs(graph: Graph, seed: int = 0) -> dict[str, Array]:
+    """Seeded data for the inputs, and for the parameters that have none.
+
+    Each array depends only on the seed and its value's name and type, and on whether an
+    operator needs it positive. Large weights are scaled down, so that deep networks stay finite.
+    """
+    _check_sizes(graph)
+    positive = _positive_operands(graph)
+    wanted = [value for value in graph.inputs + graph.parameters if value.data is None]
+    return {value.name: _sample(value, seed, positive) for value in wanted}
+
+
+def _sample(value: Value, seed: int, positive: set[int]) -> Array:
+    rng = np.random.default_rng([seed, zlib.crc32(value.name.encode(errors="replace"))])
+    data = sample_data(rng, value.shape, value.dtype, value.id in positive)
+    if value.dtype in FLOATS and value.size > 4096 and value.shape[0] > 1:
+        data *= 1 / math.sqrt(value.size // value.shape[0])
+    return data
+
+
+def _positive_operands(graph: Graph) -> set[int]:
+    return {node.inputs[i].id for node in graph.nodes for i in get_operator(node.op).positive}
+
+
+def _converted(given: ArrayLike, value: Value) -> Array:
+    try:
+        array = np.asarray(given)
+        with np.errstate(all="ignore"):
+            converted = (
+                np.asarray(array, value.dtype, order="C") if array.dtype.kind in "biuf" else None
+            )
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise UsageError(f"the input {value.name!r} is not an array: {error}") from None
+    if converted is None or not (value.dtype in FLOATS or np.array_equal(converted, array)):
+        raise UsageError(f"the input {value.name!r} holds values that are not {value.dtype}")
+    if array.shape != value.shape:
+        raise UsageError(f"the input {value.name!r} has the shape {array.shape}, not {value.shape}")
+    return converted
+
+
+def _widened(array: object, value: Value) -> Array:
+    return np.asarray(array).astype(float if value.dtype in FLOATS else value.dtype, copy=False)
+
+
+def _check_sizes(graph: Graph) -> None:
+    for value in graph.values:
+        if value.size > MAX_ELEMENTS:
+            raise UsageError(f"{value.type} has more than the limit of {MAX_ELEMENTS} elements")
