@@ -1,0 +1,121 @@
+"""Print a graph as text that both `parse` and real Relay read."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from relay_gym.graph.ir import Array, Graph, Node, Value
+from relay_gym.graph.operators import OPERATORS, get_operator
+from relay_gym.graph.text.metadata import write_metadata
+
+HEADER = '#[version = "0.0.5"]'
+
+_KEYWORDS = {"let", "fn", "def", "if", "else", "type", "match", "extern", "free_var"}
+_KEYWORDS |= {"ref", "ref_read", "ref_write"}
+_SUFFIXES = {"float16": "f16", "float32": "f", "float64": "f64"}
+_SUFFIXES |= {"int16": "i16", "int32": "", "int64": "i64"}
+
+# Attributes for which Relay's parser has no default, or not the one that its Python API has.
+_ALWAYS_PRINTED = {"axes", "units", "roi"}
+# Relay's parser cannot tell by itself which class holds the attributes of these operators.
+_ATTRIBUTE_CLASSES = {"scatter_elements": "relay.attrs.ScatterElementsAttrs"}
+
+
+def to_relay(graph: Graph) -> str:
+    """Relay text that `parse` turns into an equal graph.
+
+    The arguments of `@main` are the inputs and then the parameters, whose data is left out.
+    """
+    arguments = graph.inputs + graph.parameters
+    names = dict(_argument_names(arguments))
+    signature = ", ".join(_declaration(value, names[value.id]) for value in arguments)
+    tensors: list[Array] = []
+
+    def mention(value: Value) -> str:
+        if value.id not in names:
+            data = np.asarray(value.data)
+            if not (text := _literal(data)):
+                text = f"meta[relay.Constant][{len(tensors)}] /* ty={value.type} */"
+                tensors.append(data)
+            names[value.id] = text
+        return names[value.id]
+
+    lines = [HEADER, f"def @main({signature}) {{"]
+    for number, node in enumerate(graph.nodes):
+        operator = get_operator(node.op)
+        operands = [mention(value) for value in node.inputs]
+        if operator.operands is None:
+            operands = [_tuple(operands)]
+        lines.append(f"  %{number} = {node.op}({', '.join([*operands, *_attributes(node)])});")
+        for index, value in enumerate(node.outputs):
+            names[value.id] = f"%{number}.{index}" if operator.returns_tuple else f"%{number}"
+    outputs = [mention(value) for value in graph.outputs]
+    lines += [f"  {outputs[0] if len(outputs) == 1 else _tuple(outputs)}", "}"]
+    if tensors:
+        lines += ["", "#[metadata]", write_metadata(tensors)]
+    return "\n".join(lines) + "\n"
+
+
+def _argument_names(arguments: tuple[Value, ...]) -> Iterator[tuple[int, str]]:
+    """Each argument's own name, or an unused one like it if Relay cannot read that."""
+    taken = {value.name for value in arguments} | _KEYWORDS
+    for value in arguments:
+        name = re.sub(r"^(?=\d)", "v", re.sub(r"\W", "_", value.name, flags=re.ASCII))
+        if name != value.name or name in _KEYWORDS:
+            while name in taken:
+                name += f"_{value.id}"
+            taken.add(name)
+        yield value.id, f"%{name}"
+
+
+def _declaration(value: Value, written: str) -> str:
+    marks = ["parameter"] if value.kind == "parameter" else []
+    if written[1:] != value.name:  # With no star in it, a name cannot end the comment.
+        marks.append("name=" + json.dumps(value.name).replace("*", r"\u002a"))
+    return f"{written}: {value.type}" + (f" /* {' '.join(marks)} */" if marks else "")
+
+
+def _tuple(items: list[str]) -> str:
+    return f"({', '.join(items)}{',' * (len(items) == 1)})"
+
+
+def _attributes(node: Node) -> Iterator[str]:
+    declared = OPERATORS[node.op].attrs
+    for name, value in node.attrs.items():
+        if value != declared[name].default or name in _ALWAYS_PRINTED:
+            yield f"{name}={_attribute(value)}"
+    if node.op in _ATTRIBUTE_CLASSES:
+        yield f'attrs_type_key="{_ATTRIBUTE_CLASSES[node.op]}"'
+
+
+def _attribute(value: Any) -> str:
+    if isinstance(value, tuple | list):
+        return f"[{', '.join(map(_attribute, value))}]"
+    if isinstance(value, float):
+        suffix = "f" if _ordinary(value) or math.isinf(value) else "f64"
+        return repr(value).removesuffix(".0") + suffix
+    return json.dumps(value) if isinstance(value, str) else str(value)
+
+
+def _ordinary(number: float) -> bool:
+    """Relay refuses literals near the ends of a type's range."""
+    return number == 0 or 1e-30 < abs(number) < 1e30
+
+
+def _literal(data: Array) -> str:
+    """A scalar as a literal that reads back exactly, or "" if Relay has none for it."""
+    if data.shape:
+        return ""
+    text, suffix = str(data[()]), _SUFFIXES.get(data.dtype.name)
+    if suffix is None:
+        return text if data.dtype == bool else ""
+    if data.dtype.kind == "i":
+        return text + suffix if data > np.iinfo(data.dtype).min else ""
+    exact = _ordinary(float(text)) and data.dtype.type(float(text)) == data
+    return text.removesuffix(".0") + suffix if exact else ""
