@@ -33,6 +33,7 @@ class Dataset(abc.ABC):
         self.uri = (uri if "://" in uri else f"benchmark://{uri}").removesuffix("/")
         self.description = description
         self._prefix = f"{self.uri}/"  # A split keeps that of the whole.
+        self._whole: Dataset | None = None  # What this is a split of.
 
     @property
     @abc.abstractmethod
@@ -75,10 +76,10 @@ class Dataset(abc.ABC):
         """The `train`, `valid` or `test` part. The three are disjoint, and datasets too."""
         if name not in SPLITS:
             raise unknown("split", name, SPLITS)
-        if self._prefix != f"{self.uri}/":
+        if self._whole is not None:
             raise UsageError(f"{self.uri} is a split already")
         part = copy.copy(self)
-        part.uri = self._prefix + name
+        part.uri, part._whole = self._prefix + name, self
         part._restrict(name)
         return part
 
@@ -119,7 +120,9 @@ class Dataset(abc.ABC):
     def __reduce__(self) -> tuple[Any, ...]:
         from relay_gym.benchmarks.registry import reduce_dataset
 
-        return reduce_dataset(self)
+        if self._whole is None:
+            return reduce_dataset(self)
+        return self._whole.split, (self.uri.removeprefix(self._prefix),)
 
 
 class NamedDataset(Dataset):

@@ -45,13 +45,18 @@ def folder_dataset(where: PathLike) -> Dataset:
     return tpugraphs.folder_dataset(folder)
 
 
-def _existing(where: PathLike) -> Path:
+def local_path(where: PathLike) -> Path:
+    """The absolute path for a path or a `file://` URI, whether percent-encoded or not."""
     text = os.fspath(where)
     if text.startswith("file://"):
         text = text.removeprefix("file://")
         if not os.path.exists(text) or os.path.exists(unquote(text, errors="surrogateescape")):
             text = unquote(text, errors="surrogateescape")
-    path = Path(os.path.abspath(os.path.expanduser(text)))
+    return Path(os.path.abspath(os.path.expanduser(text)))
+
+
+def _existing(where: PathLike) -> Path:
+    path = local_path(where)
     if os.path.exists(path):
         return path
     message = f"there is no file or folder {path}."

@@ -12,7 +12,7 @@ from typing import Any
 
 from relay_gym.benchmarks.benchmark import Benchmark, constant
 from relay_gym.benchmarks.dataset import SPLITS, Dataset
-from relay_gym.benchmarks.files import file_benchmark, folder_dataset
+from relay_gym.benchmarks.files import file_benchmark, folder_dataset, local_path
 from relay_gym.graph.errors import UsageError
 from relay_gym.graph.ir import Graph
 
@@ -21,6 +21,11 @@ _BUILT_IN = {"generator": "generated", "benchmark": "suites", "tpugraphs": "tpug
 
 _registered: dict[str, Dataset] = {}
 _in_memory: weakref.WeakValueDictionary[str, Benchmark] = weakref.WeakValueDictionary()
+
+
+class _InMemory(Benchmark):
+    def __reduce__(self) -> tuple[Any, ...]:
+        return get_benchmark, (self.graph,)  # So that its URI resolves where it is unpickled.
 
 
 def register_dataset(dataset: Dataset) -> Dataset:
@@ -56,6 +61,9 @@ def get_dataset(name: object) -> Dataset:
     if not isinstance(name, str | os.PathLike):
         raise UsageError(f"a dataset is a URI, a folder or a Dataset, not {name!r}")
     if _is_path(name):
+        folder, split = os.path.split(name)
+        if split in SPLITS and not os.path.exists(local_path(name)):
+            return folder_dataset(folder).split(split)
         return folder_dataset(name)
     dataset, rest = _find(str(name).strip().removesuffix("/"))
     if rest and rest not in SPLITS and rest in dataset:
@@ -72,7 +80,7 @@ def get_benchmark(benchmark: object) -> Benchmark:
         return benchmark
     if isinstance(benchmark, Graph):
         uri = f"memory://{benchmark.content_hash}"
-        return _in_memory.setdefault(uri, Benchmark(uri, constant(benchmark)))
+        return _in_memory.setdefault(uri, _InMemory(uri, constant(benchmark)))
     if not isinstance(benchmark, str | os.PathLike):
         raise UsageError(f"a benchmark is a URI, a path, a Graph or a Benchmark, not {benchmark!r}")
     if _is_path(benchmark):
@@ -90,16 +98,13 @@ def reduce_dataset(dataset: Dataset) -> tuple[Any, ...]:
     """How a dataset pickles: a built-in one by URI, any other by value, lambdas included."""
     import cloudpickle
 
-    root = _parts(dataset.uri)[0]
-    if root in _built_in(root) and _built_in(root)[root] is dataset:
+    if _built_in(dataset.uri).get(dataset.uri) is dataset:
         return get_dataset, (dataset.uri,)
-    whole = _registered.get(root)
     content = cloudpickle.dumps((type(dataset), vars(dataset)))
-    return _revive, (content, whole is dataset, None if whole is dataset else whole)
+    return _revive, (content, _registered.get(dataset.uri) is dataset)
 
 
-def _revive(content: bytes, registered: bool, whole: Dataset | None) -> Dataset:
-    """`whole` is the dataset that a split came from: unpickling it has registered it."""
+def _revive(content: bytes, registered: bool) -> Dataset:
     kind, fields = pickle.loads(content)
     dataset: Dataset = object.__new__(kind)
     vars(dataset).update(fields)

@@ -29,7 +29,7 @@ _FIELDS: dict[str, Any] = {
     "toolchain": str,
 }
 _PYTHON_OBJECT = "python_object"
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n", "'")
+_SPECIAL_STARTS = ("=", "+", "-", "@", "'", '"')
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -189,15 +189,17 @@ def _json_records(text: str) -> Iterator[Any]:
 
 
 def _to_cell(value: Any) -> str:
-    """A text that a spreadsheet would run as a formula gets an apostrophe first."""
-    if isinstance(value, str):
-        return f"'{value}" if value.lstrip(" ").startswith(_FORMULA_STARTS) else value
-    return json.dumps(value)
+    """Text that a spreadsheet might run or change becomes an apostrophe and a JSON string."""
+    if not isinstance(value, str):
+        return json.dumps(value)
+    plain = value.isprintable() and value == value.strip() and not value.startswith(_SPECIAL_STARTS)
+    return value if plain else f"'{json.dumps(value)}"
 
 
 def _from_cell(name: str, cell: str) -> Any:
-    if _FIELDS[name] is str:
-        return cell.removeprefix("'")
+    if _FIELDS[name] is str and not cell.startswith(("'", '"')):
+        return cell
+    cell = cell.removeprefix("'")
     try:
         return _parse_json(cell.replace(",", ".") if name == "reward" else cell)
     except FormatError:

@@ -8,8 +8,10 @@ from relay_gym.wrappers.benchmark_order import (
     IterateOverBenchmarks,
     RandomOrderBenchmarks,
 )
+from relay_gym.wrappers.compilergym import FromCompilerGym, ToCompilerGym, import_compiler_gym
 from relay_gym.wrappers.forking import fork
-from relay_gym.wrappers.stepping import ActionSubset, ForkOnStep
+from relay_gym.wrappers.stepping import ActionSubset, ForkOnStep, ValidateBenchmarkAfterEveryStep
+from relay_gym.wrappers.transition_log import SynchronousSqliteLogger
 from relay_gym.wrappers.vector import make_vec_env, make_vector_env
 
 __all__ = [
@@ -18,10 +20,15 @@ __all__ = [
     "CycleOverBenchmarks",
     "CycleOverBenchmarksIterator",
     "ForkOnStep",
+    "FromCompilerGym",
     "IterateOverBenchmarks",
     "RandomOrderBenchmarks",
+    "SynchronousSqliteLogger",
+    "ToCompilerGym",
+    "ValidateBenchmarkAfterEveryStep",
     "Wrapper",
     "fork",
+    "import_compiler_gym",
     "make_vec_env",
     "make_vector_env",
 ]

@@ -1,8 +1,8 @@
-"""Wrappers that change what a step can do: undo, and a subset of the actions."""
+"""Wrappers around each step: undo, a subset of the actions, and validation."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import gymnasium
@@ -112,4 +112,36 @@ class ActionSubset(Wrapper):
     def _allowed(self) -> Mask:
         if not self._masked:
             return np.ones(len(self.actions), dtype=bool)
-        return np.asarray(self.env.get_wrapper_attr("action_masks")(), bool).take(self._positions)
+        mask: Mask = np.asarray(self.env.get_wrapper_attr("action_masks")(), bool)[self._positions]
+        return mask
+
+
+class ValidateBenchmarkAfterEveryStep(Wrapper):
+    """Checks the program after each step, the last included.
+
+    `validate(env)` returns what is wrong, or None; by default it is the environment's own
+    `validate()`. A failure ends the episode with `reward_penalty` and `info["error_details"]`.
+    """
+
+    def __init__(
+        self,
+        env: Env,
+        reward_penalty: float = -1e3,
+        validate: Callable[[Env], object] | None = None,
+    ) -> None:
+        if validate is None and not env.has_wrapper_attr("validate"):
+            raise UsageError(f"{env.unwrapped} has no validate(): pass validate=function")
+        super().__init__(env, reward_penalty=reward_penalty, validate=validate)
+        self.reward_penalty = reward_penalty
+        self._validate = validate
+
+    def step(self, action: Any) -> Step:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        if self._validate is None:
+            problem = self.env.get_wrapper_attr("validate")()
+        else:
+            problem = self._validate(self.env)
+        if problem:
+            reward, terminated = self.reward_penalty, True
+            info = {**info, "error_details": str(problem)}
+        return observation, reward, terminated, truncated, info

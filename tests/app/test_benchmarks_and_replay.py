@@ -1,0 +1,47 @@
+import dataclasses
+
+import gymnasium
+import numpy as np
+import pytest
+from toy_env import play
+
+from relay_gym.envs.state import save_states
+from support import cli, cli_json
+
+
+def test_benchmarks_lists_datasets_and_their_members():
+    datasets = {record["dataset"]: record for record in cli_json("benchmarks")}
+    assert datasets["generator://constrained-v0"]["size"] is None
+    members = cli_json("benchmarks", "models-v0/test")
+    assert len(members) == datasets["benchmark://models-v0"]["test"] > 0
+    assert len(cli("benchmarks", "generator://random-v0").stdout.split()) == 20
+    assert "Did you mean" in cli("benchmarks", "model-v0", status=2).stderr
+
+
+@pytest.fixture(scope="module")
+def states():
+    env, states = gymnasium.make("relay_gym/GraphBuild-v0", max_ops=3), []
+    for seed, benchmark in (0, None), (None, "generator://constrained-v0/1"):
+        env.reset(seed=seed, options={"benchmark": benchmark})
+        play(env, np.random.default_rng(0))
+        states.append(env.unwrapped.state)
+    return states
+
+
+@pytest.mark.parametrize("name", ["states.jsonl", "states.csv"])
+def test_replay_reproduces_in_another_process(tmp_path, states, name):
+    save_states(tmp_path / name, states)
+    records = cli_json("replay", tmp_path / name)
+    assert [(r["reproduced"], r["reward"]) for r in records] == [(True, s.reward) for s in states]
+
+
+def test_replay_exits_with_1_for_a_difference_and_2_for_what_it_cannot_read(tmp_path, states):
+    path, wrong = tmp_path / "states.jsonl", dataclasses.replace(states[0], reward=123)
+    wrong.save(path)
+    assert "was 123" in cli("replay", path, status=1).stdout
+    save_states(path, [dataclasses.replace(wrong, settings={"reward": play}), states[0]])
+    result = cli("replay", path, status=2)
+    assert "toy_env.play" in result.stderr
+    assert "2  reproduced" in result.stdout
+    path.write_text("")
+    assert "no states" in cli("replay", path, status=2).stderr
