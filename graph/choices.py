@@ -128,15 +128,14 @@ class Scope:
         data.flags.writeable = False
         return self._append(data.shape, data.dtype.name, "constant", data)
 
-    def input(self, ranks: Iterable[int], dtypes: Sequence[str]) -> Choices[Value]:
+    def input(self, ranks: Sequence[int], dtype: str) -> Choices[Value]:
         """A new input of the graph."""
-        dtype = yield Choice("dtype", dtypes)
         return self._append((yield from self.shape(ranks)), dtype, "input", None)
 
-    def shape(self, ranks: Iterable[int]) -> Choices[Shape]:
+    def shape(self, ranks: Sequence[int]) -> Choices[Shape]:
         """Any shape of one of these ranks within the bounds."""
         shape: Shape = ()
-        for _ in range((yield Choice("rank", [r for r in ranks if r <= self.bounds.rank]))):
+        for _ in range((yield Choice("rank", ranks))):
             shape += ((yield self.dim(math.prod(shape))),)
         return shape
 

@@ -1,0 +1,134 @@
+"""The pool of workers that all environments, forks and threads of a process share."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import threading
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Protocol
+
+from relay_gym.compilers.backends import get_backend
+from relay_gym.compilers.processes import Nursery, Worker, WorkerLost
+from relay_gym.compilers.tasks import Outcome, Task, ToolchainError, Verdict
+from relay_gym.graph.errors import whole_number
+
+TASKS_PER_WORKER = 200
+"""A worker is then replaced, since TVM never frees some of what it compiles."""
+
+_ATTEMPTS = 4
+
+
+class Pool(Protocol):
+    """Runs tasks somewhere. To keep it busy, call `run` from `size` threads."""
+
+    @property
+    def size(self) -> int: ...
+
+    def run(self, task: Task) -> Outcome:
+        """Block until the task has ended. An abort, a hang or a kill becomes a verdict."""
+
+    def close(self) -> None:
+        """End all workers."""
+
+
+class LocalPool:
+    """Up to `size` workers at a time on this machine, started when first needed."""
+
+    def __init__(self, size: int | None = None) -> None:
+        self.size = usable_cores() if size is None else whole_number("workers", size, 1)
+        self._slots = threading.Semaphore(self.size)
+        self._lock = threading.Lock()
+        self._nurseries: dict[str, Nursery] = {}
+        self._idle: dict[str, list[Worker]] = defaultdict(list)
+        self._workers: set[Worker] = set()
+
+    def run(self, task: Task) -> Outcome:
+        with self._slots:
+            for _ in range(_ATTEMPTS):
+                try:
+                    return self._run(task)
+                except WorkerLost as error:
+                    cause = str(error)
+        raise ToolchainError(f"the {task.backend} back end cannot start a worker: {cause}")
+
+    def start(self, backend: str) -> Nursery:
+        """Have TVM imported in the background, if it is not already."""
+        with self._lock:
+            nursery = self._nurseries.get(backend)
+            if nursery is None or not nursery.alive:
+                chosen = get_backend(backend)
+                nursery = self._nurseries[backend] = Nursery(chosen.interpreter(), chosen.tasks)
+                self._workers.difference_update(self._idle.pop(backend, ()))
+            return nursery
+
+    @property
+    def pids(self) -> list[int]:
+        """The process ids of the workers, busy or idle."""
+        with self._lock:
+            return [worker.pid for worker in self._workers]
+
+    def close(self) -> None:
+        """End all workers. The pool starts new ones if it is used again."""
+        with self._lock:
+            for nursery in self._nurseries.values():
+                nursery.close()
+            self._nurseries.clear()
+            self._idle.clear()
+            self._workers.clear()
+
+    def _run(self, task: Task) -> Outcome:
+        nursery = self.start(task.backend)
+        with self._lock:
+            idle = self._idle[task.backend]
+            reused = idle.pop() if idle and not task.fresh else None
+        worker, keep = reused or Worker(nursery), False
+        try:
+            with self._lock:
+                self._workers.add(worker)
+            outcome = worker.run(task)
+            keep = outcome.verdict is Verdict.OK and not task.fresh
+            return outcome
+        finally:
+            keep = keep and worker.tasks_run < TASKS_PER_WORKER
+            with self._lock:
+                if keep:
+                    self._idle[task.backend].append(worker)
+                else:
+                    self._workers.discard(worker)
+            if not keep:
+                worker.close()
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+_pools: list[Pool] = [LocalPool()]
+
+
+def current_pool() -> Pool:
+    """The pool of this process: a `LocalPool`, unless `use_pool` has set another."""
+    return _pools[-1]
+
+
+@contextlib.contextmanager
+def use_pool(pool: Pool) -> Iterator[Pool]:
+    """Send the tasks of all threads to `pool`, and close it at the end."""
+    _pools.append(pool)
+    try:
+        yield pool
+    finally:
+        _pools.remove(pool)
+        pool.close()
+
+
+def _start_afresh() -> None:
+    """A forked child must not talk to its parent's workers."""
+    _pools[:] = [LocalPool()]
+
+
+os.register_at_fork(after_in_child=_start_afresh)
+atexit.register(lambda: _pools[0].close())

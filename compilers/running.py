@@ -1,0 +1,89 @@
+"""Ask TVM about a graph: its types, its text, the passes that rewrite it, and its results."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Mapping
+
+from numpy.typing import ArrayLike
+
+from relay_gym.compilers.backends import Pipeline, get_backend, target_config
+from relay_gym.compilers.pool import current_pool
+from relay_gym.compilers.tasks import Limits, Outcome, Task
+from relay_gym.graph.errors import UsageError
+from relay_gym.graph.ir import Array, Graph
+from relay_gym.graph.reference import bind
+
+
+def run(
+    graph: Graph,
+    inputs: Mapping[str, ArrayLike] | None = None,
+    backend: str = "relax",
+    *,
+    passes: Iterable[str] = (),
+    target: str = "llvm",
+    opt_level: int = 3,
+    limits: Limits | None = None,
+) -> list[Array]:
+    """Compile the graph with TVM and run it. Raises `CompilerError` if TVM fails."""
+    pipeline = Pipeline(backend, passes, target, opt_level)  # type: ignore[arg-type]
+    return list(execute(graph, bind(graph, inputs or {}), pipeline, limits).unwrap())
+
+
+def execute(
+    graph: Graph, arguments: Mapping[str, Array], pipeline: Pipeline, limits: Limits | None = None
+) -> Outcome:
+    """Compile and run on the arguments that `bind` returns. The value is the list of outputs."""
+    return _run(execution(graph, arguments, pipeline, limits))
+
+
+def execution(
+    graph: Graph, arguments: Mapping[str, Array], pipeline: Pipeline, limits: Limits | None = None
+) -> Task:
+    """The task behind `execute`."""
+    backend = get_backend(pipeline.backend)
+    return backend.task(
+        "execute",
+        limits,
+        program=backend.encode(graph),
+        arguments=[arguments[value.name] for value in graph.inputs + graph.parameters],
+        passes=pipeline.passes,
+        target=target_config(pipeline.target, pipeline.opt_level),
+    )
+
+
+def infer_types(graph: Graph, backend: str = "relax") -> Outcome:
+    """TVM's own type inference. The value is the (shape, dtype) of each output."""
+    chosen = get_backend(backend)
+    return _run(chosen.task("infer", program=chosen.encode(graph)))
+
+
+def rewriting_passes(
+    graph: Graph,
+    backend: str = "relax",
+    passes: Iterable[str] | None = None,
+    limits: Limits | None = None,
+) -> Outcome:
+    """Try each pass (by default, each rewarded one) alone. The value lists those that rewrite."""
+    chosen = get_backend(backend)
+    names = chosen.rewarded_passes if passes is None else Pipeline(backend, tuple(passes)).passes
+    return _run(chosen.task("rewriting_passes", limits, program=chosen.encode(graph), passes=names))
+
+
+def compiler_text(graph: Graph, backend: str = "relax", passes: Iterable[str] = ()) -> str:
+    """The program as TVM itself prints it, after some passes."""
+    chosen, names = get_backend(backend), Pipeline(backend, tuple(passes)).passes
+    return str(_run(chosen.task("text", program=chosen.encode(graph), passes=names)).unwrap())
+
+
+@functools.cache
+def toolchain_version(backend: str = "relax") -> str:
+    """The version of the back end's TVM."""
+    return str(_run(get_backend(backend).task("version")).unwrap())
+
+
+def _run(task: Task) -> Outcome:
+    outcome = current_pool().run(task)
+    if outcome.stage == "target" and outcome.message:
+        raise UsageError(f"TVM refuses the target: {outcome.message:.300}")
+    return outcome

@@ -1,0 +1,99 @@
+"""The tasks of the Relax back end. `compilers.backends.Backend` describes them."""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tvm
+import tvm_ffi
+from tvm import relax
+
+from relay_gym.compilers.relax_backend import BACKEND, PASSES, Program
+from relay_gym.compilers.worker.protocol import stage
+from relay_gym.compilers.worker.relax_lowering import lower, type_of
+from relay_gym.graph.builder import GraphBuilder
+from relay_gym.graph.ir import Array, TensorType
+
+
+def version() -> str:
+    return f"apache-tvm {tvm.__version__}"
+
+
+def infer(program: Program) -> list[TensorType]:
+    return [type_of(field) for field in lower_program(program)["main"].ret_ty.fields]
+
+
+def text(program: Program, passes: Sequence[str]) -> str:
+    return str(apply_passes(lower_program(program), passes, program.passes).script())
+
+
+def rewriting_passes(program: Program, passes: Sequence[str]) -> list[str]:
+    """A pass that raises has rewritten nothing."""
+    prepared: dict[tuple[str, ...], Any] = {(): lower_program(program)}
+    rewriting = []
+    for name in passes:
+        before = PASSES[name].before if name in PASSES else ()
+        with contextlib.suppress(Exception):
+            for length in range(1, len(before) + 1):
+                if before[:length] not in prepared:
+                    prepared[before[:length]] = _apply(
+                        prepared[before[: length - 1]], before[length - 1]
+                    )
+            module: Any = prepared[before]
+            if not tvm_ffi.structural_equal(
+                module["main"], _apply(module, name, program.passes)["main"]
+            ):
+                rewriting.append(name)
+    return rewriting
+
+
+def execute(
+    program: Program, arguments: Sequence[Array], passes: Sequence[str], target: Mapping[str, Any]
+) -> list[Array]:
+    module = lower_program(program)
+    stage("target")
+    machine = tvm.target.Target(dict(target))
+    with machine:
+        module = apply_passes(module, passes, program.passes)
+    stage("compile")
+    executable = tvm.compile(module, machine)
+    main = relax.VirtualMachine(executable, tvm.cpu())["main"]
+    stage("run")
+    return [output.numpy() for output in main(*map(tvm.runtime.tensor, arguments))]
+
+
+def warm_up() -> None:
+    """Compile once, so that what TVM loads lazily is shared by every worker."""
+    builder = GraphBuilder()
+    builder.call("nn.relu", builder.input("x", (2,)))
+    execute(BACKEND.encode(builder.build()), [np.ones(2, "float32")], (), {"kind": "llvm"})
+
+
+def lower_program(program: Program) -> tvm.IRModule:
+    return lower(
+        program.graph, {name: pickle.loads(code) for name, code in program.lowerings.items()}
+    )
+
+
+def apply_passes(
+    module: tvm.IRModule, passes: Sequence[str], user_passes: Mapping[str, bytes] | None = None
+) -> tvm.IRModule:
+    """Run passes by name, each with those that it needs before and after it."""
+    for name in passes:
+        for step in (*PASSES[name].before, name, *PASSES[name].after) if name in PASSES else [name]:
+            module = _apply(module, step, user_passes)
+    return module
+
+
+def _apply(
+    module: tvm.IRModule, name: str, user_passes: Mapping[str, bytes] | None = None
+) -> tvm.IRModule:
+    stage(f"pass:{name}")
+    if user_passes and name in user_passes:
+        return pickle.loads(user_passes[name])(module)
+    # Some passes change the module that they are given, so each gets its own.
+    return getattr(relax.transform, name)(*PASSES[name].arguments)(module.clone())

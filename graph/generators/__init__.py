@@ -1,0 +1,50 @@
+"""Three ways to generate graphs. Each is a seeded, endless iterator of samples."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from relay_gym.graph.choices import Bounds
+from relay_gym.graph.construction import get_vocabulary
+from relay_gym.graph.errors import UsageError, look_up, whole_number
+from relay_gym.graph.generators.base import Generator, Sample
+from relay_gym.graph.generators.constrained import ConstrainedGenerator
+from relay_gym.graph.generators.graphfuzz import GraphFuzzGenerator
+from relay_gym.graph.generators.unconstrained import RandomGenerator
+from relay_gym.graph.ir import Graph
+
+__all__ = ["GENERATORS", "Sample", "generate", "generate_graph"]
+
+GENERATORS: dict[str, type[Generator]] = {
+    "constrained": ConstrainedGenerator,
+    "random": RandomGenerator,
+    "graphfuzz": GraphFuzzGenerator,
+}
+
+
+def generate(
+    generator: str = "constrained",
+    *,
+    opset: str | Iterable[str] = "all",
+    max_ops: int | None = None,
+    seed: int = 0,
+    bounds: Bounds | dict[str, Any] | None = None,
+    model: str | None = None,
+) -> Iterator[Sample]:
+    """An endless run of samples, the same in every process.
+
+    `max_ops` is 32 by default, or 2 for `random`. `model` is the topology of `graphfuzz`:
+    "ws", the default, or "rn".
+    """
+    kind = look_up("generator", generator, GENERATORS)
+    if model is not None and kind is not GraphFuzzGenerator:
+        raise UsageError(f"only the graphfuzz generator has a model, and {generator} has none")
+    size = whole_number("max_ops", kind.default_ops if max_ops is None else max_ops, 1, 100_000)
+    options = {} if model is None else {"model": model}
+    return kind(get_vocabulary(opset, bounds), size, whole_number("seed", seed, 0), **options)
+
+
+def generate_graph(generator: str, index: int) -> Graph:
+    """Graph `index` of a generator's dataset: the first well-typed sample under that seed."""
+    return next(sample.graph for sample in generate(generator, seed=index) if not sample.error)
