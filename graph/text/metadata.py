@@ -11,13 +11,18 @@ from typing import Any
 import numpy as np
 
 from relay_gym.graph.errors import FormatError
-from relay_gym.graph.ir import DTYPES, Array
+from relay_gym.graph.ir import NUMBERS, Array
+from relay_gym.graph.operators.registry import MAX_RANK
+from relay_gym.graph.text.scanner import UnsupportedConstruct
 
 # A tensor starts with: magic, reserved, device type and id, rank, type code, bits and lanes.
 # Its shape and its size in bytes follow as 64-bit numbers, and then its data.
 _TENSOR = struct.Struct("<QQiiiBBH")
 _MAGIC = 0xDD5E40F096B4A13F
-_TYPE_CODES = ("int", "uint", "float")
+_ELEMENTS = {name: ("iuf".index(name[0]), 8 * np.dtype(name).itemsize, 1) for name in NUMBERS} | {
+    "bool": (1, 1, 1)
+}
+_DTYPES = {element: name for name, element in _ELEMENTS.items()}
 
 
 def write_metadata(tensors: Sequence[Array]) -> str:
@@ -39,7 +44,37 @@ def write_metadata(tensors: Sequence[Array]) -> str:
 
 
 def _encode(tensor: Array) -> str:
-    code, bits = (1, 1) if tensor.dtype == bool else ("iuf".index(tensor.dtype.kind), 0)
-    head = _TENSOR.pack(_MAGIC, 0, 1, 0, tensor.ndim, code, bits or 8 * tensor.itemsize, 1)
+    head = _TENSOR.pack(_MAGIC, 0, 1, 0, tensor.ndim, *_ELEMENTS[tensor.dtype.name])
     sizes = np.array([*tensor.shape, tensor.nbytes], "<i8")
     return base64.b64encode(head + sizes.tobytes() + tensor.tobytes()).decode()
+
+
+def read_object(metadata: Any, kind: str, index: int) -> Any:
+    """What `meta[kind][index]` stands for: an array for a constant, or else a number."""
+    try:
+        nodes = metadata["nodes"]
+        table = nodes[metadata["root"]]
+        node = nodes[nodes[table["data"][table["keys"][:100].index(kind)]]["data"][index]]
+        if kind == "relay.Constant":
+            return _decode(metadata["b64ndarrays"][int(node["attrs"]["data"])])
+        if kind == "runtime.BoxInt":
+            return int(node["repr_str"])
+        if kind.endswith("IntImm"):
+            return int(node["attrs"]["value"])
+    except UnsupportedConstruct:
+        raise
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError, struct.error):
+        raise FormatError("the metadata lacks it, or is damaged") from None
+    raise UnsupportedConstruct("this kind of metadata is not supported")
+
+
+def _decode(encoded: str) -> Array:
+    content = base64.b64decode(encoded)
+    magic, _, _, _, rank, *element = _TENSOR.unpack_from(content)
+    if magic != _MAGIC or not 0 <= rank <= MAX_RANK:
+        raise ValueError
+    *shape, _ = struct.unpack_from(f"<{rank + 1}q", content, _TENSOR.size)
+    dtype = _DTYPES.get(tuple(element))
+    if dtype is None or min(shape, default=1) < 1:
+        raise UnsupportedConstruct("an empty constant, or one of this dtype, is not supported")
+    return np.frombuffer(content, dtype, offset=_TENSOR.size + 8 * (rank + 1)).reshape(shape)
