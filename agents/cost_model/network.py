@@ -1,0 +1,109 @@
+"""The graph network: a cost for each node under each configuration."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import gelu
+
+from relay_gym.benchmarks.tpugraphs.preprocess import Scaler, signed_log
+
+_OPCODES = 256
+_FREQUENCIES = 7
+_SLOT_VALUES = range(-1, 6)  # A layout slot names one of six dimensions, or none.
+
+
+class Batch(NamedTuple):
+    """One graph, or several side by side, under the same number of configurations."""
+
+    features: Tensor
+    opcodes: Tensor
+    positions: Tensor
+    edges: Tensor
+    configurable: Tensor
+    settings: Tensor
+    """(configurable, configurations, width), in `signed_log` like the features."""
+
+
+class CostNetwork(nn.Module):
+    """Message passing along and against the edges, from each node's features and settings.
+
+    A node's features scale what its settings contribute, since a layout costs more on one shape
+    than on another. Its position tells apart nodes that look alike.
+    """
+
+    mean: Tensor
+    deviation: Tensor
+    frequencies: Tensor
+    slot_values: Tensor
+
+    def __init__(self, scaler: Scaler, config_width: int, width: int, layers: int) -> None:
+        super().__init__()
+        self.config_width = config_width
+        for name, values in {
+            "mean": scaler.mean,
+            "deviation": scaler.deviation,
+            "frequencies": [torch.pi * 2**octave for octave in range(_FREQUENCIES)],
+            "slot_values": signed_log(_SLOT_VALUES),
+        }.items():
+            self.register_buffer(name, torch.tensor(values, dtype=torch.float32))
+        self.node = nn.Sequential(
+            nn.Linear(len(scaler.mean) + 2 * _FREQUENCIES, 64), nn.GELU(), nn.Linear(64, 2 * width)
+        )
+        self.opcode = nn.Embedding(_OPCODES, 2 * width)
+        self.setting = nn.Linear(config_width * (len(_SLOT_VALUES) + 1), width)
+        self.layers = nn.ModuleList(nn.Linear(width, 3 * width) for _ in range(layers))
+        self.cost = nn.Linear(width, 1, bias=False)
+        nn.init.normal_(self.opcode.weight, std=0.1)
+        nn.init.zeros_(self.cost.weight)
+
+    def forward(self, batch: Batch) -> Tensor:
+        """(nodes, configurations). A configuration's score is the sum over a graph's nodes."""
+        phases = batch.positions[:, None] * self.frequencies
+        standard = (batch.features - self.mean) / self.deviation
+        node = self.node(torch.cat([standard, phases.sin(), phases.cos()], dim=1))
+        base, gain = (node + self.opcode(batch.opcodes))[:, None].chunk(2, dim=2)
+
+        one_hot = (batch.settings[..., None] - self.slot_values).abs() < 1e-3
+        setting = self.setting(torch.cat([one_hot.flatten(2), batch.settings], dim=2))
+        state = base.expand(-1, setting.shape[1], -1).index_add(
+            0, batch.configurable, setting * (1 + gain[batch.configurable])
+        )
+        state = gelu(state)
+
+        consumers, producers = batch.edges.unbind(1)
+        for layer in self.layers:
+            own, forward, backward = layer(state).chunk(3, dim=2)
+            own = _add_mean(own, consumers, forward.index_select(0, producers))
+            own = _add_mean(own, producers, backward.index_select(0, consumers))
+            state = state + gelu(own)
+        costs: Tensor = self.cost(state)[..., 0]
+        return costs
+
+    def score_observations(self, observations: Mapping[str, Tensor]) -> Tensor:
+        """(observations, sample): the scores for a batch of `Layout-v0` observations."""
+        real = observations["node_mask"] > 0
+        counts = real.sum(1)
+        first = counts.cumsum(0) - counts
+        edges, configurable = observations["edges"].long(), observations["configurable"].long()
+        settings = observations["configs"].transpose(1, 2)[configurable >= 0]
+        costs = self(
+            Batch(
+                observations["node_features"][real][:, : len(self.mean)],
+                observations["opcodes"][real].long(),
+                observations["positions"][real],
+                (edges + first[:, None, None])[edges[..., 0] >= 0],
+                (configurable + first[:, None])[configurable >= 0],
+                settings[..., : self.config_width],
+            )
+        )
+        scores: Tensor = costs.new_zeros(len(real), costs.shape[1])
+        return scores.index_add(0, real.nonzero()[:, 0], costs)
+
+
+def _add_mean(state: Tensor, receivers: Tensor, messages: Tensor) -> Tensor:
+    shares = 1 / torch.bincount(receivers)[receivers]
+    return state.index_add(0, receivers, messages * shares[:, None, None])

@@ -1,0 +1,240 @@
+"""`relay-gym tpugraphs`: the dataset, CPU recordings in its format, and the cost model."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from relay_gym.commands._shared import Json, Seed, Target, emit, progress, say, split_names
+from relay_gym.graph.errors import Error, UsageError
+
+if TYPE_CHECKING:
+    from relay_gym.benchmarks.tpugraphs import GraphFile
+
+_WHERE = "A .npz file, any level of the dataset's folder tree, or a tpugraphs:// URI."
+_SHIPPED = "tpugraphs://layout-cpu-shipped"
+_EVALUATED_CONFIGS = 1000
+
+Data = Annotated[str, typer.Argument(metavar="[DATA]", help=_WHERE)]
+Collection = Annotated[
+    str | None, typer.Option(help="Keep one collection, such as layout-xla-default or tile-xla.")
+]
+Device = Annotated[str | None, typer.Option(help="cpu or cuda. By default a GPU if there is one.")]
+Root = Annotated[
+    Path | None,
+    typer.Option(
+        "--out", help="The tree's root. Default: $RELAY_GYM_TPUGRAPHS or ~/data/tpugraphs."
+    ),
+]
+
+
+def register(app: typer.Typer) -> None:
+    group = typer.Typer(
+        help="TpuGraphs: get, describe and record data, and train a cost model on it. "
+        "tpugraphs:// URIs look in $RELAY_GYM_TPUGRAPHS, or else in ~/data/tpugraphs.",
+        short_help="Work with TpuGraphs data and its cost model.",
+        no_args_is_help=True,
+    )
+    for command in (info, download, record, train, predict):
+        group.command()(command)
+    group.command("eval")(evaluate)
+    app.add_typer(group, name="tpugraphs")
+
+
+def info(
+    paths: Annotated[list[str], typer.Argument(metavar="FILE_OR_DIR...", help=_WHERE)],
+    as_json: Json = False,
+) -> None:
+    """Describe files, a line for each graph."""
+    from relay_gym.benchmarks.tpugraphs import find_files
+
+    files = [file for path in paths for file in find_files(path)]
+    columns = ("kind", "nodes", "configurable", "configs", "unique_configs", "labelled")
+    if not as_json:
+        print(*(f"{column:>7}" for column in columns), "file", sep="  ")
+    unreadable = False
+    for file in files:
+        try:
+            facts = file.load().describe()
+        except Error as error:
+            say(f"error: {error}")
+            unreadable = True
+            continue
+        cells = [str(facts[column]).rjust(max(7, len(column))) for column in columns]
+        emit({**_place(file), **facts}, as_json, "  ".join([*cells, _label(file)]))
+    raise typer.Exit(2 if unreadable else 0)
+
+
+def download(
+    collection: Annotated[
+        str, typer.Argument(help="layout-{xla,nlp}-{default,random} or tile-xla.")
+    ],
+    splits: Annotated[str, typer.Option("--split", help="Which splits.")] = "train,valid,test",
+    out: Root = None,
+    url: Annotated[str | None, typer.Option(help="A mirror of upstream's folder.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Fetch and unpack upstream's archives. Run it again to resume."""
+    from relay_gym.benchmarks.tpugraphs import data_root
+    from relay_gym.benchmarks.tpugraphs import download as upstream
+
+    for split in split_names(splits) or [splits]:
+        with progress(f"{collection} {split}", 1) as update:
+            files = upstream.download(
+                collection,
+                split,
+                out or data_root(),
+                url or upstream.UPSTREAM,
+                lambda done, total: update(done / total if total else 0, f"{done / 1e6:.1f} MB"),
+            )
+        fields = {"collection": collection, "split": split, "files": len(files)}
+        folder = str(files[0].parent)
+        emit({**fields, "folder": folder}, as_json, f"{len(files)} files in {folder}")
+
+
+def record(
+    benchmarks: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[FILE_OR_URI]...", help="Graphs to time. Default: small networks."),
+    ] = None,
+    out: Root = None,
+    graphs: Annotated[int, typer.Option(min=1, max=10_000, help="How many small networks.")] = 48,
+    configs: Annotated[int, typer.Option(help="Layouts for each graph.")] = 48,
+    seconds: Annotated[float, typer.Option(help="The most time for one timing.")] = 0.05,
+    seed: Seed = 0,
+    target: Target = "llvm",
+    as_json: Json = False,
+) -> None:
+    """Time layouts with TVM on this CPU, as the collection layout-cpu-local."""
+    from relay_gym.benchmarks import get_benchmark
+    from relay_gym.benchmarks.tpugraphs import data_root
+    from relay_gym.benchmarks.tpugraphs.recording import record_collection, small_network
+
+    if benchmarks:
+        chosen = {
+            Path(name).name.removesuffix(".relay"): get_benchmark(name).graph for name in benchmarks
+        }
+        if len(chosen) < len(benchmarks):
+            raise UsageError("two of the graphs have the same name")
+    else:
+        chosen = {f"net{n:03}": small_network(n) for n in range(seed * graphs, (seed + 1) * graphs)}
+    recordings = record_collection(
+        chosen, out or data_root(), configs=configs, seconds=seconds, seed=seed, target=target
+    )
+    for path, result in recordings:
+        text = (
+            f"{path}: best {result.best_ms:.3f} ms, worst {result.worst_over_best:.1f} times that, "
+            f"noise {result.noise:.1%}"
+        )
+        emit({"file": str(path), **result._asdict()}, as_json, text)
+
+
+def train(
+    out: Annotated[Path, typer.Option(help="The folder for the model.")],
+    data: Data = _SHIPPED,
+    collection: Collection = None,
+    steps: Annotated[int, typer.Option(help="Training steps, of one graph each.")] = 2000,
+    batch: Annotated[int, typer.Option(help="Configurations in a step.")] = 64,
+    width: Annotated[int, typer.Option(help="The size of a node's state.")] = 32,
+    layers: Annotated[int, typer.Option(help="Rounds of message passing.")] = 2,
+    threshold: Annotated[int, typer.Option(help="The most nodes in a segment.")] = 1000,
+    seed: Seed = 0,
+    device: Device = None,
+    as_json: Json = False,
+) -> None:
+    """Train a cost model on the train split, and judge it on the valid one."""
+    from relay_gym.agents import cost_model
+    from relay_gym.agents.cost_model.training import can_be_ranked
+    from relay_gym.benchmarks.tpugraphs import find_files
+    from relay_gym.graph.storage import storage_errors
+
+    settings = cost_model.Settings(
+        width=width, layers=layers, threshold=threshold, steps=steps, batch=batch, seed=seed
+    )
+    files = find_files(data, collection)
+    training = _prefer(files, "train")
+    with storage_errors("write", out):  # Better now than after the training.
+        out.mkdir(parents=True, exist_ok=True)
+    with progress("training", steps) as update:
+        model = cost_model.fit(
+            training, settings, device, lambda n, loss: update(n, f"{loss=:.3f}")
+        )
+    model.save(out)
+    unseen = [file for file in files if file.split == "valid" and file not in training]
+    valid = [file for file in unseen if model.fits(graph := file.load()) and can_be_ranked(graph)]
+    summary = {"model": str(out), "train_graphs": len(training), "valid_graphs": len(valid)}
+    results = list(cost_model.evaluate(model, valid, _EVALUATED_CONFIGS)) if valid else []
+    emit({**summary, **(cost_model.mean_metrics(results) if results else {})}, as_json)
+
+
+def evaluate(
+    model: Annotated[Path, typer.Argument(help="The folder that `tpugraphs train` wrote.")],
+    data: Data = _SHIPPED,
+    collection: Collection = None,
+    split: Annotated[str | None, typer.Option(help="Default: valid, if there is one.")] = None,
+    max_configs: Annotated[
+        int, typer.Option(help="Sample at most this many configurations of a graph.")
+    ] = _EVALUATED_CONFIGS,
+    plot: Annotated[Path | None, typer.Option(help="The PNG. Default: MODEL/eval.png.")] = None,
+    device: Device = None,
+    as_json: Json = False,
+) -> None:
+    """Print tau, slowdown@1/5/10 and ordered-pair accuracy, and draw a plot."""
+    from relay_gym.agents import cost_model
+    from relay_gym.benchmarks.tpugraphs import GraphFile, find_files
+
+    loaded = cost_model.CostModel.load(model, device)
+    files = find_files(data, collection, split)
+    files = _prefer([f for f in files if f.collection in loaded.collections] or files, "valid")
+
+    def show(fields: dict[str, object], metrics: dict[str, float], label: str) -> None:
+        cells = [f"{value:{len(name)}.4f}" for name, value in metrics.items()]
+        emit({**fields, **metrics}, as_json, "  ".join([*cells, label]))
+
+    results: list[cost_model.Evaluation] = []
+    for result in cost_model.evaluate(loaded, files, max_configs):
+        if not results and not as_json:
+            print(*result.metrics, "file", sep="  ")
+        results.append(result)
+        file = GraphFile.at(result.path)
+        show({**_place(file), "configs": len(result.scores)}, result.metrics, _label(file))
+    show({"graphs": len(results)}, cost_model.mean_metrics(results), f"mean of {len(results)}")
+    cost_model.plot(results, plot := plot or model / "eval.png")
+    say(f"wrote {plot}")
+
+
+def predict(
+    model: Annotated[Path, typer.Argument(help="The folder that `tpugraphs train` wrote.")],
+    data: Data = _SHIPPED,
+    out: Annotated[Path, typer.Option(help="The CSV file.")] = Path("submission.csv"),
+    more: Annotated[
+        list[Path] | None, typer.Option("--model", help="A further model, for other collections.")
+    ] = None,
+    collection: Collection = None,
+    split: Annotated[str | None, typer.Option(help="Default: test, if there is one.")] = None,
+    device: Device = None,
+    as_json: Json = False,
+) -> None:
+    """Rank each graph's configurations, and write the CSV that Kaggle takes."""
+    from relay_gym.agents import cost_model
+    from relay_gym.benchmarks.tpugraphs import find_files
+
+    models = [cost_model.CostModel.load(folder, device) for folder in [model, *(more or [])]]
+    files = _prefer(find_files(data, collection, split), "test")
+    with progress("ranking", len(files)) as update:
+        count = cost_model.write_submission(models, files, out, lambda n: update(n, f"{n} graphs"))
+    emit({"file": str(out), "graphs": count}, as_json, f"wrote {count} rankings to {out}")
+
+
+def _prefer(files: list[GraphFile], split: str) -> list[GraphFile]:
+    return [file for file in files if file.split == split] or files
+
+
+def _place(file: GraphFile) -> dict[str, object]:
+    return {"file": str(file.path), "collection": file.collection, "split": file.split}
+
+
+def _label(file: GraphFile) -> str:
+    return f"{file.collection}/{file.split}/{file.name}" if file.collection else str(file.path)

@@ -1,0 +1,85 @@
+"""The cache of converted files, keyed by their content and mapped into memory.
+
+An entry holds its arrays one after another, then a JSON table of them, then the table's length.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import json
+import math
+import mmap
+import os
+import stat
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from relay_gym.benchmarks.tpugraphs.convert import convert
+from relay_gym.benchmarks.tpugraphs.measurements import Measurements
+from relay_gym.benchmarks.tpugraphs.npz import NpzFile
+from relay_gym.graph.errors import StorageError, UsageError
+from relay_gym.graph.storage import PathLike, atomic_writer, cache_dir, storage_errors
+
+VERSION = 1
+
+_ALIGNMENT = 64
+_LENGTH_BYTES = 8
+_MAP_FROM_BYTES = 1 << 20  # A map holds a file open, and there are thousands of small tile files.
+
+
+def read(path: PathLike) -> Measurements:
+    """A layout or tile file. The first read of its content checks it and fills the cache."""
+    path = Path(os.path.abspath(os.path.expanduser(path)))
+    with storage_errors("read", path):
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode):
+            raise UsageError(f"{path} is not a file")
+        digest = _digest(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    entry = cache_dir() / f"tpugraphs-v{VERSION}" / digest
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):  # Absent, or damaged.
+        return _open(entry, path)
+    with storage_errors("read", path), path.open("rb") as file:
+        npz = NpzFile(path, file)
+        try:
+            with atomic_writer(entry) as out:
+                _write(npz, out)
+        except StorageError as error:
+            raise StorageError(f"{error}. RELAY_GYM_CACHE chooses another cache folder") from None
+    with storage_errors("read", entry):
+        return _open(entry, path)
+
+
+@functools.lru_cache(maxsize=1 << 15)
+def _digest(path: Path, *edition: int) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:32]
+
+
+def _write(npz: NpzFile, out: BinaryIO) -> None:
+    kind, dtype, shape, arrays = convert(npz, out)
+    places = {"_codes": (0, dtype.str, shape)}
+    for name, array in arrays.items():
+        out.write(bytes(-out.tell() % _ALIGNMENT))
+        places[name] = (out.tell(), array.dtype.str, array.shape)
+        out.write(array.tobytes())
+    table = json.dumps({"version": VERSION, "kind": kind, "arrays": places}).encode()
+    out.write(table + len(table).to_bytes(_LENGTH_BYTES, "little"))
+
+
+def _open(entry: Path, path: Path) -> Measurements:
+    with entry.open("rb") as file:
+        small = os.fstat(file.fileno()).st_size < _MAP_FROM_BYTES
+        data: Any = file.read() if small else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    length = int.from_bytes(data[-_LENGTH_BYTES:], "little")
+    if length > _MAP_FROM_BYTES:
+        raise ValueError("no table")
+    table = json.loads(data[-_LENGTH_BYTES - length : -_LENGTH_BYTES])
+    arrays = {
+        name: np.frombuffer(data, dtype, math.prod(shape), offset).reshape(shape)
+        for name, (offset, dtype, shape) in table["arrays"].items()
+    }
+    return Measurements(path, table["kind"], **arrays)

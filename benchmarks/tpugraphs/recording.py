@@ -1,0 +1,155 @@
+"""Time our own graphs under random layouts on this CPU, and write them as TpuGraphs files."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import platform
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from relay_gym.benchmarks.tpugraphs.features import layout_arrays
+from relay_gym.benchmarks.tpugraphs.layouts import Layout, lay_out, layouts_of
+from relay_gym.benchmarks.tpugraphs.metrics import kendall_tau
+from relay_gym.compilers.backends import get_backend, target_config
+from relay_gym.compilers.pool import current_pool
+from relay_gym.compilers.running import toolchain_version
+from relay_gym.compilers.tasks import Limits, Task
+from relay_gym.graph.builder import GraphBuilder
+from relay_gym.graph.errors import UsageError, whole_number
+from relay_gym.graph.ir import Graph, Value
+from relay_gym.graph.reference import bind, random_inputs
+from relay_gym.graph.storage import PathLike, atomic_writer, write_record
+
+VERSION = 1
+
+_FORMAT = "relay-gym layout recording"
+_LIMITS = Limits(seconds=3600)
+_SPLIT_CYCLE = ("train", "train", "valid", "train", "train", "test")
+
+
+class Recording(NamedTuple):
+    """How far a graph's layouts differ, beside how far two timings of the same layouts do."""
+
+    configs: int
+    best_ms: float
+    worst_over_best: float
+    noise: float
+    """The median share by which the two timings of a configuration differ."""
+    repeat_tau: float
+    """Kendall's tau between the two timings: no model can be expected to do better."""
+
+
+def record(
+    graph: Graph,
+    path: PathLike,
+    configs: int = 48,
+    seconds: float = 0.05,
+    seed: int = 0,
+    target: str = "llvm",
+) -> Recording:
+    """Write a layout file with up to `configs` distinct random layouts of the graph.
+
+    Each is compiled by TVM and timed twice on one thread, for up to `seconds` each time. The
+    file holds the shortest run, in nanoseconds.
+    """
+    if not 0 < seconds <= 60:
+        raise UsageError(f"seconds must be above 0 and at most 60, not {seconds!r}")
+    drawn = _draw_layouts(graph, whole_number("configs", configs, 2, 1000), seed)
+    variants = [lay_out(graph, layouts) for layouts in drawn]
+    arguments = {
+        "variants": [(get_backend("relax").encode(g), sources) for g, sources in variants],
+        "arrays": bind(graph, random_inputs(graph, seed)),
+        "target": target_config(target, opt_level=3),
+        "seconds": seconds,
+    }
+    task = Task("relax", "layout_timing:time_variants", arguments, _LIMITS, exclusive=True)
+    first, second = np.array(current_pool().run(task).unwrap())
+    best = np.minimum(first, second)
+    arrays = layout_arrays(graph, drawn) | {"config_runtime": np.ceil(best * 1e9).astype(np.int64)}
+    with atomic_writer(path) as file:
+        np.savez_compressed(file, allow_pickle=False, **arrays)
+    return Recording(
+        configs=len(drawn),
+        best_ms=float(best.min() * 1e3),
+        worst_over_best=float(best.max() / best.min()),
+        noise=float(np.median(abs(first - second) / best)),
+        repeat_tau=kendall_tau(first, second),
+    )
+
+
+def record_collection(
+    graphs: Mapping[str, Graph], root: PathLike, **options: Any
+) -> Iterator[tuple[Path, Recording]]:
+    """`record` named graphs into the collection `layout-cpu-local` under `root`.
+
+    Of every six, one is `valid` and one is `test`, which has run times too. `recording.json`
+    names the CPU and holds each graph's `Recording`.
+    """
+    folder = Path(root, "npz", "layout", "cpu", "local").expanduser()
+    if any(folder.glob("*/*.npz")):
+        raise UsageError(f"{folder} holds a recording already: delete it, or choose another folder")
+    done = {}
+    for (name, graph), split in zip(graphs.items(), itertools.cycle(_SPLIT_CYCLE)):
+        path = folder / split / f"{name}.npz"
+        recording = record(graph, path, **options)
+        done[f"{split}/{name}"] = recording._asdict()
+        fields = {"cpu": _cpu(), "toolchain": toolchain_version(), "options": options}
+        write_record(folder / "recording.json", _FORMAT, VERSION, {**fields, "graphs": done})
+        yield path, recording
+
+
+def small_network(number: int) -> Graph:
+    """A seeded network of three to six layers that runs in a millisecond or so.
+
+    Three in four are convolutional, some with shortcuts. The others are perceptrons.
+    """
+    rng = np.random.default_rng([whole_number("number", number, 0), 0x1A70])
+    builder = GraphBuilder()
+    convolutional = rng.random() < 0.75
+    side = rng.choice([12, 16, 28, 40])
+    shape = (
+        (1, side, side, rng.choice([3, 8, 16, 32]))
+        if convolutional
+        else rng.choice([16, 64, 160], 2)
+    )
+    x = builder.input("x", shape)
+    for layer in range(rng.integers(3, 7)):
+        if convolutional:
+            y = _convolution(builder, rng, x, f"w{layer}")
+        else:
+            weight = builder.parameter(f"w{layer}", (rng.choice([32, 96, 192, 384]), x.shape[1]))
+            y = builder.call("nn.dense", x, weight)
+        if y.shape == x.shape:
+            y = builder.call("add", y, x)
+        x = builder.call("nn.relu", y)
+    return builder.build()
+
+
+def _convolution(builder: GraphBuilder, rng: np.random.Generator, x: Value, name: str) -> Value:
+    size = int(rng.choice([1, 3, 3]))
+    stride = 2 if x.shape[1] > 8 and rng.random() < 0.25 else 1
+    weight = builder.parameter(name, (size, size, x.shape[3], rng.choice([8, 16, 32, 64])))
+    attrs = {"strides": [stride] * 2, "padding": [size // 2] * 4}
+    return builder.call("nn.conv2d", x, weight, data_layout="NHWC", kernel_layout="HWIO", **attrs)
+
+
+def _draw_layouts(graph: Graph, count: int, seed: int) -> list[dict[int, Layout]]:
+    choices = {at: found for at, node in enumerate(graph.nodes) if (found := layouts_of(node))}
+    if not choices:
+        raise UsageError("there is no layout to choose: the graph has no nn.conv2d or nn.dense")
+    rng = np.random.default_rng(seed)
+    drawn: dict[tuple[Layout, ...], None] = {}
+    while len(drawn) < min(count, math.prod(map(len, choices.values()))):
+        drawn[tuple(found[rng.integers(len(found))] for found in choices.values())] = None
+    return [dict(zip(choices, layouts, strict=True)) for layouts in drawn]
+
+
+def _cpu() -> str:
+    info = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return named[1] if named else platform.processor() or platform.machine()
