@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import copy
+import inspect
 import operator
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, Self
@@ -59,7 +60,7 @@ class MaskedEnv(gymnasium.Env[Observation, int], abc.ABC):
         self.episode_reward = 0.0
         self._episode_seed: int | None = None
         self._memory: tuple[str, ...] = ()  # what earlier episodes left that rewards depend on
-        self._memory_at_start = self._memory
+        self._memory_at_start: tuple[str, ...] = ()
         self._actions: list[int] = []
         self._masked_actions = 0
         self._terminated = False
@@ -186,6 +187,11 @@ class MaskedEnv(gymnasium.Env[Observation, int], abc.ABC):
     @property
     def _truncated(self) -> bool:
         return self._masked_actions >= MAX_MASKED_ACTIONS
+
+    def _refuse(self, unexpected: Mapping[str, Any]) -> None:
+        """For a constructor's stray keywords: an error that lists its options."""
+        for name in unexpected:
+            raise unknown("option", name, list(inspect.signature(type(self)).parameters)[:-1])
 
     def _require_episode(self) -> int:
         if self._episode_seed is None:

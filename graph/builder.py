@@ -27,6 +27,7 @@ class GraphBuilder:
     def __init__(self, start: Graph | None = None) -> None:
         self.values: list[Value] = list(start.values) if start else []
         self.nodes: list[Node] = list(start.nodes) if start else []
+        self.producers: dict[int, Node] = dict(start.producers) if start else {}
         self._kept = start.outputs if start else ()
         self._inherited = len(self.nodes)
         self._names = {value.name for value in self.values}
@@ -67,6 +68,8 @@ class GraphBuilder:
         results = tuple([Value(i, *type_) for i, type_ in enumerate(types, len(self.values))])
         self.values += results
         self.nodes.append(Node(op, tuple(operands), Attrs(attrs), results))
+        for result in results:
+            self.producers[result.id] = self.nodes[-1]
         return results
 
     def adopt(self, leaf: Value) -> Value:
@@ -95,7 +98,8 @@ class GraphBuilder:
 
     def copy(self) -> GraphBuilder:
         twin = copy.copy(self)
-        twin.values, twin.nodes, twin._names = [*self.values], [*self.nodes], {*self._names}
+        twin.values, twin.nodes = self.values.copy(), self.nodes.copy()
+        twin.producers, twin._names = self.producers.copy(), self._names.copy()
         return twin
 
     def _leaf(

@@ -21,7 +21,20 @@ Ray = Annotated[
     str | None, typer.Option("--ray", metavar="ADDRESS", help="Run TVM on this Ray cluster.")
 ]
 
+Workers = Annotated[
+    int | None, typer.Option("--workers", min=1, help="TVM workers; by default one a core.")
+]
+
 _SECONDS_BETWEEN_LINES = 10
+
+
+@contextlib.contextmanager
+def workers(ray: str | None, count: int | None = None) -> Iterator[None]:
+    """Run TVM in `count` workers: on this machine, or on the Ray cluster at an address."""
+    from relay_gym.compilers.pool import LocalPool, use_pool
+
+    with use_pool(LocalPool(count)):
+        yield
 
 
 def split_names(text: str) -> tuple[str, ...]:
@@ -54,7 +67,10 @@ def progress(title: str, total: float | None) -> Iterator[Callable[[float, str],
         from rich.console import Console
         from rich.progress import Progress, TextColumn
 
-        columns = (*Progress.get_default_columns(), TextColumn("{task.fields[status]}", markup=False))
+        columns = (
+            *Progress.get_default_columns(),
+            TextColumn("{task.fields[status]}", markup=False),
+        )
         with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bar:
             task = bar.add_task(title, total=total, status="")
             yield lambda done, status: bar.update(task, completed=done, status=status)

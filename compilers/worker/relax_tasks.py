@@ -43,12 +43,22 @@ def rewriting_passes(program: Program, passes: Sequence[str]) -> list[str]:
                     prepared[before[:length]] = _apply(
                         prepared[before[: length - 1]], before[length - 1]
                     )
-            module: Any = prepared[before]
-            if not tvm_ffi.structural_equal(
-                module["main"], _apply(module, name, program.passes)["main"]
-            ):
+            old, new = (
+                prepared[before]["main"],
+                _apply(prepared[before], name, program.passes)["main"],
+            )
+            if not tvm_ffi.structural_equal(old, new) and _outline(old) != _outline(new):
                 rewriting.append(name)
     return rewriting
+
+
+def _outline(function: relax.Function) -> list[tuple[str, int]]:
+    """What each binding calls, and its type. Respelling an attribute leaves this as it is."""
+    return [
+        (getattr(getattr(b.value, "op", None), "name", ""), tvm_ffi.structural_hash(b.var.ty))
+        for block in function.body.blocks
+        for b in block.bindings
+    ]
 
 
 def execute(

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import bisect
+import functools
 import itertools
+import operator
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -72,7 +74,8 @@ class ConstrainedGenerator(Generator):
             if value.id in producers and (wanted := takers & self._unpaired[producers[value.id]])
         ]
         if pairs:
-            candidates = [self._pick_bit(self.pick(pairs)[1]) for _ in range(2)]
+            consumers = functools.reduce(operator.or_, (wanted for _, wanted in pairs))
+            candidates = [self._pick_bit(consumers) for _ in range(2)]
             index = min(candidates, key=self._uses.__getitem__)
             return index, [value for value, wanted in pairs if wanted >> index & 1]
         if not any(self._uses):

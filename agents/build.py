@@ -1,0 +1,166 @@
+"""The agent for GraphBuild: a small graph network that scores each candidate action."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from relay_gym.agents.evaluation import play
+from relay_gym.agents.recipe import Recipe
+from relay_gym.agents.runs import Settings, load_policy
+from relay_gym.compilers.backends import Pipeline
+from relay_gym.compilers.oracle import check
+from relay_gym.envs.build import GraphBuildEnv
+from relay_gym.envs.build.observation import CHOICES, OPTION_FEATURES, VALUE_FEATURES
+from relay_gym.graph.choices import MAX_OPTIONS
+from relay_gym.graph.construction import WINDOW
+from relay_gym.graph.errors import UsageError
+from relay_gym.graph.ir import Graph
+from relay_gym.graph.picture import to_png
+from relay_gym.graph.storage import PathLike, write_file
+from relay_gym.graph.text import to_relay
+
+SHOWCASE_GRAPHS = 8
+
+
+class GraphNetwork(nn.Module):
+    """Each value hears from its operands and its users; the graph and the choice form a context.
+
+    A value or an attribute is scored by how its own vector matches the context. Only the slots
+    that hold a value are computed.
+    """
+
+    def __init__(self, observation_space: spaces.Dict, actions: int, width: int = 48) -> None:
+        super().__init__()
+        highs: Any = {name: box.high for name, box in observation_space.items()}  # type: ignore[attr-defined]
+        self.operators, self.max_ops = int(highs["choice"][0]), float(highs["choice"][3])
+        self.value_in = nn.Linear(VALUE_FEATURES, width)
+        self.producer = nn.Embedding(self.operators + 2, width)
+        self.neighbours = nn.Linear(4 * width, width)
+        self.pending = nn.Embedding(self.operators + 1, width)
+        self.question = nn.Embedding(len(CHOICES), width)
+        self.position = nn.Embedding(64, width)
+        wide = 128
+        self.context = nn.Sequential(
+            nn.Linear(4 * width + highs["passes"].size + 1, wide),
+            nn.ReLU(),
+            nn.Linear(wide, wide),
+            nn.ReLU(),
+        )
+        self.by_number = nn.Linear(wide, actions)
+        self.value_query, self.value_score = nn.Linear(wide, width), nn.Linear(width, 1)
+        self.option_query = nn.Linear(wide, OPTION_FEATURES)
+        self.critic = nn.Sequential(nn.Linear(wide, wide), nn.ReLU(), nn.Linear(wide, 1))
+        for head in (self.by_number, self.value_score, self.option_query):
+            nn.init.zeros_(head.weight)  # The first policy is the uniform one.
+            nn.init.zeros_(head.bias)
+
+    def forward(self, seen: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+        batch = len(seen["values"])
+        graph, slot = seen["values"][..., :4].any(-1).nonzero(as_tuple=True)
+        features = seen["values"][graph, slot]
+        hidden = self._values(seen, graph, slot, features)
+
+        def summed(weights: Tensor) -> Tensor:
+            return hidden.new_zeros(batch, hidden.shape[1]).index_add(0, graph, hidden * weights)
+
+        operator, question, position, ops_left = seen["choice"].long().unbind(1)
+        pending = self.pending(operator) + self.question(question) + self.position(position)
+        whole, latest, taken = (
+            summed(features.new_tensor(0.1)),
+            summed(features[:, -2:-1]),
+            summed(features[:, -1:]),
+        )
+        progress = [seen["passes"].flatten(1) * 2, ops_left[:, None] / self.max_ops]
+        context = self.context(torch.cat([pending, whole, latest, taken, *progress], dim=1))
+
+        value_logits = self.value_score(torch.relu(hidden + self.value_query(context)[graph]))[:, 0]
+        option_logits = (seen["options"] @ self.option_query(context)[..., None])[..., 0]
+        first_value = 1 + self.operators
+        logits = self.by_number(context).index_put((graph, first_value + slot), value_logits)
+        first_option = first_value + WINDOW + 2
+        after = logits.shape[1] - first_option - MAX_OPTIONS
+        return logits + nn.functional.pad(option_logits, (first_option, after)), self.critic(
+            context
+        )
+
+    def _values(
+        self, seen: dict[str, Tensor], graph: Tensor, slot: Tensor, features: Tensor
+    ) -> Tensor:
+        """A vector for each value, from itself, its first and other operands, and its users."""
+        own = torch.relu(
+            self.value_in(features) + self.producer(seen["operators"][graph, slot].long())
+        )
+        rows = torch.zeros(len(seen["values"]), WINDOW, dtype=torch.long, device=own.device)
+        rows[graph, slot] = torch.arange(len(slot), device=own.device)
+        edges = seen["edges"][graph, slot].long()
+        user, position = edges.nonzero(as_tuple=True)
+        operand = rows[graph[user], edges[user, position] - 1]
+        heard = own.new_zeros(3 * len(own), own.shape[1])
+        heard = heard.index_add(0, 3 * user + position.clamp(max=1), own.index_select(0, operand))
+        heard = heard.index_add(0, 3 * operand + 2, own.index_select(0, user))
+        around = heard.reshape(len(own), 3 * own.shape[1])
+        return own + torch.relu(self.neighbours(torch.cat([own, around], dim=1)))
+
+
+class PolicySampler:
+    """Draws graphs from a trained GraphBuild run, the same for a seed. Threads may share it."""
+
+    def __init__(self, folder: PathLike) -> None:
+        settings = Settings.load(folder)
+        if settings.env != "build":
+            raise UsageError(f"{folder} holds an agent for {settings.env}, which builds no graphs")
+        self._policy = load_policy(folder)
+        # Only the `passes` reward shows in the observation, so no other needs to be paid for.
+        reward = "passes" if "passes" in str(settings.options.get("reward")) else "validity"
+        self._settings = dataclasses.replace(
+            settings, options={**settings.options, "reward": reward}
+        )
+
+    def sample(self, seed: int) -> tuple[Graph, Pipeline | None]:
+        """A well-typed graph, and its pipeline if the agent chooses one."""
+        for attempt in range(1000):
+            [env] = play(self._settings, self._policy, [(seed * 1000 + attempt, None)])
+            assert isinstance(env, GraphBuildEnv)
+            if env.is_well_typed:
+                return env.graph, env.pipeline if env.settings["max_passes"] else None
+        raise UsageError("the agent built no well-typed graph in 1000 episodes")
+
+
+def showcase(envs: Sequence[GraphBuildEnv], folder: Path) -> dict[str, Any]:
+    """Write the first graphs as text and pictures, and have TVM compile and run them."""
+    verdicts: Counter[str] = Counter()
+    for index, env in enumerate([env for env in envs if env.is_well_typed][:SHOWCASE_GRAPHS]):
+        report = check(env.graph, env.pipeline)
+        verdicts[str(report.verdict)] += 1
+        note = f"// verdict: {report.verdict} {' '.join(report.message.split()):.200}".rstrip()
+        write_file(folder / "graphs" / f"{index}.relay", f"{to_relay(env.graph)}{note}\n")
+        write_file(folder / "graphs" / f"{index}.png", to_png(env.graph))
+    return {"sample_verdicts": dict(verdicts)}
+
+
+RECIPE = Recipe(
+    "relay_gym/GraphBuild-v0",
+    GraphNetwork,
+    steps=100_000,
+    options={"reward": "passes", "max_ops": 16},
+    episodes=200,
+    ppo={
+        "n_steps": 128,
+        "batch_size": 256,
+        "n_epochs": 4,
+        "learning_rate": 1.5e-3,
+        "gamma": 0.98,
+        "gae_lambda": 0.9,
+        "ent_coef": 0.01,
+    },
+    product=lambda env: env.graph.structural_hash,
+    showcase=showcase,
+)

@@ -1,0 +1,83 @@
+"""A stable-baselines3 policy around a network that scores the actions itself."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from sb3_contrib.common.maskable.policies import MaskableMultiInputActorCriticPolicy
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from stable_baselines3.common.type_aliases import Schedule
+from torch import Tensor, nn
+
+from relay_gym.graph.ir import Array
+
+Network = Callable[[spaces.Dict, int], nn.Module]
+
+
+class ScoringPolicy(MaskableMultiInputActorCriticPolicy):
+    """For `MaskablePPO(ScoringPolicy, env, policy_kwargs={"network": ...})`.
+
+    The usual policies flatten the observation and learn a weight for each action's number. Here
+    the network, as `Recipe.network` describes it, gives the logits, so that it can score each
+    action from what the action means.
+    """
+
+    def __init__(
+        self,
+        observation_space: spaces.Dict,
+        action_space: spaces.Discrete,
+        lr_schedule: Schedule,
+        network: Network,
+    ) -> None:
+        super().__init__(
+            observation_space,
+            action_space,
+            lr_schedule,
+            net_arch=[],
+            features_extractor_class=_Scores,
+            features_extractor_kwargs={"network": network, "actions": int(action_space.n)},
+        )
+
+    def logits(self, observations: Sequence[Mapping[str, Array]]) -> Array:
+        """A row of unmasked logits for each observation."""
+        batch = {
+            name: torch.as_tensor(
+                np.stack([each[name] for each in observations]), device=self.device
+            )
+            for name in observations[0]
+        }
+        with torch.no_grad():
+            scores = self.extract_features(batch)
+        assert isinstance(scores, Tensor)
+        return scores[:, :-1].cpu().numpy()
+
+    def _build(self, lr_schedule: Schedule) -> None:
+        self._build_mlp_extractor()
+        self.action_net = _Columns(slice(None, -1))
+        self.value_net = _Columns(slice(-1, None))  # type: ignore[assignment]
+        self.optimizer = torch.optim.Adam(self.parameters(), lr_schedule(1), eps=1e-5, foreach=True)
+
+
+class _Scores(BaseFeaturesExtractor):
+    """The "features" are the logits, and then the value."""
+
+    def __init__(self, observation_space: spaces.Dict, network: Network, actions: int) -> None:
+        super().__init__(observation_space, actions + 1)
+        self.network = network(observation_space, actions)
+
+    def forward(self, observations: dict[str, Tensor]) -> Tensor:
+        logits, values = self.network(observations)
+        return torch.cat([logits, values.reshape(-1, 1)], dim=1)
+
+
+class _Columns(nn.Module):
+    def __init__(self, columns: slice) -> None:
+        super().__init__()
+        self.columns = columns
+
+    def forward(self, scores: Tensor) -> Any:
+        return scores[:, self.columns]

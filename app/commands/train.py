@@ -1,0 +1,105 @@
+"""`relay-gym train` and `relay-gym eval`."""
+
+from __future__ import annotations
+
+import json
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from relay_gym.commands._shared import Json, Ray, Seed, Workers, emit, progress, say, workers
+from relay_gym.graph.errors import UsageError
+
+Episodes = Annotated[int | None, typer.Option(min=1, help="Episodes to evaluate each policy on.")]
+
+
+def register(app: typer.Typer) -> None:
+    app.command("train")(train)
+    app.command("eval")(evaluate)
+
+
+def train(
+    out: Annotated[Path, typer.Option(help="The run's folder. A run in it is resumed.")],
+    env: Annotated[
+        str | None, typer.Option(help="build (the default), optimize or layout.")
+    ] = None,
+    steps: Annotated[int | None, typer.Option(min=1, help="Environment steps in all.")] = None,
+    seed: Annotated[int | None, typer.Option("--seed", "-s", min=0, help="0 by default.")] = None,
+    reward: Annotated[str | None, typer.Option(help="A name, or a mix: passes,faults=2.")] = None,
+    opset: Annotated[str | None, typer.Option(help="For build: common or all.")] = None,
+    max_ops: Annotated[int | None, typer.Option(help="For build: operators a graph.")] = None,
+    backend: Annotated[str | None, typer.Option(help="relax or relay.")] = None,
+    option: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="NAME=VALUE", help="Any other option of the environment."),
+    ] = None,
+    benchmarks: Annotated[str | None, typer.Option(help="The dataset to train on.")] = None,
+    envs: Annotated[int | None, typer.Option(min=1, help="Environments in parallel.")] = None,
+    episodes: Episodes = None,
+    tensorboard: Annotated[
+        bool, typer.Option("--tensorboard", help="Log to OUT/tensorboard.")
+    ] = False,
+    count: Workers = None,
+    ray: Ray = None,
+    as_json: Json = False,
+) -> None:
+    """Train an agent with MaskablePPO, and compare it with the uniform policy."""
+    _use_one_thread()
+    from relay_gym.agents import training
+    from relay_gym.agents.runs import SETTINGS, Settings
+
+    named = {"reward": reward, "opset": opset, "max_ops": max_ops, "backend": backend}
+    options = dict(map(_option, option or ())) | {k: v for k, v in named.items() if v is not None}
+    given = {"env": env, "steps": steps, "seed": seed, "benchmarks": benchmarks, "n_envs": envs}
+    fields: dict[str, Any] = dict(vars(Settings.load(out))) if (out / SETTINGS).exists() else {}
+    fields |= {name: value for name, value in given.items() if value is not None}
+    fields["options"] = {**fields.get("options", {}), **options}
+    settings = Settings.of(**fields)
+    with workers(ray, count):
+        try:
+            with progress("training", settings.steps) as update:
+                training.train(settings, out, listener=update, tensorboard=tensorboard)
+        except KeyboardInterrupt:
+            say(f"Stopped. `relay-gym train --out {out}` goes on from the last checkpoint.")
+            raise
+        _report(out, episodes, 0, as_json, write=True)
+    say(f"The checkpoint, the learning curve and the samples are in {out}.")
+
+
+def evaluate(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder of a training run.")],
+    episodes: Episodes = None,
+    seed: Seed = 0,
+    as_json: Json = False,
+) -> None:
+    """Compare a trained agent with the uniform policy, on seeds that training never uses."""
+    _use_one_thread()
+    _report(folder, episodes, seed, as_json, write=False)
+
+
+def _report(folder: Path, episodes: int | None, seed: int, as_json: bool, write: bool) -> None:
+    from relay_gym.agents.evaluation import evaluate_run
+
+    with progress("evaluating", 1) as update:
+        results = evaluate_run(folder, episodes, seed, listener=update, write=write)
+    emit(results, as_json)
+
+
+def _option(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise UsageError(f"--set takes NAME=VALUE, not {text!r}")
+    try:
+        return name, json.loads(value.lower() if value in ("True", "False") else value)
+    except ValueError:
+        return name, value
+
+
+def _use_one_thread() -> None:
+    """The networks are small, and PyTorch's idle threads would spin on the cores that TVM needs."""
+    import torch
+
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(1)

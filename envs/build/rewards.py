@@ -1,0 +1,239 @@
+"""The rewards of GraphBuild, in rising order of cost. An episode pays only for those it uses."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+import numbers
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from relay_gym.compilers.backends import Pipeline, get_backend
+from relay_gym.compilers.running import rewriting_passes
+from relay_gym.compilers.tasks import Limits, Verdict
+from relay_gym.envs.base import Info
+from relay_gym.graph.construction import Construction
+from relay_gym.graph.diversity import configuration
+from relay_gym.graph.errors import UsageError, look_up
+from relay_gym.graph.ir import Graph, Node
+
+if TYPE_CHECKING:
+    from relay_gym.compilers.oracle import Report
+
+RewardFunction = Callable[[Graph], float]
+RewardSpec = str | RewardFunction | Mapping[Any, float] | Iterable[tuple[Any, float]]
+
+KNOWN_FAULT_REWARD = 0.05
+
+
+@dataclasses.dataclass
+class Moment:
+    """The episode as the rewards of one step see it. They may add to `info` and `faults`."""
+
+    construction: Construction
+    pipeline: Pipeline
+    limits: Limits
+    faults: tuple[str, ...]
+    """The kinds of fault that are known."""
+    cache: bool
+    info: Info = dataclasses.field(default_factory=dict)
+
+    @functools.cached_property
+    def graph(self) -> Graph:
+        return self.construction.graph()
+
+    @functools.cached_property
+    def report(self) -> Report:
+        """The oracle's report on the graph, which all rewards share."""
+        from relay_gym.compilers.oracle import check
+
+        report = check(self.graph, self.pipeline, limits=self.limits, cache=self.cache)
+        self.info.update(verdict=str(report.verdict), stage=report.stage, message=report.message)
+        return report
+
+
+class Reward:
+    """One episode's reward. It only ever replaces its fields, so a shallow copy forks it.
+
+    After an ill-typed operation nothing more is paid.
+    """
+
+    uses_tvm = False
+    is_timed = False
+
+    def __init__(self, start: Moment) -> None:
+        pass
+
+    def after_operation(self, moment: Moment, node: Node) -> float:
+        return 0.0
+
+    def at_end(self, moment: Moment) -> float:
+        return 0.0
+
+
+class Validity(Reward):
+    """The share of `max_ops` that was built well typed."""
+
+    def __init__(self, start: Moment) -> None:
+        self._pay = 1 / start.construction.ops_left
+
+    def after_operation(self, moment: Moment, node: Node) -> float:
+        return self._pay
+
+
+class Novelty(Reward):
+    """1 for each operator configuration, and each producer-consumer pair, new to the graph."""
+
+    def __init__(self, start: Moment) -> None:
+        self._seen: frozenset[Hashable] = frozenset().union(
+            *(self._keys(start.construction, node) for node in start.construction.builder.nodes)
+        )
+
+    def after_operation(self, moment: Moment, node: Node) -> float:
+        new = self._keys(moment.construction, node) - self._seen
+        self._seen |= new
+        return float(len(new))
+
+    @staticmethod
+    def _keys(construction: Construction, node: Node) -> set[Hashable]:
+        producers = construction.builder.producers
+        pairs = {
+            (producers[value.id].op, node.op) for value in node.inputs if value.id in producers
+        }
+        return {(node.op, configuration(node)), *pairs}
+
+
+class Passes(Reward):
+    """1 for each graph optimisation that rewrites the final graph and not the starting one.
+
+    A pass is paid as soon as it rewrites the graph so far, and taken back at the end if it no
+    longer does.
+    """
+
+    uses_tvm = True
+
+    def __init__(self, start: Moment) -> None:
+        self._all = get_backend(start.pipeline.backend).rewarded_passes
+        self._given = self._rewriting(start, self._all) if start.graph.nodes else frozenset()
+        self.triggered = self._given
+
+    def after_operation(self, moment: Moment, node: Node) -> float:
+        if moment.construction.choice is None:  # The end is next, and tries every pass.
+            return 0.0
+        new = self._rewriting(moment, [name for name in self._all if name not in self.triggered])
+        self.triggered |= new
+        return float(len(new))
+
+    def at_end(self, moment: Moment) -> float:
+        paid = len(self.triggered - self._given)
+        self.triggered = self._rewriting(moment, self._all)
+        moment.info["passes"] = sorted(self.triggered)
+        return float(len(self.triggered - self._given) - paid)
+
+    @staticmethod
+    def _rewriting(moment: Moment, names: Iterable[str]) -> frozenset[str]:
+        outcome = rewriting_passes(moment.graph, moment.pipeline.backend, names, moment.limits)
+        if outcome.verdict is not Verdict.OK:
+            moment.info.update(
+                verdict=str(outcome.verdict), stage=outcome.stage, message=outcome.message
+            )
+        return frozenset(outcome.value or ())
+
+
+class Compile(Reward):
+    """1 if TVM compiles and runs the graph, and the result agrees with the reference."""
+
+    uses_tvm = True
+
+    def at_end(self, moment: Moment) -> float:
+        return float(moment.report.verdict is Verdict.OK)
+
+
+class CompileTime(Reward):
+    """Compile time for the graph's size, in units of 100 ms an operator.
+
+    TVM's fixed cost is about that of four operators. It counts towards the size, or else the
+    smallest graph would win.
+    """
+
+    uses_tvm = is_timed = True
+
+    def at_end(self, moment: Moment) -> float:
+        stages = moment.report.seconds.items()
+        seconds = sum(time for stage, time in stages if stage.startswith(("pass:", "compile")))
+        moment.info["compile_seconds"] = seconds
+        return 10 * seconds / (len(moment.graph.nodes) + 4)
+
+
+class Faults(Reward):
+    """1 for a kind of fault that this environment has not met, and little for one that it has."""
+
+    uses_tvm = True
+
+    def at_end(self, moment: Moment) -> float:
+        if not moment.report.verdict.is_fault:
+            return 0.0
+        kind = moment.info["fault"] = moment.report.signature
+        if kind in moment.faults:
+            return KNOWN_FAULT_REWARD
+        moment.faults += (kind,)
+        return 1.0
+
+
+class Custom(Reward):
+    """The user's function of the finished graph."""
+
+    function: RewardFunction
+
+    def at_end(self, moment: Moment) -> float:
+        score = self.function(moment.graph)
+        try:
+            if not isinstance(score, str) and math.isfinite(score):
+                return float(score)
+        except TypeError:
+            pass
+        raise UsageError(f"a reward function must return a finite number, not {score!r:.80}")
+
+
+REWARDS: dict[str, type[Reward]] = {
+    "validity": Validity,
+    "diversity": Novelty,
+    "passes": Passes,
+    "compile": Compile,
+    "compile_time": CompileTime,
+    "faults": Faults,
+}
+
+Term = tuple[str | RewardFunction, float]
+
+
+def parse_reward(spec: RewardSpec) -> list[Term]:
+    """The weighted terms of a name, a function, a mapping, or text like "passes,diversity=0.1"."""
+    given: Any = [(spec, 1.0)] if callable(spec) else spec
+    try:
+        if isinstance(spec, str):
+            parts = (part.partition("=") for part in spec.split(","))
+            given = [(name.strip(), float(weight or 1)) for name, _, weight in parts]
+        terms = list(dict(given).items())
+    except (TypeError, ValueError):
+        terms = []
+    if not terms or not all(isinstance(w, numbers.Real) and math.isfinite(w) for _, w in terms):
+        raise UsageError(
+            f"a reward is a name, a function, or a mapping from those to weights, not {spec!r}."
+            f" Valid names: {', '.join(REWARDS)}"
+        )
+    for term, _ in terms:
+        kind_of(term)
+    return [(term, float(weight)) for term, weight in terms]
+
+
+def kind_of(term: str | RewardFunction) -> type[Reward]:
+    return Custom if callable(term) else look_up("reward", term, REWARDS)
+
+
+def start_reward(term: str | RewardFunction, start: Moment) -> Reward:
+    reward = kind_of(term)(start)
+    if isinstance(reward, Custom) and callable(term):
+        reward.function = term
+    return reward
