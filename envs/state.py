@@ -8,6 +8,7 @@ import io
 import json
 import numbers
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -108,7 +109,7 @@ def save_states(path: PathLike, states: Iterable[EnvState]) -> None:
 
 def load_states(path: PathLike) -> list[EnvState]:
     """The states in a JSON Lines or CSV file. Its content tells which it is."""
-    text = read_text(path)
+    text = re.sub(r"(?m)^(```|#|//).*", "", read_text(path))  # Fences and comments, as pasted.
     reader = _json_records if text.lstrip().startswith(("{", "[")) else _csv_records
     states: list[EnvState] = []
     try:

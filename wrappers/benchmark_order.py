@@ -106,6 +106,8 @@ class CycleOverBenchmarksIterator(_ChoosesBenchmark):
     The function is called again whenever its iterator ends. A fork starts a new iterator.
     """
 
+    _not_forked = ("_iterator", "_taken")
+
     def __init__(self, env: Env, make_benchmark_iterator: Callable[[], Iterable[Any]]) -> None:
         if not callable(make_benchmark_iterator):
             raise ArgumentError(
@@ -145,6 +147,8 @@ class RandomOrderBenchmarks(_ChoosesBenchmark):
     `rng` is a NumPy generator or a seed, and `reset(seed=...)` replaces it. A fork draws from a
     stream of its own, which is a function of its parent's seed and of which fork it is.
     """
+
+    _not_forked = ("_rng", "_stream", "_forks")
 
     def __init__(
         self, env: Env, benchmarks: Iterable[Any], rng: np.random.Generator | int | None = None

@@ -74,6 +74,14 @@ def layers(env: Env) -> list[Env]:
     return stack
 
 
+def hand_over(env: Env, heir: Env) -> None:
+    """Move to a fork that replaces `env` what forks do not get: files and the benchmark order."""
+    for old, new in zip(layers(env), layers(heir), strict=True):
+        kind: type = type(old)
+        for name in (*_left_behind(kind), *getattr(kind, "_not_forked", ())):
+            vars(old)[name], vars(new)[name] = vars(new)[name], vars(old).get(name)
+
+
 def _attributes(layer: Env, memo: Memo) -> dict[str, Any]:
     kind: type = type(layer)
     attributes = {**vars(layer), **_left_behind(kind)}

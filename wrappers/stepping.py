@@ -12,13 +12,13 @@ from relay_gym.envs.base import Info, Mask
 from relay_gym.graph.errors import UsageError, look_up, whole_number
 from relay_gym.wrappers.base import Step, Wrapper
 from relay_gym.wrappers.cursors import ArgumentError
-from relay_gym.wrappers.forking import Env, fork
+from relay_gym.wrappers.forking import Env, fork, hand_over
 
 
 class ForkOnStep(Wrapper):
     """Forks before each step, so that `undo` can take steps back as far as the last reset.
 
-    `undo` replaces the layers below, so put this inside any wrapper that writes a file.
+    `undo` replaces the layers below with other objects, so keep no reference to them.
     """
 
     def __init__(self, env: Env) -> None:
@@ -42,6 +42,7 @@ class ForkOnStep(Wrapper):
             return False
         undone, self.env = self.env, fork(self._history[-1])
         self._history.pop()
+        hand_over(undone, self.env)
         undone.close()
         return True
 

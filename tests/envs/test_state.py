@@ -61,7 +61,8 @@ def test_a_spreadsheets_csv_reads_the_same(tmp_path, state):
 
 
 def test_reformatted_json_reads_the_same(tmp_path, state):
-    (tmp_path / "s.json").write_text(json.dumps([json.loads(state.to_json())] * 2, indent=2))
+    text = json.dumps([json.loads(state.to_json())] * 2, indent=2)
+    (tmp_path / "s.json").write_text(f"```json\n// My runs\n{text}\n```\n")
     assert load_states(tmp_path / "s.json") == [state] * 2
 
 

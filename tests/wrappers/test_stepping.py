@@ -7,7 +7,9 @@ import relay_gym
 from relay_gym.wrappers import (
     ActionSubset,
     CycleOverBenchmarks,
+    CycleOverBenchmarksIterator,
     ForkOnStep,
+    RandomOrderBenchmarks,
     ValidateBenchmarkAfterEveryStep,
     Wrapper,
 )
@@ -27,6 +29,26 @@ def test_undo_goes_back_to_the_reset_and_no_further():
     assert [env.step(action)[3] for action in (1, 2, 1)] == [False, False, True]
     env.reset()
     assert not env.undo()
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda env: CycleOverBenchmarks(env, iter(URIS)),
+        lambda env: CycleOverBenchmarksIterator(env, lambda: URIS),
+        lambda env: RandomOrderBenchmarks(env, URIS, rng=0),
+    ],
+)
+def test_undo_keeps_the_benchmark_order_and_the_monitors_file(wrap, tmp_path):
+    from stable_baselines3.common.monitor import Monitor
+
+    with ForkOnStep(Monitor(wrap(Digits(length=2)), str(tmp_path))) as env:
+        seen = visit(env, 2)
+        env.step(0)
+        env.undo()
+        env.multistep([3, 2])
+        assert seen + visit(env, 10) == visit(wrap(Digits()), 12)
+    assert "5.0,2," in (tmp_path / "monitor.csv").read_text()
 
 
 def test_forks_undo_separately():
