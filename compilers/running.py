@@ -27,7 +27,7 @@ def run(
 ) -> list[Array]:
     """Compile the graph with TVM and run it. Raises `CompilerError` if TVM fails."""
     pipeline = Pipeline(backend, passes, target, opt_level)  # type: ignore[arg-type]
-    return list(execute(graph, bind(graph, inputs or {}), pipeline, limits).unwrap())
+    return list(execute(graph, bind(graph, {} if inputs is None else inputs), pipeline, limits).unwrap())
 
 
 def execute(

@@ -23,7 +23,7 @@ def evaluate(graph: Graph, inputs: Mapping[str, ArrayLike] | None = None) -> lis
 
     `inputs` gives every input by name, and may replace parameters.
     """
-    results = evaluate_exactly(graph, bind(graph, inputs or {}))
+    results = evaluate_exactly(graph, bind(graph, {} if inputs is None else inputs))
     with np.errstate(over="ignore"):
         return [np.array(r, value.dtype) for r, value in zip(results, graph.outputs, strict=True)]
 

@@ -11,5 +11,6 @@ hypothesis.settings.load_profile("seeded")
 
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
-    """Tests neither read nor fill the user's cache."""
+    """Tests neither read nor fill the user's cache and data."""
     os.environ["RELAY_GYM_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["RELAY_GYM_TPUGRAPHS"] = str(tmp_path_factory.mktemp("tpugraphs"))

@@ -1,0 +1,145 @@
+import concurrent.futures
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+
+import relay_gym
+from relay_gym.compilers.backends import Pipeline
+from relay_gym.compilers.pool import current_pool
+from relay_gym.compilers.relax_backend import BACKEND, register_pass
+from relay_gym.compilers.running import execute
+from relay_gym.compilers.tasks import CompilerError, Limits, Task
+from relay_gym.graph.builder import GraphBuilder
+from support import is_running, wait_until
+
+_builder = GraphBuilder()
+_builder.call("nn.relu", _builder.input("x", (2,)))
+GRAPH, ARGUMENTS = _builder.build(), {"x": np.array([-1, 2], "float32")}
+
+
+@pytest.fixture(autouse=True)
+def _forget_passes():
+    yield
+    BACKEND.user_passes.clear()
+
+
+def with_pass(transform, **limits):
+    register_pass("Trouble", transform)
+    return execute(GRAPH, ARGUMENTS, Pipeline(passes=["Trouble"]), Limits(**limits))
+
+
+def works():
+    return relay_gym.run(GRAPH, ARGUMENTS)[0].tolist() == [0, 2]
+
+
+def test_an_abort_is_a_verdict_and_the_next_job_works():
+    outcome = with_pass(lambda module: os.abort())
+    assert (outcome.verdict, outcome.stage, outcome.killed) == ("crash", "pass:Trouble", False)
+    assert "SIGABRT" in outcome.message
+    assert works()
+
+
+def test_a_hang_is_a_verdict_and_the_next_job_works():
+    assert with_pass(lambda module: time.sleep(600), seconds=0.5).verdict == "timeout"
+    assert works()
+
+
+def test_a_kill_is_a_verdict_and_the_next_job_works():
+    outcome = with_pass(lambda module: os.kill(os.getpid(), signal.SIGKILL))
+    assert (outcome.verdict, outcome.killed) == ("crash", True)
+    assert works()
+
+
+def test_the_memory_limit_holds():
+    outcome = with_pass(lambda module: bytearray(1 << 30), megabytes=200)
+    assert (outcome.verdict, outcome.message[:11]) == ("compile-error", "MemoryError")
+    assert works()
+
+
+def test_a_worker_killed_while_idle_costs_no_job():
+    assert works()
+    for pid in current_pool().pids:
+        os.kill(pid, signal.SIGKILL)
+    assert works()
+
+
+def test_a_killed_nursery_takes_its_workers_along_and_is_replaced():
+    assert works()
+    workers = current_pool().pids
+    current_pool().start("relax").process.kill()
+    wait_until(lambda: not any(map(is_running, workers)))
+    assert works()
+
+
+def test_no_worker_outlives_a_killed_owner_even_in_a_hang():
+    code = """
+import threading, time
+from relay_gym.compilers.pool import current_pool
+from relay_gym.compilers.relax_backend import register_pass
+from relay_gym.graph.generators import generate_graph
+from relay_gym.compilers.running import compiler_text, toolchain_version
+pool = current_pool()
+toolchain_version()
+register_pass("Hang", lambda module: time.sleep(600))
+threading.Timer(0.5, lambda: print(pool.start("relax").process.pid, *pool.pids, flush=True)).start()
+compiler_text(generate_graph("random", 0), passes=["Hang"])
+"""
+    with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) as owner:
+        pids = list(map(int, owner.stdout.readline().split()))
+        assert len(pids) == 2
+        assert all(map(is_running, pids))
+        owner.kill()
+    wait_until(lambda: not any(map(is_running, pids)))
+
+
+def test_an_exclusive_task_has_the_machine_to_itself(tmp_path):
+    def note(module):
+        with open(tmp_path / "log", "a", buffering=1) as log:
+            log.write("(")
+            log.flush()
+            time.sleep(0.1)
+            log.write(")")
+        return module
+
+    register_pass("Note", note)
+    task = BACKEND.task("text", program=BACKEND.encode(GRAPH), passes=["Note"])
+    alone = Task(task.backend, task.function, task.arguments, exclusive=True)
+    with concurrent.futures.ThreadPoolExecutor(2) as threads:
+        assert {
+            o.verdict for o in threads.map(current_pool().run, [task, alone, alone, alone])
+        } == {"ok"}
+    assert (tmp_path / "log").read_text() == "()" * 4
+
+
+def test_a_worker_loads_no_pytorch():
+    outcome = with_pass(lambda module: sys.exit(0) if "torch" in sys.modules else module)
+    assert outcome.verdict == "ok"
+
+
+def test_run_raises_what_tvm_said():
+    def refuse(module):
+        raise NotImplementedError("no such luck")
+
+    register_pass("Refuse", refuse)
+    with pytest.raises(CompilerError, match=r"unsupported in the stage pass:Refuse.*no such luck"):
+        relay_gym.run(GRAPH, ARGUMENTS, passes=["Refuse"])
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"backend": "xla"}, "Valid: relax, relay"),
+        ({"passes": ["FuseOp"]}, "Did you mean 'FuseOps'"),
+        ({"target": "cuda"}, "Valid: llvm"),
+        ({"target": "llvm mcpu"}, "is not like"),
+        ({"target": "llvm -speed=high"}, "TVM refuses the target"),
+    ],
+)
+def test_bad_options_are_named(options, cause):
+    with pytest.raises(relay_gym.Error, match=cause):
+        relay_gym.run(GRAPH, ARGUMENTS, **options)
