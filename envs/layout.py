@@ -189,7 +189,6 @@ class LayoutEnv(MaskedEnv):
         content = {
             "node_features": part.features,
             "opcodes": part.opcodes,
-            "positions": part.positions,
             "node_mask": np.ones(len(part.opcodes)),
             "edges": part.edges[: 2 * max_nodes],
             "configurable": part.configurable,
@@ -222,7 +221,6 @@ def _boxes(
     return {
         "node_features": spaces.Box(*logs, (max_nodes, node_width)),
         "opcodes": spaces.Box(0, 255, (max_nodes,), np.int32),
-        "positions": spaces.Box(0, 1, (max_nodes,)),
         "node_mask": spaces.Box(0, 1, (max_nodes,)),
         "edges": spaces.Box(-1, max_nodes - 1, (2 * max_nodes, 2), np.int32),
         "configurable": spaces.Box(-1, max_nodes - 1, (max_configurable,), np.int32),

@@ -45,7 +45,7 @@ class Settings:
     """Rounds of message passing."""
     threshold: int = SEGMENT_NODES
     """The most nodes in a segment. Memory grows with this, and not with the graph."""
-    steps: int = 2000
+    steps: int = 1000
     """Each step learns from one graph."""
     batch: int = 64
     """The configurations of a step, all pairs of which are compared."""
@@ -110,8 +110,8 @@ class CostModel:
         """One segment's embedding under each configuration: its share of the score."""
         part = subgraph(graph, nodes)
         settings = signed_log(graph.configs(configs, part.columns)).transpose(1, 0, 2)
-        arrays = (part.opcodes.astype(int), part.positions, part.edges, part.configurable, settings)
-        batch = Batch(*(torch.as_tensor(a, device=self.device) for a in (part.features, *arrays)))
+        arrays = (part.features, part.opcodes.astype(int), part.edges, part.configurable, settings)
+        batch = Batch(*(torch.as_tensor(a, device=self.device) for a in arrays))
         costs: torch.Tensor = self.network(batch)
         return costs.sum(0, dtype=torch.float64)
 

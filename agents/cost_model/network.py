@@ -12,7 +12,6 @@ from torch.nn.functional import gelu
 from relay_gym.benchmarks.tpugraphs.preprocess import Scaler, signed_log
 
 _OPCODES = 256
-_FREQUENCIES = 7
 _SLOT_VALUES = range(-1, 6)  # A layout slot names one of six dimensions, or none.
 
 
@@ -21,7 +20,6 @@ class Batch(NamedTuple):
 
     features: Tensor
     opcodes: Tensor
-    positions: Tensor
     edges: Tensor
     configurable: Tensor
     settings: Tensor
@@ -32,12 +30,11 @@ class CostNetwork(nn.Module):
     """Message passing along and against the edges, from each node's features and settings.
 
     A node's features scale what its settings contribute, since a layout costs more on one shape
-    than on another. Its position tells apart nodes that look alike.
+    than on another.
     """
 
     mean: Tensor
     deviation: Tensor
-    frequencies: Tensor
     slot_values: Tensor
 
     def __init__(self, scaler: Scaler, config_width: int, width: int, layers: int) -> None:
@@ -46,12 +43,11 @@ class CostNetwork(nn.Module):
         for name, values in {
             "mean": scaler.mean,
             "deviation": scaler.deviation,
-            "frequencies": [torch.pi * 2**octave for octave in range(_FREQUENCIES)],
             "slot_values": signed_log(_SLOT_VALUES),
         }.items():
             self.register_buffer(name, torch.tensor(values, dtype=torch.float32))
         self.node = nn.Sequential(
-            nn.Linear(len(scaler.mean) + 2 * _FREQUENCIES, 64), nn.GELU(), nn.Linear(64, 2 * width)
+            nn.Linear(len(scaler.mean), 64), nn.GELU(), nn.Linear(64, 2 * width)
         )
         self.opcode = nn.Embedding(_OPCODES, 2 * width)
         self.setting = nn.Linear(config_width * (len(_SLOT_VALUES) + 1), width)
@@ -62,9 +58,7 @@ class CostNetwork(nn.Module):
 
     def forward(self, batch: Batch) -> Tensor:
         """(nodes, configurations). A configuration's score is the sum over a graph's nodes."""
-        phases = batch.positions[:, None] * self.frequencies
-        standard = (batch.features - self.mean) / self.deviation
-        node = self.node(torch.cat([standard, phases.sin(), phases.cos()], dim=1))
+        node = self.node((batch.features - self.mean) / self.deviation)
         base, gain = (node + self.opcode(batch.opcodes))[:, None].chunk(2, dim=2)
 
         one_hot = (batch.settings[..., None] - self.slot_values).abs() < 1e-3
@@ -94,7 +88,6 @@ class CostNetwork(nn.Module):
             Batch(
                 observations["node_features"][real][:, : len(self.mean)],
                 observations["opcodes"][real].long(),
-                observations["positions"][real],
                 (edges + first[:, None, None])[edges[..., 0] >= 0],
                 (configurable + first[:, None])[configurable >= 0],
                 settings[..., : self.config_width],

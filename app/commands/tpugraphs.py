@@ -135,7 +135,7 @@ def train(
     out: Annotated[Path, typer.Option(help="The folder for the model.")],
     data: Data = _SHIPPED,
     collection: Collection = None,
-    steps: Annotated[int, typer.Option(help="Training steps, of one graph each.")] = 2000,
+    steps: Annotated[int, typer.Option(help="Training steps, of one graph each.")] = 1000,
     batch: Annotated[int, typer.Option(help="Configurations in a step.")] = 64,
     width: Annotated[int, typer.Option(help="The size of a node's state.")] = 32,
     layers: Annotated[int, typer.Option(help="Rounds of message passing.")] = 2,

@@ -86,8 +86,6 @@ class Subgraph(NamedTuple):
     features: Array
     """In `signed_log`."""
     opcodes: Array
-    positions: Array
-    """Where each node stands in the whole graph, from 0 to 1."""
     edges: Array
     configurable: Array
     """The nodes that have settings."""
@@ -120,7 +118,6 @@ def subgraph(graph: Measurements, nodes: Array, settable: Array | slice = slice(
     return Subgraph(
         signed_log(graph.node_features[nodes]),
         graph.opcodes[nodes],
-        (nodes / graph.num_nodes).astype(np.float32),
         edges[(edges[:, 0] >= 0) & (edges[:, 1] >= 0)],
         number[configurable[inside]],
         columns[inside],

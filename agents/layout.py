@@ -1,0 +1,49 @@
+"""The agent for Layout: the cost model's network, trained by reinforcement on rewards alone."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from relay_gym.agents.cost_model.network import CostNetwork
+from relay_gym.agents.recipe import Recipe
+from relay_gym.benchmarks.tpugraphs import SHIPPED, Scaler
+
+
+class LayoutNetwork(nn.Module):
+    """The lower a configuration's predicted cost, the likelier its pick."""
+
+    def __init__(self, observation_space: spaces.Dict, actions: int, width: int = 16) -> None:
+        super().__init__()
+        boxes: Any = observation_space
+        features, settings = boxes["node_features"].shape[-1], boxes["configs"].shape[-1]
+        unscaled = Scaler(np.zeros(features), np.full(features, 2.0))  # They are logarithms.
+        self.costs = CostNetwork(unscaled, settings, width, layers=1)
+        self.critic = nn.Sequential(nn.Linear(3, 32), nn.Tanh(), nn.Linear(32, 1))
+
+    def forward(self, seen: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+        scores = self.costs.score_observations(seen)
+        progress = [seen["picked"].mean(1), seen["config_mask"].mean(1), seen["runtimes"].amin(1)]
+        return -scores, self.critic(torch.stack(progress, dim=1))[:, 0]
+
+
+RECIPE = Recipe(
+    "relay_gym/Layout-v0",
+    LayoutNetwork,
+    steps=24_000,
+    options={"max_nodes": 64, "max_configurable": 16},
+    benchmarks=f"tpugraphs://{SHIPPED}",
+    episodes=96,
+    ppo={
+        "n_steps": 32,
+        "batch_size": 128,
+        "n_epochs": 3,
+        "learning_rate": 3e-3,
+        "gamma": 0.5,  # The best pick is the fastest left, so there is little to plan.
+    },
+    greedy=True,
+)
