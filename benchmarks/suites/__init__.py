@@ -1,0 +1,43 @@
+"""The suites of traced programs. Their weights are seeded, so nothing is downloaded."""
+
+from __future__ import annotations
+
+import functools
+
+from relay_gym.benchmarks.dataset import SPLITS, Dataset, NamedDataset
+from relay_gym.benchmarks.suites import kernels
+from relay_gym.graph.ir import Graph
+
+_MODELS = {
+    "train": ("mlp", "resnet18", "bert-layer", "lstm-cell", "gcn"),
+    "valid": ("unet", "gat"),
+    "test": ("mobilenet-v2", "vit-block"),
+}
+
+
+@functools.cache
+def datasets() -> list[Dataset]:
+    """`models-v0` and `kernels-v0`. A benchmark is traced when it is loaded."""
+    models = [name for names in _MODELS.values() for name in names]
+    return [
+        NamedDataset(
+            "benchmark://models-v0",
+            {name: functools.partial(_model, name) for name in models},
+            "Nine whole networks and layers, traced from PyTorch",
+            _MODELS,
+        ),
+        NamedDataset(
+            "benchmark://kernels-v0",
+            {name: functools.partial(kernels.load, name) for name in kernels.KERNELS},
+            "Convolution blocks, dense layers, attention and normalisation from models-v0",
+            {s: [name for name, k in kernels.KERNELS.items() if k[0] == s] for s in SPLITS},
+        ),
+    ]
+
+
+def _model(name: str) -> Graph:
+    from relay_gym.benchmarks.suites import models  # It loads PyTorch.
+    from relay_gym.graph.tracing import trace
+
+    module, examples = models.build(name)
+    return trace(module, *examples)

@@ -1,0 +1,74 @@
+"""Trace NumPy-style functions and PyTorch modules into graphs. Only the latter load PyTorch."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from relay_gym.graph.errors import UsageError
+from relay_gym.graph.ir import Graph
+from relay_gym.graph.tracing import errors
+from relay_gym.graph.tracing.errors import TraceError
+from relay_gym.graph.tracing.nesting import leaves, map_arguments
+from relay_gym.graph.tracing.numpy_backend import NumpyTracer, is_torch
+from relay_gym.graph.tracing.relay_ops import relay
+from relay_gym.graph.tracing.terms import Term, constant, to_graph
+from relay_gym.graph.tracing.vertex import EdgeList, VertexValue
+
+if TYPE_CHECKING:
+    from relay_gym.graph.tracing.torch_backend import TorchTracer
+
+__all__ = ["EdgeList", "TraceError", "VertexValue", "relay", "trace"]
+
+
+def trace(program: Callable[..., Any], /, *examples: Any, **named_examples: Any) -> Graph:
+    """The graph of a function or a PyTorch module, from one run on the examples.
+
+    Each array or tensor among the examples becomes an input with its argument's name, shape and
+    dtype. Any other argument is fixed. Weights become parameters that keep their values, and the
+    tensors in the result become the outputs, in order. The examples are left as they were.
+
+    Raises `TraceError` at the line that no graph can stand for.
+    """
+    if not callable(program):
+        raise UsageError(f"trace takes a function or a module, not {type(program).__name__}")
+    tracer = _tracer_for(program, list(leaves((examples, named_examples))))
+    signed = program.forward if is_torch(program, "nn.Module") else program  # type: ignore[attr-defined]
+    args, kwargs = map_arguments(tracer.input, signed, examples, named_examples)
+    with tracer.recording():
+        result = program(*args, **kwargs)
+    outputs = [_output(tracer, item) for item in leaves(result) if item is not None]
+    if not outputs:
+        raise TraceError("the program returns no tensor")
+    return to_graph(tracer.inputs, outputs)
+
+
+def _tracer_for(program: Callable[..., Any], examples: list[Any]) -> NumpyTracer | TorchTracer:
+    arrays = any(isinstance(example, np.ndarray) for example in examples)
+    if any(map(is_torch, examples)):
+        if arrays:
+            raise errors.mixed("the examples hold both arrays and tensors")
+        from relay_gym.graph.tracing.torch_backend import TorchTracer
+
+        return TorchTracer(program)
+    if not arrays and not any(isinstance(example, np.generic) for example in examples):
+        raise UsageError("trace needs at least one example that is a NumPy array or a torch.Tensor")
+    if is_torch(program, "nn.Module"):
+        raise errors.mixed("a PyTorch module needs tensors as its examples, not NumPy arrays")
+    return NumpyTracer(program)
+
+
+def _output(tracer: NumpyTracer | TorchTracer, item: Any) -> Term:
+    with errors.translating("that made an output"):
+        term = tracer.term(item.array if isinstance(item, VertexValue) else item)
+    if isinstance(term, numbers.Real | np.generic):
+        return constant(term)
+    if not isinstance(term, Term):
+        raise TraceError(
+            f"the program returns a {type(item).__name__}. It may return tensors, nested in "
+            "tuples, lists, dicts and dataclasses: wrap it in a function that picks those"
+        )
+    return term

@@ -1,0 +1,240 @@
+"""Arithmetic that both back ends share, composed from the graph's operators."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from relay_gym.graph.ir import Shape
+from relay_gym.graph.tracing.errors import Untranslatable
+from relay_gym.graph.tracing.shapes import (
+    broadcast_to,
+    concatenate,
+    counting,
+    narrow,
+    reshape,
+    swap_axes,
+)
+from relay_gym.graph.tracing.terms import Term, as_term, call, cast, constant
+
+Formula = Callable[..., Term]
+
+exp, log, sqrt, tanh, sigmoid = (
+    functools.partial(call, op) for op in ("exp", "log", "sqrt", "tanh", "sigmoid")
+)
+
+
+def where(condition: Any, a: Any, b: Any, dtype: str = "") -> Term:
+    """Without `dtype`, the result has that of the first branch that is a term."""
+    dtype = dtype or (a if isinstance(a, Term) else b).dtype
+    return call("where", as_term(condition, "bool"), as_term(a, dtype), as_term(b, dtype))
+
+
+def clip(x: Term, low: Any, high: Any) -> Term:
+    if all(isinstance(limit, int | float) for limit in (low, high)) and low <= high:
+        return call("clip", x, a_min=low, a_max=high)
+    x = x if low is None else x.at_least(low)
+    return x if high is None else x.at_most(high)
+
+
+def softplus(x: Term) -> Any:
+    return x.at_least(0) + log(1 + exp(-abs(x)))
+
+
+def power(x: Term, exponent: Term) -> Any:
+    number = exponent.data.item() if exponent.data is not None and not exponent.rank else None
+    if number in (1, 2, 3, 4):
+        return functools.reduce(Term.__mul__, [x] * int(number))
+    if number in (0.5, -0.5):
+        return call("sqrt" if number == 0.5 else "rsqrt", x)
+    return call("power", x, exponent)
+
+
+def _round_to_even(x: Term) -> Term:
+    tie = abs(x - call("trunc", x)).equals(0.5)
+    return where(tie, 2 * call("round", x / 2), call("round", x))
+
+
+def _truncated_quotient(a: Term, b: Term) -> Any:
+    return call("trunc", a / b) if a.is_float else a / b
+
+
+def _floor_divide(a: Term, b: Term) -> Any:
+    if a.is_float:
+        return call("floor", a / b)
+    return a / b - ((a / b * b).differs(a) & _xor(a < 0, b < 0))
+
+
+def _xor(a: Term, b: Term) -> Any:
+    return (a | b) & ~(a & b)
+
+
+def _rounding(formula: Formula) -> Formula:
+    return lambda x: formula(x) if x.is_float else x
+
+
+def _or_logical(op: str, logical: str) -> Formula:
+    return lambda a, b: call(logical if a.dtype == "bool" else op, a, b)
+
+
+def _comparison(op: str) -> Formula:
+    return lambda *pair: call(op, *(cast(x, "int32") if x.dtype == "bool" else x for x in pair))
+
+
+def _on_truth(formula: Formula) -> Formula:
+    return lambda *operands: formula(*(cast(x, "bool") for x in operands))
+
+
+_SAME_NAME = "cos divide exp log negative sign sin sqrt subtract tan tanh"
+_COMPARISONS = "equal not_equal less less_equal greater greater_equal"
+
+ELEMENTWISE: dict[str, Formula] = {
+    **{op: functools.partial(call, op) for op in _SAME_NAME.split()},
+    **{op: _rounding(functools.partial(call, op)) for op in ("ceil", "floor", "trunc")},
+    "absolute": abs,
+    "add": _or_logical("add", "logical_or"),
+    "arccosh": lambda x: log(x + sqrt(x * x - 1)),
+    "arcsinh": lambda x: call("sign", x) * log(abs(x) + sqrt(x * x + 1)),
+    "arctanh": lambda x: log((1 + x) / (1 - x)) / 2,
+    "bitwise_and": Term.__and__,
+    "bitwise_or": Term.__or__,
+    "bitwise_xor": _xor,
+    "cosh": lambda x: (exp(x) + exp(-x)) / 2,
+    "deg2rad": lambda x: x * (math.pi / 180),
+    "erf": functools.partial(call, "erf"),
+    "erfc": lambda x: 1 - call("erf", x),
+    "exp2": lambda x: exp(x * math.log(2)),
+    "expit": sigmoid,
+    "expm1": lambda x: tanh(x / 2) * (exp(x) + 1),
+    "fabs": abs,
+    "floor_divide": _floor_divide,
+    "fmod": lambda a, b: a - _truncated_quotient(a, b) * b,
+    "hypot": lambda a, b: sqrt(a * a + b * b),
+    "invert": operator.invert,
+    "log10": lambda x: log(x) / math.log(10),
+    "log1p": lambda x: log(1 + x),
+    "log2": lambda x: log(x) / math.log(2),
+    "logaddexp": lambda a, b: a.at_least(b) + log(1 + exp(where(a.equals(b), 0, -abs(a - b)))),
+    "maximum": _or_logical("maximum", "logical_or"),
+    "minimum": _or_logical("minimum", "logical_and"),
+    "multiply": _or_logical("multiply", "logical_and"),
+    "positive": lambda x: x,
+    "power": power,
+    "rad2deg": lambda x: x * (180 / math.pi),
+    "reciprocal": lambda x: 1 / x,
+    "remainder": lambda a, b: a - _floor_divide(a, b) * b,
+    "rint": _rounding(_round_to_even),
+    "sinh": lambda x: (exp(x) - exp(-x)) / 2,
+    "square": lambda x: x * x,
+    "trunc_divide": _truncated_quotient,
+}
+"""By the name of NumPy's or SciPy's ufunc. The operands have the result's dtype."""
+
+PREDICATES: dict[str, Formula] = {
+    **{op: _comparison(op) for op in _COMPARISONS.split()},
+    "isfinite": lambda x: abs(cast(x, "float64")) < math.inf,
+    "isinf": lambda x: abs(cast(x, "float64")).equals(math.inf),
+    "isnan": lambda x: ~x.equals(x),
+    "logical_and": _on_truth(Term.__and__),
+    "logical_not": _on_truth(operator.invert),
+    "logical_or": _on_truth(Term.__or__),
+    "logical_xor": _on_truth(_xor),
+}
+"""The operands have one dtype, and the result is boolean."""
+
+
+def axes_of(x: Term, axis: Any) -> Shape:
+    """The axes that one axis, several, or None for all stand for."""
+    if axis is None or not x.rank:
+        return tuple(range(x.rank))
+    return tuple(sorted(int(one) % x.rank for one in np.atleast_1d(axis)))
+
+
+def reduce(op: str, x: Term, axis: Any, keepdims: bool = True) -> Term:
+    """`op` is sum, mean, max, min, prod, any or all."""
+    axes = axes_of(x, axis)
+    if op in ("any", "all"):
+        return reduce("max" if op == "any" else "min", cast(x, "bool"), axes, keepdims)
+    if x.dtype == "bool":
+        return cast(reduce(op, cast(x, "int32"), axes, keepdims), "bool")
+    if op != "prod":
+        return call(op, x, axis=axes, keepdims=bool(keepdims)) if axes else x
+    for one in axes:
+        x = narrow(scan(Term.__mul__, x, one), one, slice(-1, None))
+    return x if keepdims else reshape(x, [d for i, d in enumerate(x.shape) if i not in axes])
+
+
+def identity(how: str, dtype: str) -> Any:
+    """What changes no sum, prod, amax or amin."""
+    if how not in ("amax", "amin"):
+        return int(how == "prod")
+    if dtype.startswith("float"):
+        return -np.inf if how == "amax" else np.inf
+    return np.iinfo(dtype).min if how == "amax" else np.iinfo(dtype).max
+
+
+def variance(x: Term, axis: Any, correction: float, keepdims: bool = True) -> Any:
+    centred = x - reduce("mean", x, axis)
+    count = math.prod(x.shape[one] for one in axes_of(x, axis))
+    return reduce("sum", centred * centred, axis, keepdims) / max(count - correction, 0)
+
+
+def norm(x: Term, order: float, axis: Any, keepdims: bool) -> Any:
+    if math.isinf(order):
+        return reduce("max" if order > 0 else "min", abs(x), axis, keepdims)
+    if order == 0:
+        return reduce("sum", cast(x.differs(0), x.dtype), axis, keepdims)
+    powers = power(x if order == 2 else abs(x), constant(order, x.dtype))
+    return power(reduce("sum", powers, axis, keepdims), constant(1 / order, x.dtype))
+
+
+def position_of(op: str, x: Term, axis: int | None, shape: Shape) -> Term:
+    """The index of the first maximum or minimum."""
+    if axis is None or not x.rank:
+        x, axis = reshape(x, [x.size]), 0
+    found = PREDICATES["equal"](x, reduce(op, x, axis))
+    return reshape(reduce("min", where(found, counting(x.shape, axis), x.shape[axis]), axis), shape)
+
+
+def scan(combine: Formula, x: Term, axis: int) -> Term:
+    """A running sum or product, in a number of steps that is the logarithm of the length."""
+    for power_of_two in range((x.shape[axis] - 1).bit_length() if x.rank else 0):
+        step = 1 << power_of_two
+        tail = combine(narrow(x, axis, slice(step, None)), narrow(x, axis, slice(-step)))
+        x = concatenate([narrow(x, axis, slice(step)), tail], axis, x.dtype)
+    return x
+
+
+def dense(x: Term, weight: Term, bias: Term | None = None) -> Term:
+    """`x @ weight.T + bias`. It works on matrices, since Relay builds no other rank for x86."""
+    units = weight.shape[:-1]
+    rows, weight = (reshape(t, (math.prod(t.shape[:-1]), t.shape[-1])) for t in (x, weight))
+    if earlier := weight.made_by("transpose"):
+        result = call("nn.matmul", rows, earlier.operands[0])
+    else:
+        result = call("nn.dense", rows, weight)
+    if bias is not None and bias.shape == result.shape[1:]:
+        result, bias = call("nn.bias_add", result, bias, axis=1), None
+    result = reshape(result, x.shape[:-1] + units)
+    return result if bias is None else call("add", result, bias)
+
+
+def matmul(a: Term, b: Term) -> Term:
+    """`a @ b`, for any ranks."""
+    if a.dtype == "bool":
+        raise Untranslatable("it multiplies boolean matrices")
+    if b.rank <= 2:
+        return dense(a, swap_axes(b) if b.rank == 2 else b)
+    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    pair = (reshape(a, (1, a.size)) if a.rank == 1 else a), swap_axes(b)
+    left, right = (
+        reshape(broadcast_to(x, batch + x.shape[-2:]), (math.prod(batch), *x.shape[-2:]))
+        for x in pair
+    )
+    result = call("nn.batch_matmul", left, right, transpose_b=True)
+    return reshape(result, (*batch, *a.shape[-2:-1], b.shape[-1]))

@@ -1,0 +1,346 @@
+"""The PyTorch back end: a dispatch mode that records ATen's operators as they run.
+
+Under `inference_mode` high-level operators such as `linear` reach the mode whole. One without a
+rule is replaced by PyTorch's own decomposition of it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch._decomp import decomposition_table
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from relay_gym.graph.ir import DTYPES, Array, TensorType
+from relay_gym.graph.tracing import errors, torch_layers, torch_rules
+from relay_gym.graph.tracing.errors import OperandError, TraceError, Untranslatable
+from relay_gym.graph.tracing.memory import Memory, View
+from relay_gym.graph.tracing.nesting import closed_over, leaves, mapped
+from relay_gym.graph.tracing.rules import translate
+from relay_gym.graph.tracing.shapes import broadcast_to
+from relay_gym.graph.tracing.terms import Term, cast, constant, leaf
+
+RULES = torch_rules.RULES | torch_layers.RULES
+
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_ABOUT_STORAGE = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}
+_READS = {"_local_scalar_dense": ".item()", "equal": "torch.equal", "allclose": "torch.allclose"}
+_CHECKS = {"_assert_async", "_assert_tensor_metadata", "_assert_scalar"}
+_EVAL = "If a module is in training mode, call .eval() on it first."
+
+
+def _view(tensor: Tensor) -> View:
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    return View(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()), dtype)
+
+
+def _storage(tensor: Tensor) -> Any:
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta:
+        raise TraceError("a sparse, nested or meta tensor cannot be traced")
+    return tensor.untyped_storage()
+
+
+def _array(tensor: Tensor, name: str = "a value") -> Array:
+    if (dtype := _view(tensor).dtype) not in DTYPES:
+        raise TraceError(f"{name} has the dtype {dtype}, which graphs lack. Try .float()")
+    return tensor.numpy(force=True)
+
+
+def _tensors(nest: Any) -> list[Tensor]:
+    return [item for item in leaves(nest) if isinstance(item, Tensor)]
+
+
+class TorchTracer(TorchDispatchMode):
+    """One trace. A tensor is known by its storage, which is in one of three tables."""
+
+    def __init__(self, program: Callable[..., Any]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.inputs: list[Term] = []
+        self._traced: weakref.WeakKeyDictionary[Any, Memory] = weakref.WeakKeyDictionary()
+        self._constants: weakref.WeakKeyDictionary[Any, View] = weakref.WeakKeyDictionary()
+        self._weights: weakref.WeakKeyDictionary[Any, dict[View, Term]] = (
+            weakref.WeakKeyDictionary()
+        )
+        self._names = {
+            (id(_storage(tensor)), _view(tensor)): name
+            for name, tensor in reversed(closed_over(program, Tensor, _members).values())
+            if tensor.layout == torch.strided and not torch.nn.parameter.is_lazy(tensor)
+        }
+        self._decomposing: list[Any] = []
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Skipping it would import it, which takes seconds.
+
+    def input(self, name: str, example: Any) -> Any:
+        if not isinstance(example, Tensor):
+            return example
+        _storage(example)
+        self.inputs.append(leaf("input", name, _array(example, name)))
+        tensor = example.detach().clone(memory_format=torch.contiguous_format)
+        self._traced[_storage(tensor)] = Memory(_view(tensor), self.inputs[-1])
+        return tensor
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        """Libraries ask `torch.compiler.is_compiling()` whether to skip checks that read data."""
+        before = torch.compiler._is_compiling_flag
+        torch.compiler._is_compiling_flag = True
+        try:
+            with torch.inference_mode(), _Guard(self), self:
+                yield
+        finally:
+            torch.compiler._is_compiling_flag = before
+
+    def term(self, thing: Any) -> Any:
+        """The term of a tensor. Anything else stays as it is."""
+        if isinstance(thing, np.ndarray):
+            raise errors.mixed("the program returns a NumPy array")
+        if not isinstance(thing, Tensor):
+            return thing
+        if self._is_constant(thing):
+            return constant(_array(thing))
+        storage, view = _storage(thing), _view(thing)
+        if storage in self._traced:
+            return self._traced[storage].read(view)
+        views = self._weights.setdefault(storage, {})
+        if view not in views:
+            name = self._name(thing)
+            views[view] = leaf("parameter", name, _array(thing, name))
+        return views[view]
+
+    def varies(self, nest: Any) -> bool:
+        """Whether any tensor in `nest` depends on the inputs."""
+        traced = [tensor for tensor in _tensors(nest) if _storage(tensor) in self._traced]
+        return any(tensor.numel() and self.term(tensor).varies for tensor in traced)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, op.overloadpacket.__name__
+        rule = RULES.get(op.__name__) or RULES.get(name) if op.namespace == "aten" else None
+        with errors.translating(str(op)):
+            if name in _READS or name in _CHECKS:
+                if name in _READS and self.varies(args):
+                    raise errors.data_dependent(_READS[name])
+                return self._run(op, args, kwargs)
+            if name == "lift_fresh":  # torch.tensor() and torch.from_numpy() end here.
+                self._bind(args[0], None, [])
+                return args[0]
+            if rule is None and op.has_kernel_for_dispatch_key(_COMPOSITE):
+                return self._decompose(op, functools.partial(_composite, op), args, kwargs)
+            if torch.Tag.nondeterministic_seeded in op.tags and rule is None:
+                raise Untranslatable(f"it draws random numbers, as dropout does. {_EVAL}")
+            if op._schema.is_mutable:
+                return self._mutate(op, args, kwargs)
+            if rule is None or all(map(self._is_constant, _tensors((args, kwargs)))):
+                return self._without_rule(op, args, kwargs)
+            try:
+                return self._translate(op, rule, args, kwargs)
+            except Untranslatable:
+                if self.varies((args, kwargs)) and op not in decomposition_table:
+                    raise
+            return self._without_rule(op, args, kwargs)
+
+    def _run(self, op: Any, args: Any, kwargs: Any) -> Any:
+        with errors.running(str(op)):
+            return op(*args, **kwargs)
+
+    def _translate(self, op: Any, rule: Any, args: Any, kwargs: Any) -> Any:
+        positional = [a for a in op._schema.arguments if not a.kwarg_only]
+        filled = [*args, *(kwargs.get(a.name, a.default_value) for a in positional[len(args) :])]
+        if op.overloadpacket.__name__ in torch_layers.UPDATES_STATISTICS:
+            torch_layers.refuse_training(*filled)
+        result = self._run(op, args, kwargs)
+        tensors, operands = _tensors(result), _tensors((args, kwargs))
+        if not any(tensor.numel() for tensor in tensors) and "index" not in op.__name__:
+            return result
+        types = [TensorType(tuple(tensor.shape), _view(tensor).dtype) for tensor in tensors]
+        if stray := [dtype for _, dtype in types if dtype not in DTYPES]:
+            raise Untranslatable(f"graphs lack the dtype {stray[0]}")
+        named = {key: value for key, value in kwargs.items() if key not in _ABOUT_STORAGE}
+        out = types[0] if isinstance(result, Tensor) else types
+        terms = translate(rule, [out, *mapped(self.term, filled)], mapped(self.term, named), types)
+        missing = (
+            str(errors.unsupported(str(op), "only its values can be used, not its indices"))
+            if len(terms) < len(types)
+            else ""
+        )
+        terms += [Term(*type_, name=missing, varies=True) for type_ in types[len(terms) :]]
+        for tensor, term in zip(tensors, terms, strict=True):
+            # Masks and indices that no input affects may decide shapes, so they are kept known.
+            fixed = term.kind == "constant" or not (term.varies or term.is_float)
+            self._bind(tensor, None if fixed else term, operands)
+        return result
+
+    def _without_rule(self, op: Any, args: Any, kwargs: Any) -> Any:
+        operands, name = _tensors((args, kwargs)), op.overloadpacket.__name__
+        shapes_only = name.startswith("new_") or name.endswith("_like")
+        if not shapes_only and self.varies(operands):
+            if op.is_view and op.namespace == "aten":  # Its memory says what it shows.
+                result = self._run(op, args, kwargs)
+                mapped(self.term, result)
+                return result
+            function = decomposition_table.get(op) or getattr(op, "impl_aten", None)
+            if function is None or op in self._decomposing:
+                shaped = torch.Tag.dynamic_output_shape in op.tags
+                raise Untranslatable("the shape of its result depends on the data" * shaped)
+            self._run(op, args, kwargs)
+            return self._decompose(op, function, args, kwargs)
+        result = self._run(op, args, kwargs)
+        for tensor in _tensors(result):
+            self._bind(tensor.zero_() if "empty" in name else tensor, None, operands)
+        return result
+
+    def _decompose(self, op: Any, function: Any, args: Any, kwargs: Any) -> Any:
+        self._decomposing.append(op)
+        try:
+            with self, errors.running(str(op)):
+                result = function(*args, **kwargs)
+        except TraceError as error:
+            outermost = len(self._decomposing) == 1
+            if not outermost or isinstance(error, OperandError) or str(op) in error.reason:
+                raise
+            raise errors.unsupported(str(op), f"within it, {error.reason}") from None
+        finally:
+            self._decomposing.pop()
+        if result is NotImplemented:
+            raise Untranslatable
+        return result
+
+    def _mutate(self, op: Any, args: Any, kwargs: Any) -> Any:
+        """An in-place or `out=` operator is its pure twin, and then a write."""
+        given = dict(zip((a.name for a in op._schema.arguments), args, strict=False)) | kwargs
+        written = {
+            a.name: given.get(a.name)
+            for a in op._schema.arguments
+            if a.alias_info and a.alias_info.is_write
+        }
+        name, targets = op.overloadpacket.__name__, _tensors(written)
+        for target in targets:
+            if not self._is_constant(target) and _storage(target) not in self._traced:
+                raise Untranslatable(
+                    f"it changes {self._name(target)} in place, and a graph has no state. {_EVAL}"
+                )
+        if all(map(self._is_constant, _tensors(given))):
+            result = self._run(op, args, kwargs)
+            for target in targets:
+                if name == "resize_" or op._schema.arguments[-1].is_out:  # It may have grown.
+                    self._grown(target)
+            return result
+        if name == "copy_":
+            return self._write(op, *args[:2])
+        pure = getattr(torch.ops.aten, name.strip("_").removesuffix("_impl"), None)
+        if pure is None or len(targets) != 1 or name.startswith(("resize", "set")):
+            raise Untranslatable
+        rest = {key: value for key, value in kwargs.items() if key not in written}
+        result = self._decompose(op, pure, args[:4] if "index_put" in name else args, rest)
+        if torch.Tag.inplace_view in op.tags:
+            return self._run(op, args, kwargs)
+        if not torch.can_cast(result.dtype, targets[0].dtype):
+            self._run(op, args, kwargs)
+        if not targets[0].numel():
+            self._grown(targets[0].resize_(result.shape))
+        return self._write(op, targets[0], result)
+
+    def _write(self, op: Any, target: Tensor, source: Tensor) -> Tensor:
+        new, storage, view = self.term(source), _storage(target), _view(target)
+        if target.numel() and (whole := self._constants.pop(storage, None)):
+            before = target.as_strided(whole.shape, whole.strides, whole.offset)
+            self._traced[storage] = Memory(whole, constant(_array(before)))
+        with errors.running(str(op)):
+            target.copy_(source)
+        if target.numel():
+            new = new if isinstance(new, Term) else constant(new)
+            self._traced[storage].write(view, broadcast_to(cast(new, view.dtype), view.shape))
+        return target
+
+    def _grown(self, tensor: Tensor) -> None:
+        storage = _storage(tensor)
+        if tensor.numel() * tensor.element_size() == storage.nbytes():
+            self._constants[storage] = _view(tensor)
+
+    def _bind(self, tensor: Tensor, term: Term | None, operands: list[Tensor]) -> None:
+        """Note what a result holds: `term`, or for None its own data."""
+        storage, view = _storage(tensor), _view(tensor)
+        if not tensor.numel() or storage in self._constants:
+            return
+        if storage in self._traced:
+            self._traced[storage].views.setdefault(view, term or constant(_array(tensor)))
+        elif storage in self._weights or any(storage is _storage(x) for x in operands):
+            views = self._weights.setdefault(storage, {})
+            views.setdefault(view, term or constant(_array(tensor)))
+        elif term is None:
+            self._constants[storage] = view
+        else:
+            self._traced[storage] = Memory(view, term)
+
+    def _is_constant(self, tensor: Tensor) -> bool:
+        return _storage(tensor) in self._constants or not tensor.numel()
+
+    def _name(self, tensor: Tensor) -> str:
+        return self._names.get((id(_storage(tensor)), _view(tensor)), "weight")
+
+
+def _members(thing: Any) -> list[tuple[str, Any]] | None:
+    if not isinstance(thing, torch.nn.Module):
+        return None
+    public = ((key, item) for key, item in vars(thing).items() if isinstance(item, Tensor))
+    return list(itertools.chain(thing.named_parameters(), thing.named_buffers(), public))
+
+
+def _composite(op: Any, *args: Any, **kwargs: Any) -> Any:
+    """What eager PyTorch does for an operator. With oneDNN, an LSTM would be one opaque call."""
+    before = torch._C._get_mkldnn_enabled()
+    torch._C._set_mkldnn_enabled(before and "lstm" not in op.__name__)
+    try:
+        return op._op_dk(_COMPOSITE, *args, **kwargs)
+    finally:
+        torch._C._set_mkldnn_enabled(before)
+
+
+class _Guard(TorchFunctionMode):
+    """Refuses the ways to read a tensor that go round the dispatcher."""
+
+    _CONVERSIONS = frozenset(
+        ["item", "tolist", "numpy", "__bool__", "__int__", "__float__", "__index__", "__complex__", "__array__", "__dlpack__", "apply_", "map_"]
+    )
+    _FROM_LISTS = frozenset(["tensor", "as_tensor", "asarray", "new_tensor", "new"])
+
+    def __init__(self, tracer: TorchTracer) -> None:
+        self._tracer = tracer
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        name, kwargs = getattr(function, "__name__", ""), kwargs or {}
+        read: Any = None
+        if name in self._CONVERSIONS:
+            read = args[0]
+        elif name in self._FROM_LISTS:
+            read = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, list | tuple)]
+        elif name == "tensor_split":
+            read = (args[1:], kwargs)
+        if read is not None:
+            with _disable_current_modes():
+                varies = self._tracer.varies(read)
+            if varies:
+                raise _refusal(name)
+        return function(*args, **kwargs)
+
+
+def _refusal(name: str) -> TraceError:
+    if name in ("numpy", "__array__"):
+        return errors.mixed(f".{name}() was called on a tensor that depends on the inputs")
+    if name in _Guard._FROM_LISTS:
+        return errors.data_dependent(f"{name}() of a list of tensors", "Use torch.stack.")
+    if name == "__bool__":
+        return errors.data_dependent("bool() (an `if`, `while`, `and` or `or`)")
+    return errors.data_dependent(f"{name.strip('_')}()" if name[0] == "_" else f".{name}()")

@@ -1,0 +1,272 @@
+"""ATen's neural-network layers, as terms. Those that Relay has stay whole, for the optimiser."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from relay_gym.graph.ir import TensorType
+from relay_gym.graph.tracing import formulas, shapes
+from relay_gym.graph.tracing.errors import Untranslatable, unsupported
+from relay_gym.graph.tracing.formulas import clip, exp, matmul, reduce, sigmoid, tanh, where
+from relay_gym.graph.tracing.indexing import get_item
+from relay_gym.graph.tracing.rules import Rule
+from relay_gym.graph.tracing.shapes import reshape
+from relay_gym.graph.tracing.terms import Term, call, cast, constant
+
+UPDATES_STATISTICS = {"batch_norm", "native_batch_norm", "instance_norm"}
+
+
+def refuse_training(
+    x: Any, weight: Any, bias: Any, mean: Any, variance: Any, on: bool, *_: Any
+) -> None:
+    """These operators write to their running statistics without declaring it."""
+    if on and mean is not None:
+        raise unsupported(
+            "batch_norm or instance_norm", "it is in training mode. Call .eval() first"
+        )
+
+
+def _convolution(
+    out: TensorType,
+    x: Term,
+    weight: Term,
+    bias: Term | None,
+    strides: list[int],
+    padding: list[int],
+    dilation: list[int],
+    transposed: bool,
+    output_padding: list[int],
+    groups: int,
+    *_: Any,
+) -> Term:
+    attrs: dict[str, Any] = {"strides": strides, "padding": padding, "dilation": dilation}
+    if transposed:
+        attrs["output_padding"] = output_padding
+    op = f"nn.conv{x.rank - 2}d{'_transpose' * transposed}"
+    x = call(op, x, weight, groups=groups, **attrs)
+    return x if bias is None else call("nn.bias_add", x, bias, axis=1)
+
+
+def _batched(x: Term, n: int) -> Term:
+    return reshape(x, (1,) * (n + 2 - x.rank) + x.shape)
+
+
+def _pool(op: str, n: int, out: TensorType, x: Term, size: Any, strides: Any, **attrs: Any) -> Term:
+    """In ceil mode, PyTorch drops a last window that starts in the padding. Relay keeps it."""
+    x = call(f"nn.{op}_pool{n}d", _batched(x, n), pool_size=size, strides=strides or size, **attrs)
+    return reshape(get_item(x, [..., *map(slice, out.shape[-n:])]), out.shape)
+
+
+def _max_pool(
+    n: int, out: Any, x: Term, size: Any, strides: Any, padding: Any, dilation: Any, ceil: bool
+) -> Term:
+    out = out[0] if isinstance(out, list) else out
+    return _pool(
+        "max", n, out, x, size, strides, padding=padding, dilation=dilation, ceil_mode=ceil
+    )
+
+
+def _avg_pool(
+    n: int,
+    out: TensorType,
+    x: Term,
+    size: Any,
+    strides: Any,
+    padding: Any,
+    ceil: bool,
+    pads_count: bool,
+    divisor: int | None = None,
+) -> Term:
+    if divisor is not None:
+        raise Untranslatable("it has a divisor_override")
+    attrs = {"padding": padding, "ceil_mode": ceil, "count_include_pad": pads_count}
+    return _pool("avg", n, out, x, size, strides, **attrs)
+
+
+def _adaptive_pool(op: str, n: int, out: Any, x: Term, size: Any) -> Term:
+    shape = (out[0] if isinstance(out, list) else out).shape
+    if shape[-n:] == (1, 1):
+        return reshape(call(f"nn.global_{op}_pool2d", _batched(x, n)), shape)
+    return reshape(
+        call(f"nn.adaptive_{op}_pool{n}d", _batched(x, n), output_size=shape[-n:]), shape
+    )
+
+
+def _normalized(
+    op: str, x: Term, axis: int, weight: Any, bias: Any, *rest: Term, **attrs: Any
+) -> Term:
+    size = x.shape[axis]
+    weights = [
+        constant(np.full(size, neutral), x.dtype)
+        if w is None
+        else reshape(cast(w, x.dtype), [size])
+        for w, neutral in ((weight, 1), (bias, 0))
+    ]
+    return call(op, x, *weights, *rest, axis=axis, **attrs)
+
+
+def _batch_norm(
+    out: Any,
+    x: Term,
+    weight: Any,
+    bias: Any,
+    mean: Any,
+    variance: Any,
+    on_batch: bool,
+    momentum: float,
+    epsilon: float,
+    *_: Any,
+) -> Term:
+    if on_batch:
+        axes = [0, *range(2, x.rank)]
+        mean, variance = reduce("mean", x, axes, False), formulas.variance(x, axes, 0, False)
+    return _normalized("nn.batch_norm", x, 1, weight, bias, mean, variance, epsilon=epsilon)
+
+
+def _instance_norm(
+    out: Any,
+    x: Term,
+    weight: Any,
+    bias: Any,
+    mean: Any,
+    variance: Any,
+    on_input: bool,
+    momentum: float,
+    epsilon: float,
+    *_: Any,
+) -> Term:
+    if on_input:
+        return _normalized("nn.instance_norm", x, 1, weight, bias, epsilon=epsilon)
+    return _batch_norm(out, x, weight, bias, mean, variance, False, momentum, epsilon)
+
+
+def _layer_norm(
+    out: TensorType, x: Term, shape: Any, weight: Any, bias: Any, epsilon: float, *_: Any
+) -> Term:
+    x = reshape(x, (*x.shape[: -len(shape)], math.prod(shape)))
+    return reshape(_normalized("nn.layer_norm", x, -1, weight, bias, epsilon=epsilon), out.shape)
+
+
+def _group_norm(
+    out: TensorType, x: Term, groups: int, weight: Any, bias: Any, epsilon: float, *_: Any
+) -> Term:
+    x = _batched(x, 1) if x.rank > 2 else reshape(x, (*x.shape, 1))
+    x = _normalized("nn.group_norm", x, 1, weight, bias, num_groups=groups, epsilon=epsilon)
+    return reshape(x, out.shape)
+
+
+def _softmax(op: str) -> Rule:
+    def rule(out: TensorType, x: Term, dim: int, *_: Any) -> Term:
+        return reshape(call(op, reshape(cast(x, out.dtype), x.shape or (1,)), axis=dim), out.shape)
+
+    return rule
+
+
+def _safe_softmax(out: Any, x: Term, dim: int, *_: Any) -> Term:
+    """A row that is masked throughout gives zeros."""
+    return where(reduce("max", x, dim).equals(-math.inf), 0, call("nn.softmax", x, axis=dim))
+
+
+def _attention(
+    out: TensorType,
+    query: Term,
+    key: Term,
+    value: Term,
+    mask: Term | None,
+    dropout: float,
+    causal: bool,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Term:
+    if dropout:
+        raise Untranslatable("its dropout draws random numbers. Call .eval() first")
+    if enable_gqa:
+        heads = np.arange(query.shape[-3])
+        key, value = (
+            shapes.take(x, constant(heads * x.shape[-3] // len(heads)), -3) for x in (key, value)
+        )
+    scores = matmul(query, shapes.swap_axes(key))
+    scores *= query.shape[-1] ** -0.5 if scale is None else scale
+    if causal:
+        scores += constant(np.triu(np.full(scores.shape[-2:], -np.inf), 1), scores.dtype)
+    if mask is None:
+        return matmul(call("nn.softmax", scores), value)
+    scores += where(mask, 0, -math.inf, scores.dtype) if mask.dtype == "bool" else mask
+    return matmul(_safe_softmax(out, scores, -1), value)
+
+
+def _resize(method: str, out: TensorType, x: Term, size: Any, *rest: Any) -> Term:
+    """Relay finds the source from the two sizes. Other cases are left to the decomposition."""
+    aligned = method != "nearest_neighbor" and rest[0]
+    for old, new, scale in zip(x.shape[2:], size, rest[-2:], strict=True):
+        exact = new % old == 0 if method == "nearest_neighbor" else new > 1 or not aligned
+        if not exact or not x.is_float or (scale and not aligned and scale * old != new):
+            raise Untranslatable
+    linear = "align_corners" if aligned else "half_pixel"
+    transform = "asymmetric" if method == "nearest_neighbor" else linear
+    attrs = {"coordinate_transformation_mode": transform, "rounding_method": "floor"}
+    return call("image.resize2d", x, size=size, method=method, cubic_alpha=-0.75, **attrs)
+
+
+def _gelu(out: TensorType, x: Term, approximate: str = "none") -> Any:
+    if approximate == "tanh":
+        return x * 0.5 * (1 + tanh((x + 0.044715 * x * x * x) * math.sqrt(2 / math.pi)))
+    return x * 0.5 * (1 + call("erf", x * math.sqrt(0.5)))
+
+
+def _elu(out: TensorType, x: Term, alpha: float, scale: float, input_scale: float) -> Term:
+    return where(x > 0, x * scale, (exp(x.at_most(0) * input_scale) - 1) * (alpha * scale))
+
+
+def _softplus(out: TensorType, x: Term, beta: float, threshold: float) -> Term:
+    return where(x * beta > threshold, x, formulas.softplus(x * beta) / beta)
+
+
+def _prelu(out: TensorType, x: Term, slopes: Term) -> Term:
+    if slopes.size > 1:
+        return call("nn.prelu", x, slopes, axis=1)
+    return where(x > 0, x, x * reshape(slopes, ()))
+
+
+_POOLS: dict[str, Rule] = {
+    "max_pool{}d": _max_pool,
+    "max_pool{}d_with_indices": _max_pool,
+    "avg_pool{}d": _avg_pool,
+    "adaptive_avg_pool{}d": functools.partial(_adaptive_pool, "avg"),
+    "adaptive_max_pool{}d": functools.partial(_adaptive_pool, "max"),
+}
+
+RULES: dict[str, Rule] = {
+    **dict.fromkeys(["convolution", "_convolution"], _convolution),
+    **dict.fromkeys(["batch_norm", "native_batch_norm"], _batch_norm),
+    **dict.fromkeys(["softmax", "_softmax"], _softmax("nn.softmax")),
+    **dict.fromkeys(["log_softmax", "_log_softmax"], _softmax("nn.log_softmax")),
+    **{
+        name.format(n): functools.partial(rule, n) for name, rule in _POOLS.items() for n in (1, 2, 3)
+    },
+    "_safe_softmax": _safe_softmax,
+    "elu": _elu,
+    "gelu": _gelu,
+    "group_norm": _group_norm,
+    "hardsigmoid": lambda out, x: clip(x + 3, 0, 6) / 6,
+    "hardswish": lambda out, x: x * clip(x + 3, 0, 6) / 6,
+    "hardtanh": lambda out, x, low, high: clip(x, low, high),
+    "instance_norm": _instance_norm,
+    "layer_norm": _layer_norm,
+    "leaky_relu": lambda out, x, slope: call("nn.leaky_relu", x, alpha=slope),
+    "linear": lambda out, x, weight, bias: formulas.dense(x, weight, bias),
+    "log_sigmoid": lambda out, x: -formulas.softplus(-x),
+    "mish": lambda out, x: x * tanh(formulas.softplus(x)),
+    "prelu": _prelu,
+    "relu": lambda out, x: call("nn.relu", x),
+    "scaled_dot_product_attention": _attention,
+    "silu": lambda out, x: x * sigmoid(x),
+    "softplus": _softplus,
+    "upsample_bicubic2d.default": functools.partial(_resize, "cubic"),
+    "upsample_bilinear2d.default": functools.partial(_resize, "linear"),
+    "upsample_nearest2d.default": functools.partial(_resize, "nearest_neighbor"),
+}
