@@ -81,6 +81,8 @@ class Bounds:
         if isinstance(given, Bounds):
             return given
         names = [field.name for field in fields(cls)]
+        if not isinstance(given, dict | None):
+            raise UsageError(f"bounds must be a dict with some of {', '.join(names)}")
         for name in given or {}:
             if name not in names:
                 raise unknown("bound", name, names)

@@ -7,10 +7,12 @@ import json
 import math
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Annotated, Any
 
 import typer
+
+from relay_gym.graph.errors import UsageError
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON Lines on stdout and nothing else.")]
 Seed = Annotated[int, typer.Option("--seed", "-s", min=0, max=2**31 - 1, help="The random seed.")]
@@ -32,14 +34,29 @@ _SECONDS_BETWEEN_LINES = 10
 def workers(ray: str | None, count: int | None = None) -> Iterator[None]:
     """Run TVM in `count` workers: on this machine, or on the Ray cluster at an address."""
     from relay_gym.compilers.pool import LocalPool, use_pool
+    from relay_gym.compilers.ray_pool import RayPool
 
-    with use_pool(LocalPool(count)):
+    with use_pool(LocalPool(count) if ray is None else RayPool(ray, count)):
         yield
 
 
 def split_names(text: str) -> tuple[str, ...]:
     """The names in a comma-separated option."""
     return tuple(name.strip() for name in text.split(",") if name.strip())
+
+
+def settings_of(assignments: Iterable[str] | None) -> dict[str, Any]:
+    """The values of a repeated NAME=VALUE option. A value is JSON, or else plain text."""
+    settings = {}
+    for assignment in assignments or ():
+        name, equals, value = assignment.partition("=")
+        if not equals:
+            raise UsageError(f"expected NAME=VALUE, not {assignment!r}")
+        try:
+            settings[name] = json.loads(value.lower() if value in ("True", "False") else value)
+        except ValueError:
+            settings[name] = value
+    return settings
 
 
 def emit(record: Mapping[str, Any], as_json: bool, text: str | None = None) -> None:

@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
-import json
 import os
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from relay_gym.commands._shared import Json, Ray, Seed, Workers, emit, progress, say, workers
-from relay_gym.graph.errors import UsageError
+from relay_gym.commands._shared import (
+    Json,
+    Ray,
+    Seed,
+    Workers,
+    emit,
+    progress,
+    say,
+    settings_of,
+    workers,
+)
 
 Episodes = Annotated[int | None, typer.Option(min=1, help="Episodes to evaluate each policy on.")]
 
@@ -51,7 +59,7 @@ def train(
     from relay_gym.agents.runs import SETTINGS, Settings
 
     named = {"reward": reward, "opset": opset, "max_ops": max_ops, "backend": backend}
-    options = dict(map(_option, option or ())) | {k: v for k, v in named.items() if v is not None}
+    options = settings_of(option) | {k: v for k, v in named.items() if v is not None}
     given = {"env": env, "steps": steps, "seed": seed, "benchmarks": benchmarks, "n_envs": envs}
     fields: dict[str, Any] = dict(vars(Settings.load(out))) if (out / SETTINGS).exists() else {}
     fields |= {name: value for name, value in given.items() if value is not None}
@@ -85,16 +93,6 @@ def _report(folder: Path, episodes: int | None, seed: int, as_json: bool, write:
     with progress("evaluating", 1) as update:
         results = evaluate_run(folder, episodes, seed, listener=update, write=write)
     emit(results, as_json)
-
-
-def _option(text: str) -> tuple[str, Any]:
-    name, equals, value = text.partition("=")
-    if not equals:
-        raise UsageError(f"--set takes NAME=VALUE, not {text!r}")
-    try:
-        return name, json.loads(value.lower() if value in ("True", "False") else value)
-    except ValueError:
-        return name, value
 
 
 def _use_one_thread() -> None:

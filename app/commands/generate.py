@@ -1,0 +1,52 @@
+"""`relay-gym generate`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from relay_gym.commands._shared import BackendName, Json, Seed, emit, progress, say, settings_of
+
+
+def register(app: typer.Typer) -> None:
+    app.command("generate")(generate)
+
+
+def generate(
+    generator: Annotated[
+        str, typer.Option("--generator", "-g", help="constrained, random or graphfuzz.")
+    ] = "constrained",
+    model: Annotated[
+        str | None, typer.Option("--model", "-m", help="For graphfuzz: ws (the default) or rn.")
+    ] = None,
+    opset: Annotated[str, typer.Option(help="common, all, or operator names: A,B.")] = "all",
+    count: Annotated[int, typer.Option("--count", "-n", min=1, help="How many graphs.")] = 100,
+    max_ops: Annotated[
+        int | None, typer.Option(help="Operators a graph: 32, or 2 if random.")
+    ] = None,
+    bounds: Annotated[
+        list[str] | None,
+        typer.Option("--bound", metavar="NAME=VALUE", help="A bound, such as dim=8."),
+    ] = None,
+    seed: Seed = 0,
+    backend: BackendName = "relax",
+    out: Annotated[Path | None, typer.Option(help="A folder for the graphs and a plot.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Generate graphs, have TVM type-check them, and measure their diversity."""
+    from relay_gym.fuzz.survey import Survey
+    from relay_gym.graph import generators
+    from relay_gym.graph.storage import write_file
+
+    samples = generators.generate(
+        generator, opset=opset, max_ops=max_ops, seed=seed, bounds=settings_of(bounds), model=model
+    )
+    survey = Survey(opset, backend)
+    with progress("generating", count) as update:
+        survey.run(samples, count, out, update)
+    if out is not None:
+        write_file(out / "diversity.png", survey.picture(f"{generator} generator, {opset:.40}"))
+        say(f"The graphs and diversity.png are in {out}.")
+    emit({"generator": generator, **survey.results()}, as_json)

@@ -1,0 +1,100 @@
+"""Measure a generator's run: how much of it TVM accepts, and how diverse that part is."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import io
+import itertools
+import time
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from relay_gym.compilers.pool import current_pool
+from relay_gym.compilers.running import infer_types, toolchain_version
+from relay_gym.compilers.tasks import Verdict
+from relay_gym.graph.diversity import Diversity
+from relay_gym.graph.generators import Sample
+from relay_gym.graph.operators import get_opset
+from relay_gym.graph.storage import write_file
+from relay_gym.graph.text import to_relay
+
+_BATCH = 32
+
+
+class Survey:
+    """The measures of the samples seen so far. Only those that TVM accepts count as diverse."""
+
+    def __init__(self, opset: str | Iterable[str], backend: str) -> None:
+        self._diversity = Diversity(get_opset(opset))
+        self._backend, self._judge = backend, toolchain_version(backend)
+        self._graphs = self._passed = self._operators = 0
+        self._seconds = 0.0
+        self._curve = [(0, 0.0, 0.0)]
+
+    def run(
+        self,
+        samples: Iterator[Sample],
+        count: int,
+        folder: Path | None = None,
+        listener: Callable[[float, str], None] = lambda done, status: None,
+    ) -> None:
+        """Take `count` samples, and write each as Relay text into `folder`."""
+        with concurrent.futures.ThreadPoolExecutor(current_pool().size) as threads:
+            for first in range(0, count, _BATCH):
+                began = time.perf_counter()
+                batch = list(itertools.islice(samples, min(_BATCH, count - first)))
+                self._seconds += time.perf_counter() - began
+                for sample, passed in zip(batch, threads.map(self._passes, batch), strict=True):
+                    if folder is not None:
+                        name = f"{self._graphs:0{len(str(count - 1))}}.relay"
+                        write_file(folder / name, to_relay(sample.graph))
+                    self._add(sample, passed)
+                _, vertex, edge = self._curve[-1]
+                status = f"{self._passed} valid, vertex diversity {vertex:.3f}, edge {edge:.3f}"
+                listener(self._graphs, status)
+
+    def results(self) -> dict[str, Any]:
+        """`ms_per_graph` is the time to generate one, without TVM's to judge it."""
+        return {
+            "graphs": self._graphs,
+            "operators": self._operators,
+            "backend": self._backend,
+            "judged_by": self._judge,
+            "pass_rate": self._passed / self._graphs,
+            "op_coverage": self._diversity.op_coverage,
+            "vertex_diversity": self._diversity.vertex_diversity,
+            "edge_diversity": self._diversity.edge_diversity,
+            "ms_per_graph": 1000 * self._seconds / self._graphs,
+        }
+
+    def picture(self, title: str) -> bytes:
+        """A PNG of diversity against operators generated."""
+        from matplotlib.figure import Figure
+
+        figure = Figure(figsize=(7, 4), dpi=100, layout="constrained")
+        axes = figure.add_subplot(xlabel="operators generated", ylabel="diversity")
+        operators, vertex, edge = zip(*self._curve, strict=True)
+        axes.plot(operators, edge, label=f"edge diversity: {edge[-1]:.3f}")
+        axes.plot(operators, vertex, label=f"vertex diversity: {vertex[-1]:.3f}")
+        axes.set_title(title, parse_math=False)
+        axes.set_ylim(bottom=0)
+        axes.legend()
+        buffer = io.BytesIO()
+        figure.savefig(buffer, format="png")
+        return buffer.getvalue()
+
+    def _passes(self, sample: Sample) -> bool:
+        """An ill-typed program has no lowering to Relax, so only real Relay gets to judge one."""
+        if sample.error and self._backend != "relay":
+            return False
+        return infer_types(sample.graph, self._backend).verdict is Verdict.OK
+
+    def _add(self, sample: Sample, passed: bool) -> None:
+        self._graphs += 1
+        self._passed += passed
+        self._operators += len(sample.graph.nodes)
+        if passed:
+            self._diversity.add(sample.graph)
+        measures = self._diversity.vertex_diversity, self._diversity.edge_diversity
+        self._curve.append((self._operators, *measures))
