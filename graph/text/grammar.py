@@ -248,6 +248,9 @@ class Parser(Scanner):
             else:
                 operands.append(self._block())
         attrs.pop("attrs_type_key", None)
+        last = operands[-1] if operands else None
+        if isinstance(last, syntax.Meta) and last.kind.startswith("relay.attrs."):
+            return syntax.Operation(name.at, name.text, operands[:-1], attrs, last)
         return syntax.Operation(name.at, name.text, operands, attrs)
 
     def _attribute(self) -> Any:

@@ -50,21 +50,30 @@ def _encode(tensor: Array) -> str:
 
 
 def read_object(metadata: Any, kind: str, index: int) -> Any:
-    """What `meta[kind][index]` stands for: an array for a constant, or else a number."""
+    """What `meta[kind][index]` stands for: an array, a number, a text or some attributes."""
     try:
         nodes = metadata["nodes"]
         table = nodes[metadata["root"]]
         node = nodes[nodes[table["data"][table["keys"][:100].index(kind)]]["data"][index]]
         if kind == "relay.Constant":
             return _decode(metadata["b64ndarrays"][int(node["attrs"]["data"])])
-        if kind == "runtime.BoxInt":
-            return int(node["repr_str"])
-        if kind.endswith("IntImm"):
-            return int(node["attrs"]["value"])
+        if kind == "relay.attrs.ScatterElementsAttrs":  # TVM cannot print these in the call.
+            return {name: _plain(nodes[int(node["attrs"][name])]) for name in ("axis", "reduction")}
+        return _plain(node)
     except UnsupportedConstruct:
         raise
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError, struct.error):
         raise FormatError("the metadata lacks it, or is damaged") from None
+
+
+def _plain(node: dict[str, Any]) -> int | str:
+    match node["type_key"]:
+        case "runtime.BoxInt":
+            return int(node["repr_str"])
+        case "IntImm":
+            return int(node["attrs"]["value"])
+        case "runtime.String":
+            return str(node.get("repr_str", ""))
     raise UnsupportedConstruct("this kind of metadata is not supported")
 
 

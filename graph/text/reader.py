@@ -212,12 +212,7 @@ class _Reader:
                 raise self._ill_typed(at, f"{operator.name} takes one tuple")
             items = items[0]
         operands = [self._tensor(at, item, f"an operand of {operator.name}") for item in items]
-        attrs = {name: self._attribute(at, value) for name, value in operation.attrs.items()}
-        if operator.name == "split" and operands and _lacks(attrs.get("indices_or_sections")):
-            attrs["indices_or_sections"] = self._sections(operation, operands[0], attrs)
-        for name, value in attrs.items():
-            if _lacks(value):
-                raise self._source.error(at, f"{name:.60} is in the metadata, which is left out")
+        attrs = self._attributes(operation, operands)
         try:
             results = self._builder.append(
                 operator.name, operands, *operator.check(operands, attrs)
@@ -228,6 +223,19 @@ class _Reader:
         if results and results[0].size >> 63:
             raise self._ill_typed(at, "the number of elements in the result is beyond 64 bits")
         return list(results) if operator.returns_tuple else results[0]
+
+    def _attributes(self, operation: syntax.Operation, operands: list[Value]) -> dict[str, Any]:
+        at = operation.at
+        attrs = {name: self._attribute(at, value) for name, value in operation.attrs.items()}
+        if operation.op == "split" and operands and _lacks(attrs.get("indices_or_sections")):
+            attrs["indices_or_sections"] = self._sections(operation, operands[0], attrs)
+        for name, value in attrs.items():
+            if _lacks(value):
+                raise self._source.error(at, f"{name:.60} is in the metadata, which is left out")
+        if operation.packed_attrs:
+            packed = self._look_up(operation.packed_attrs)
+            attrs |= packed if isinstance(packed, dict) else {}
+        return attrs
 
     def _attribute(self, at: int, value: Any) -> Any:
         """The value with what the metadata holds filled in, if there is any metadata."""
@@ -278,6 +286,8 @@ class _Reader:
         return self._tensor(meta.at, self._leaf(meta.at, name, type_, True), "a constant")
 
     def _look_up(self, meta: syntax.Meta) -> Any:
+        if not self._metadata:
+            raise self._source.error(meta.at, f"{meta} is in the metadata, which is left out")
         try:
             return read_object(self._metadata, meta.kind, meta.index)
         except FormatError as error:

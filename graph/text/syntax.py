@@ -79,6 +79,8 @@ class Operation(Expression):
     op: str
     operands: list[Expression]
     attrs: dict[str, Any]
+    packed_attrs: Meta | None = None
+    """Further attributes, which the metadata holds."""
 
 
 @dataclass(eq=False, slots=True)

@@ -1,0 +1,124 @@
+"""The tasks of the Relay back end. `compilers.backends.Backend` describes them.
+
+A program is Relay text. This module runs under the interpreter of TVM 0.19, which has no
+relay-gym and may be Python 3.9: of our code, it can import only what is in this folder.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import tvm
+from tvm import relay
+from tvm.contrib import graph_executor
+
+from relay_gym.compilers.worker.protocol import OWN_STAGE, Unsupported, stage
+from relay_gym.compilers.worker.relay_rewrites import make_runnable
+
+_CHANNELS_LAST = {"nn.conv2d": ["NHWC", "default"], "nn.conv3d": ["NDHWC", "default"]}
+_OPERATORS = set(map(str, tvm.ir.Op.list_op_names()))
+_BACKTRACE = re.compile(r"^(Traceback .*\n(?:  .*\n)*)(\w+Error: )?", re.MULTILINE)
+_ARGUMENTS = {"ConvertLayout": [_CHANNELS_LAST]}
+
+
+def version() -> str:
+    return f"TVM {tvm.__version__}"
+
+
+def infer(program: str) -> list[tuple[tuple[int, ...], str]]:
+    result = read(program)["main"].ret_type
+    fields = result.fields if isinstance(result, relay.TupleType) else [result]
+    return [(tuple(map(int, field.shape)), str(field.dtype)) for field in fields]
+
+
+def text(program: str, passes: Sequence[str]) -> str:
+    return str(apply_passes(read(program), passes).astext(show_meta_data=True))
+
+
+def rewriting_passes(program: str, passes: Sequence[str]) -> list[str]:
+    """A pass that raises has rewritten nothing."""
+    module, rewriting = read(program), []
+    for name in passes:
+        with contextlib.suppress(Exception):
+            if not tvm.ir.structural_equal(module["main"], apply_passes(module, [name])["main"]):
+                rewriting.append(name)
+    return rewriting
+
+
+def execute(
+    program: str, arguments: Sequence[Any], passes: Sequence[str], target: Mapping[str, Any]
+) -> list[Any]:
+    module = read(program)
+    stage(OWN_STAGE)
+    module = make_runnable(module)
+    stage("target")
+    machine = tvm.target.Target(dict(target))
+    with machine:
+        module = apply_passes(module, passes)
+    executor = graph_executor.GraphModule(build(module, machine)["default"](tvm.cpu()))
+    stage("run")
+    for index, argument in enumerate(arguments):
+        executor.get_input(index).copyfrom(argument)
+    executor.run()
+    return [executor.get_output(index).numpy() for index in range(executor.get_num_outputs())]
+
+
+def warm_up() -> None:
+    """Compile once and fail once, so that what TVM loads lazily is shared by every worker."""
+    build(read("def @main(%x: Tensor[(2), float32]) { nn.relu(%x) }"), "llvm")
+    with contextlib.suppress(tvm.TVMError):  # The first backtrace reads all of TVM's symbols.
+        read("def @main(%x: Tensor[(2), float32]) { nn.bias_add(%x, %x) }")
+
+
+def build(module: Any, target: Any, level: int = 2) -> Any:
+    """`relay.build`, by default at Relay's own default opt level."""
+    stage("compile")
+    # TVM 0.19 describes common subexpressions with debug records that newer LLVMs refuse.
+    config = {"tir.disable_cse_tir": tvm.target.codegen.llvm_version_major() > 19}
+    with diagnostics(), tvm.transform.PassContext(opt_level=level, config=config):
+        return relay.build(module, target=target)
+
+
+def read(program: str) -> Any:
+    """The typed module.
+
+    Relay's parser of modules also infers types. Its parser of expressions does not, which keeps
+    text that it cannot read, our mistake, apart from an ill-typed program.
+    """
+    for name in re.findall(r"^  %\d+ = ([^(]+)\(", program, re.MULTILINE):
+        if name not in _OPERATORS:
+            raise Unsupported(f"Relay has no operator {name}")
+    with diagnostics():
+        module = tvm.IRModule.from_expr(relay.parse_expr(program.replace("def @main", "fn ", 1)))
+        stage("infer")
+        return relay.transform.InferType()(module)
+
+
+def apply_passes(module: Any, passes: Sequence[str]) -> Any:
+    for name in passes:
+        stage(f"pass:{name}")
+        transform = getattr(relay.transform, name)(*_ARGUMENTS.get(name, []))
+        with diagnostics():
+            module = relay.transform.InferType()(transform(module))
+    return module
+
+
+@contextlib.contextmanager
+def diagnostics() -> Iterator[None]:
+    """Make TVM's errors state their cause.
+
+    Relay prints its diagnostics and raises an error without them, and other errors start with
+    a long backtrace. The original error stays in the task's log.
+    """
+    messages: list[str] = []
+    tvm.ir.diagnostics.override_renderer(
+        lambda context: messages.extend(str(found.message) for found in context.diagnostics)
+    )
+    try:
+        yield
+    except tvm.TVMError as error:
+        cause = "\n".join(dict.fromkeys(messages)) or _BACKTRACE.sub("", str(error))
+        raise type(error)(cause.strip()) from error
