@@ -1,0 +1,102 @@
+"""The agent of `Optimize-v0`: its network, how it is trained, and how it guides a search."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from relay_gym.agents.recipe import Recipe
+from relay_gym.agents.runs import Settings, load_policy
+from relay_gym.envs.optimize import OptimizeEnv
+from relay_gym.envs.optimize.draft import Draft, all_actions
+from relay_gym.envs.optimize.observation import MAX_OPERATORS, observe
+from relay_gym.graph.errors import UsageError
+from relay_gym.graph.storage import PathLike, write_file
+
+_WIDTH = 32
+
+
+class ScheduleNetwork(nn.Module):
+    """Scores each action by a linear function of what it would mean, one for each decision.
+
+    A measurement costs a second, so there are few to learn from. Such a function needs few, and
+    carries over to kernels that it has not seen. A small correction depends on the kernel.
+    """
+
+    def __init__(self, space: spaces.Dict, actions: int) -> None:
+        super().__init__()
+        size = {name: box.shape[-1] for name, box in space.items() if box.shape}
+        context = size["decision"] + size["kernel"]
+        self.habits = nn.Parameter(torch.zeros(size["decision"], actions))
+        self.tastes = nn.Parameter(torch.zeros(size["decision"], size["candidates"]))
+        self.correction = nn.Sequential(
+            nn.Linear(context, _WIDTH), nn.Tanh(), nn.Linear(_WIDTH, size["candidates"])
+        )
+        for weight in self.correction[-1].parameters():
+            nn.init.zeros_(weight)
+        self.operators = nn.EmbeddingBag(MAX_OPERATORS + 1, 8, padding_idx=0)
+        inputs = context + actions + size["candidates"] + 8 + 4
+        self.value = nn.Sequential(
+            nn.Linear(inputs, 2 * _WIDTH), nn.Tanh(), nn.Linear(2 * _WIDTH, 1)
+        )
+
+    def forward(self, seen: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+        decision, candidates = seen["decision"], seen["candidates"]
+        context = torch.cat([decision, seen["kernel"]], 1)
+        tastes = decision @ self.tastes + 0.05 * self.correction(context)
+        logits = 0.5 * decision @ self.habits + torch.einsum("baf,bf->ba", candidates, tastes)
+        typical = candidates.sum(1) / candidates[:, :, 0].sum(1, keepdim=True).clamp(min=1)
+        graph = [self.operators(seen["operators"].long()), seen["sizes"][:, :4]]
+        return logits, self.value(torch.cat([context, seen["chosen"], typical, *graph], 1))[:, 0]
+
+
+class PolicyGuide:
+    """The policy of a training run, as a guide for `tuning.tune`."""
+
+    def __init__(self, folder: PathLike, env: OptimizeEnv) -> None:
+        if (trained_on := Settings.load(folder).env) != "optimize":
+            raise UsageError(f"{folder} holds a policy for {trained_on}, not for optimize")
+        self.policy = load_policy(folder)
+        if self.policy.action_space != env.action_space:
+            raise UsageError(f"the policy in {folder} was trained on another back end")
+
+    def __call__(self, draft: Draft) -> list[float]:
+        numbers = all_actions(draft.bench.passes)
+        logits = self.policy.logits([observe(draft, numbers)])[0]
+        return [float(logits[numbers[action]]) for action in draft.options]
+
+
+def showcase(envs: Sequence[OptimizeEnv], folder: Path) -> dict[str, Any]:
+    """What the agent chose for each benchmark."""
+    plans = (
+        f"{env.benchmark}: return {env.episode_reward:.2f}\n{env.draft.describe()}\n"
+        for env in envs
+    )
+    write_file(folder / "plans.txt", "\n".join(plans))
+    return {}
+
+
+RECIPE = Recipe(
+    "relay_gym/Optimize-v0",
+    ScheduleNetwork,
+    steps=12_000,
+    benchmarks="benchmark://kernels-v0",
+    n_envs=4,
+    episodes=12,
+    greedy=True,
+    ppo={
+        "n_steps": 128,
+        "batch_size": 128,
+        "n_epochs": 8,
+        "learning_rate": 1e-2,
+        "clip_range": 0.3,
+        "gamma": 1.0,
+        "gae_lambda": 0.95,
+    },
+    showcase=showcase,
+)

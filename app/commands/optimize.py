@@ -1,0 +1,159 @@
+"""`relay-gym optimize`."""
+
+from __future__ import annotations
+
+import enum
+import math
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from relay_gym.commands import _shared
+from relay_gym.commands._shared import BackendName, Json, Ray, Seed, Workers, emit, say
+from relay_gym.graph.errors import UsageError
+
+if TYPE_CHECKING:
+    from relay_gym.compilers.workbench import Measurement
+    from relay_gym.envs.optimize import OptimizeEnv
+
+_SECONDS_TO_CONFIRM = 2.0
+
+
+class Search(enum.StrEnum):
+    GUIDED = "guided"
+    RANDOM = "random"
+    GREEDY = "greedy"
+    BEAM = "beam"
+
+
+def register(app: typer.Typer) -> None:
+    app.command("optimize")(optimize)
+
+
+def optimize(
+    benchmark: Annotated[
+        str, typer.Argument(metavar="FILE_OR_URI", help="A .relay file, or a benchmark's URI.")
+    ],
+    seconds: Annotated[float, typer.Option(min=0, help="How long to search.")] = 30,
+    threads: Annotated[
+        int | None, typer.Option(min=1, help="The program's threads; by default one a core.")
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="A folder for the library and the replayable actions.")
+    ] = None,
+    policy: Annotated[
+        Path | None, typer.Option(help="A run of `train --env optimize` that guides the search.")
+    ] = None,
+    search: Annotated[Search, typer.Option(help="How to search.")] = Search.GUIDED,
+    backend: BackendName = "relax",
+    target: Annotated[str, typer.Option(help="native, or a TVM target that runs here.")] = "native",
+    seed: Seed = 0,
+    count: Workers = None,
+    ray: Ray = None,
+    as_json: Json = False,
+) -> None:
+    """Search for the fastest way to compile a graph, and compare it with TVM's default."""
+    from relay_gym.envs.optimize import OptimizeEnv
+    from relay_gym.graph.storage import storage_errors
+
+    if not math.isfinite(seconds):
+        raise UsageError(f"--seconds must be a finite number, not {seconds}")
+    dense = search in (Search.GREEDY, Search.BEAM)
+    env = OptimizeEnv(benchmark, dense=dense, backend=backend, target=target, threads=threads)
+    if out:  # A folder that cannot be made is refused before the search.
+        with storage_errors("make", out):
+            out.mkdir(parents=True, exist_ok=True)
+    with _shared.workers(ray, count):
+        best = _search(env, search, seconds, policy, seed)
+        say("Measuring the winner again, in turns with the default pipeline's program.")
+        best, result = _confirm(env, best)
+        record = {
+            "benchmark": best.state.benchmark,
+            "baseline_ms": 1e3 * result.baseline_seconds,
+            "best_ms": 1e3 * result.seconds,
+            "speedup": result.speedup,
+            "verdict": result.verdict,
+            "message": result.message,
+            "spread": result.spread,
+            "threads": env.settings["threads"],
+        }
+        if out and result.passed:
+            record |= _write(best, out)
+        emit(record, as_json, _summary(best, record))
+    if result.verdict != "ok":
+        raise typer.Exit(1)
+
+
+def _search(
+    env: OptimizeEnv, search: Search, seconds: float, policy: Path | None, seed: int
+) -> OptimizeEnv:
+    from relay_gym.agents import search as searches
+    from relay_gym.agents import tuning
+    from relay_gym.envs.optimize.draft import Draft
+
+    guide: Any = Draft.advice
+    limits: dict[str, Any] = {"seconds": seconds, "seed": seed}
+    if policy:
+        from relay_gym.agents.optimize import PolicyGuide
+
+        guide = PolicyGuide(policy, env)
+        limits["prior"] = lambda observation, mask: guide.policy.logits([observation])[0]
+    with _shared.progress("searching", seconds or None) as update:
+        update(0, "starting TVM")
+        limits["observation"], _ = env.reset(seed=seed)
+        _warn_of_missing_weights(env)
+        start = time.monotonic()
+        if search is Search.GUIDED:
+            return tuning.tune(
+                env, seconds, guide, seed, lambda status: update(time.monotonic() - start, status)
+            )
+        found: Any = getattr(searches, f"{search}_search")(env, **limits).env
+        return tuning.finished(found)
+
+
+def _warn_of_missing_weights(env: OptimizeEnv) -> None:
+    graph = env.draft.bench.graph
+    weights = (
+        node.inputs[1] for node in graph.nodes if node.op.startswith(("nn.conv", "nn.dense"))
+    )
+    if unknown := [value for value in weights if value.kind != "result" and value.data is None]:
+        say(
+            f"notice: weights such as %{unknown[0].name} have no values, so they stay arguments and"
+            " cannot be folded or repacked at compile time. `relay_gym.save` keeps their values."
+        )
+
+
+def _confirm(env: OptimizeEnv, best: OptimizeEnv) -> tuple[OptimizeEnv, Measurement]:
+    """The winner with a new measurement, or else the default if it turns out no faster."""
+    from relay_gym.agents.tuning import finished
+
+    result = env.draft.bench.measure_again(best.draft.plan, _SECONDS_TO_CONFIRM)
+    if result.speedup < 1 and env.validate() is None:
+        best, default = finished(env), result.baseline_seconds
+        result = env.draft.bench.check(best.draft.plan)
+        result = result._replace(seconds=default, baseline_seconds=default)
+    return best, result
+
+
+def _write(best: OptimizeEnv, out: Path) -> dict[str, str]:
+    from relay_gym.graph.storage import write_file
+
+    library, actions = out / "library.so", out / "actions.jsonl"
+    write_file(library, best.draft.bench.library(best.draft.plan))
+    write_file(out / "plan.txt", best.draft.describe() + "\n")
+    best.state.save(actions)
+    return {"library": str(library), "actions": str(actions)}
+
+
+def _summary(best: OptimizeEnv, record: dict[str, Any]) -> str:
+    lines = [best.draft.describe(), ""]
+    if not math.isnan(record["baseline_ms"]):
+        lines.append(f"before   {record['baseline_ms']:10.3f} ms  TVM's default pipeline")
+    if not math.isnan(record["best_ms"]):
+        gain = "" if math.isnan(record["speedup"]) else f"{record['speedup']:.1f} times as fast, "
+        lines.append(f"after    {record['best_ms']:10.3f} ms  {gain}threads: {record['threads']}")
+    lines.append(f"verdict  {record['verdict']} {record['message']}".rstrip())
+    lines += [f"{name:8} {record[name]}" for name in ("library", "actions") if name in record]
+    return "\n".join(lines)

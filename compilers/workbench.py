@@ -1,0 +1,257 @@
+"""One graph on one machine: what its passes do, what kernels it has, and how good a plan is."""
+
+from __future__ import annotations
+
+import functools
+import math
+import uuid
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, TypeVar
+
+from relay_gym.compilers.backends import get_backend, target_config
+from relay_gym.compilers.comparison import Expectation, choose_arguments
+from relay_gym.compilers.pool import current_pool
+from relay_gym.compilers.schedules import Kernel, Machine, Plan, Schedule
+from relay_gym.compilers.tasks import Limits, Outcome, Task, Verdict
+from relay_gym.graph.errors import UsageError
+from relay_gym.graph.ir import Array, Graph
+
+T = TypeVar("T")
+
+NATIVE = "native"
+"""The target that stands for the CPU on which the workers run."""
+
+_LIMITS = Limits(seconds=600, megabytes=16384)
+_KERNEL_LIMITS = Limits(seconds=60)
+_MOST_REMEMBERED = 1024
+_SECONDS_PER_PROGRAM = 0.25
+_SECONDS_PER_KERNEL = 0.1
+
+_NOT_OPTIMISATIONS = (
+    "AnnotateTIROpPattern",
+    "FuseTIR",
+    "LegalizeOps",
+    "Normalize",
+    "ToNonDataflow",
+)
+
+
+class Measurement(NamedTuple):
+    """What became of a plan. The figures of a program that did not run are NaN."""
+
+    verdict: Verdict
+    message: str = ""
+    kernels: float = math.nan
+    """Kernel calls in one run."""
+    memory: float = math.nan
+    """Bytes that TVM's memory plan allocates for tensors."""
+    code_size: float = math.nan
+    """Bytes of compiled kernels."""
+    compiled: int = 0
+    """How many kernels were not in the cache."""
+    seconds: float = math.nan
+    baseline_seconds: float = math.nan
+    """The time of the default pipeline's program, on the same machine."""
+    spread: float = math.nan
+    """How far the fastest samples behind `seconds` lie apart, as a share."""
+
+    @property
+    def passed(self) -> bool:
+        """Whether the program ran, and the reference does not contradict it."""
+        return self.verdict in (Verdict.OK, Verdict.INCONCLUSIVE)
+
+    @property
+    def speedup(self) -> float:
+        return self.baseline_seconds / self.seconds
+
+
+@functools.cache
+def find_machine(target: str, threads: int) -> Machine:
+    config = None if target == NATIVE else target_config(target, 3)
+    arguments = {"target": config, "threads": threads}
+    outcome = current_pool().run(Task("relax", "kernels:find_machine", arguments))
+    if outcome.verdict is not Verdict.OK:
+        raise UsageError(f"TVM refuses the target {target!r}: {outcome.message:.300}")
+    machine: Machine = outcome.value
+    return machine
+
+
+def pass_names(backend: str) -> tuple[str, ...]:
+    """The passes that a plan may hold: all but those that are only steps of others."""
+    return tuple(name for name in get_backend(backend).passes if name not in _NOT_OPTIMISATIONS)
+
+
+def get_workbench(graph: Graph, backend: str, machine: Machine) -> Workbench:
+    """The workbench that all environments of this process share for a graph."""
+    return _workbench(graph.content_hash, graph, backend, machine, pass_names(backend))
+
+
+@functools.lru_cache(maxsize=64)
+def _workbench(content_hash: str, *arguments: Any) -> Workbench:
+    return Workbench(*arguments)
+
+
+class Workbench:
+    """Asks the workers about plans, and remembers their answers.
+
+    Parameters that have values are weights: they are compiled into the program. The others stay
+    arguments, after the inputs. The worker module `BACKEND_plans` has these tasks, whose `source`
+    is (a key, the encoded graph, the weights by their places among its arguments, the machine):
+
+    - `effects(source, passes, candidates)`: for each candidate, whether it changes the program
+      that `passes` leave, or the message of its error.
+    - `kernels(source, plan)`: the distinct kernels that can be scheduled.
+    - `text(source, plan)`: the program in TVM's own text.
+    - `run(source, plan, arguments)`: its `outputs`, and the figures that need no timing.
+    - `time(source, plans, arguments, seconds)`: a `Timing` for each.
+    - `export(source, plan)`: the bytes of a shared library.
+    """
+
+    def __init__(self, graph: Graph, backend: str, machine: Machine, passes: Sequence[str]) -> None:
+        self.graph, self.backend, self.machine, self.passes = graph, backend, machine, passes
+        arguments = enumerate(graph.inputs + graph.parameters)
+        weights = {index: value.data for index, value in arguments if value.data is not None}
+        program = get_backend(backend).encode(graph)
+        self.source = (uuid.uuid4().hex, program, weights, self._plain(machine))
+        self._answers: dict[Hashable, Any] = {}
+        self._baselines: dict[str, float] = {}  # by the machine that timed them
+
+    def __deepcopy__(self, memo: object) -> Workbench:
+        return self
+
+    def effects(self, passes: tuple[str, ...]) -> Mapping[str, bool | str]:
+        """For each pass: whether it would change the program now, or else why it fails."""
+
+        def ask(candidates: Sequence[str]) -> dict[str, bool | str]:
+            outcome = self._ask("effects", passes=passes, candidates=candidates)
+            if outcome.verdict is Verdict.OK:
+                return dict(zip(candidates, outcome.value, strict=True))
+            if len(candidates) == 1 or not outcome.stage.startswith("pass"):
+                return dict.fromkeys(candidates, f"{outcome.verdict}: {outcome.message}")
+            return ask(candidates[::2]) | ask(candidates[1::2])  # One of them ends the worker.
+
+        return self._remembered(("effects", passes), lambda: ask(self.passes))
+
+    def kernels(self, plan: Plan) -> tuple[Kernel, ...]:
+        """The kernels that the plan's passes and layout leave, those with most work first."""
+
+        def ask() -> tuple[Kernel, ...]:
+            found = self._ask("kernels", plan=self._plain(unscheduled)).value or ()
+            return tuple(sorted(found, key=lambda kernel: -kernel.operations * kernel.calls))
+
+        unscheduled = plan._replace(schedules=())
+        return self._remembered(("kernels", unscheduled), ask)
+
+    def check(self, plan: Plan) -> Measurement:
+        """Compile and run a plan, and compare its results with the reference."""
+
+        def ask() -> Measurement:
+            outcome = self._ask("run", plan=self._plain(plan), arguments=self.arguments)
+            if outcome.verdict is not Verdict.OK:
+                return _failure(outcome)
+            approximate = any("FastMath" in name for name in plan.passes)
+            verdict, message = self._expectations[approximate].judge(outcome.value.pop("outputs"))
+            return Measurement(verdict, message, **outcome.value)
+
+        return self._remembered(("check", plan), ask)
+
+    def measure(self, plan: Plan) -> Measurement:
+        """`check`, and time a program that passes. Each plan is timed once, as is the baseline."""
+        return self._remembered(("measure", plan), lambda: self._timed(plan, _SECONDS_PER_PROGRAM))
+
+    def measure_again(self, plan: Plan, seconds: float, *, baseline: bool = True) -> Measurement:
+        """A new measurement of up to `seconds`, by default in turns with the baseline."""
+        return self._timed(plan, seconds, baseline)
+
+    def race_plans(self, plans: Sequence[Plan]) -> list[float]:
+        """The time of each plan's program, or infinity if it does not pass `check`."""
+        runners = [plan for plan in plans if self.check(plan).passed]
+        timings = self._time(runners, _SECONDS_PER_PROGRAM).value or ()
+        times = {plan: timing.seconds for plan, timing in zip(runners, timings, strict=False)}
+        return [times.get(plan, math.inf) for plan in plans]
+
+    def race(self, kernel: Kernel, schedules: Sequence[Schedule | None]) -> list[float]:
+        """The time of a kernel alone under each schedule. They are compiled side by side.
+
+        The time is infinite for a schedule that fails, or whose results differ from the first's.
+        """
+        pool, setting = current_pool(), {"kernel": kernel, "machine": self.machine}
+
+        def builds(schedule: Schedule | None) -> bool:
+            task = Task("relax", "kernels:build", {"schedule": schedule, **setting}, _KERNEL_LIMITS)
+            return pool.run(task).verdict is Verdict.OK
+
+        with ThreadPoolExecutor(pool.size) as threads:
+            built = list(threads.map(builds, schedules[1:]))
+        runners = [schedules[0], *(s for s, ok in zip(schedules[1:], built, strict=True) if ok)]
+        arguments = {"schedules": runners, "seconds": _SECONDS_PER_KERNEL, **setting}
+        outcome = pool.run(Task("relax", "kernels:race", arguments, _KERNEL_LIMITS, exclusive=True))
+        times = dict(zip(runners, outcome.value or (), strict=False))
+        return [times.get(schedule, math.inf) for schedule in schedules]
+
+    def text(self, plan: Plan) -> str:
+        return str(self._ask("text", plan=self._plain(plan)).unwrap())
+
+    def kernel_text(self, kernel: Kernel, schedule: Schedule | None) -> str:
+        task = Task("relax", "kernels:text", {"kernel": kernel, "schedule": schedule})
+        return str(current_pool().run(task).unwrap())
+
+    def library(self, plan: Plan) -> bytes:
+        """The plan's program, with its weights, as a shared library that plain TVM loads."""
+        return bytes(self._ask("export", plan=self._plain(plan)).unwrap())
+
+    def _timed(self, plan: Plan, seconds: float, with_baseline: bool = False) -> Measurement:
+        checked = self.check(plan)
+        if not checked.passed:
+            return checked
+        baseline_runs = not math.isnan(self.check(Plan()).kernels)
+        with_baseline = baseline_runs and (with_baseline or not self._baselines)
+        outcome = self._time([plan] + [Plan()] * with_baseline, seconds)
+        if outcome.verdict is not Verdict.OK:
+            return _failure(outcome)
+        if with_baseline:
+            self._baselines[outcome.node] = outcome.value[1].seconds
+        elif baseline_runs and outcome.node not in self._baselines:
+            return self._timed(plan, seconds, with_baseline=True)
+        timing, baseline = outcome.value[0], self._baselines.get(outcome.node, math.nan)
+        return checked._replace(
+            seconds=timing.seconds, baseline_seconds=baseline, spread=timing.spread
+        )
+
+    def _time(self, plans: Sequence[Plan], seconds: float) -> Outcome:
+        plain = [self._plain(plan) for plan in plans]
+        return self._ask("time", True, plans=plain, seconds=seconds, arguments=self.arguments)
+
+    @functools.cached_property
+    def _expectations(self) -> list[Expectation]:
+        """For exact programs, and for those with fast math."""
+        arguments = choose_arguments(self.graph, 0)
+        return [Expectation(self.graph, arguments, approximate) for approximate in (False, True)]
+
+    @property
+    def arguments(self) -> list[Array]:
+        """What programs are checked and timed on."""
+        given = [value for value in self.graph.inputs + self.graph.parameters if value.data is None]
+        return [self._expectations[0].arguments[value.name] for value in given]
+
+    def _plain(self, record: tuple[Any, ...]) -> tuple[Any, ...]:
+        """The interpreter of another TVM cannot import our classes."""
+        return record if self.backend == "relax" else tuple(record)
+
+    def _ask(self, name: str, exclusive: bool = False, **arguments: Any) -> Outcome:
+        function, arguments = f"{self.backend}_plans:{name}", {"source": self.source, **arguments}
+        task = Task(self.backend, function, arguments, _LIMITS, exclusive)
+        outcome = current_pool().run(task)
+        return current_pool().run(task) if outcome.killed else outcome
+
+    def _remembered(self, key: Hashable, ask: Callable[[], T]) -> T:
+        answer: T | None = self._answers.pop(key, None)
+        self._answers[key] = answer = ask() if answer is None else answer
+        for oldest in list(self._answers)[:-_MOST_REMEMBERED]:
+            self._answers.pop(oldest, None)
+        return answer
+
+
+def _failure(outcome: Outcome) -> Measurement:
+    return Measurement(outcome.verdict, f"in the stage {outcome.stage}: {outcome.message}")

@@ -1,0 +1,90 @@
+"""A stopwatch for a shared machine.
+
+Other work can only make a run slower, so the fastest samples tell the most. A time counts as
+stable once several of them agree. Like `protocol.py`, this needs only Python 3.9.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple, TypeVar
+
+T = TypeVar("T")
+
+STABLE_SPREAD = 0.02
+_AGREEING_SAMPLES = 3
+_SHORTEST_SAMPLE = 0.001
+_SHARE_ALWAYS_SPENT = 0.2
+
+
+class Timing(NamedTuple):
+    """The time of one call, in the fastest sample."""
+
+    seconds: float
+    spread: float
+    """By what share the third fastest sample was slower; infinite if there were fewer."""
+    samples: int
+
+
+def time_calls(calls: Sequence[Callable[[], object]], seconds: float) -> list[Timing]:
+    """Warm each call up, then sample them in turn, so that all meet the same disturbances.
+
+    Each gets between a fifth of `seconds` and all of it, and at least one sample.
+    """
+    watches = [_Watch(call) for call in calls]
+    while running := [watch for watch in watches if not watch.done(seconds)]:
+        for watch in running:
+            watch.sample()
+    return [watch.timing for watch in watches]
+
+
+def with_threads(count: int, start_pool: Callable[[], object], work: Callable[[], T]) -> T:
+    """Call `work` where TVM's runtime has `count` threads.
+
+    TVM keeps one pool for each calling thread, so a new thread gets a pool of the new size, which
+    ends with it. The caller gets a core to itself: left alone, the system often keeps it on the
+    core of one of its helpers, and all gain from threads is lost.
+    """
+
+    def run() -> T:
+        cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+        if 1 < count <= len(cores):
+            os.sched_setaffinity(0, cores[1:])
+            start_pool()
+            os.sched_setaffinity(0, cores[:1])
+        return work()
+
+    os.environ.update(TVM_NUM_THREADS=str(count), TVM_BIND_THREADS="0")
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(run).result()
+
+
+class _Watch:
+    def __init__(self, call: Callable[[], object]) -> None:
+        self._call, self._repeats, self._spent = call, 1, 0.0
+        self._samples: list[float] = []
+        call()
+
+    def sample(self) -> None:
+        start = time.perf_counter()
+        for _ in range(self._repeats):
+            self._call()
+        elapsed = max(time.perf_counter() - start, 1e-9)
+        self._spent += elapsed
+        self._samples.append(elapsed / self._repeats)
+        self._repeats = math.ceil(_SHORTEST_SAMPLE / self._samples[-1])
+
+    def done(self, seconds: float) -> bool:
+        if not self._samples or self._spent < seconds * _SHARE_ALWAYS_SPENT:
+            return False
+        return self._spent >= seconds or self.timing.spread <= STABLE_SPREAD
+
+    @property
+    def timing(self) -> Timing:
+        fastest = sorted(self._samples)[:_AGREEING_SAMPLES]
+        spread = fastest[-1] / fastest[0] - 1 if len(fastest) == _AGREEING_SAMPLES else math.inf
+        return Timing(fastest[0], spread, len(self._samples))

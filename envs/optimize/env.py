@@ -1,0 +1,247 @@
+"""The environment: actions are numbers, and a plan's reward is what it gains over the default."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import hashlib
+import math
+import numbers
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+from gymnasium import spaces
+
+from relay_gym.compilers.backends import target_config
+from relay_gym.compilers.pool import usable_cores
+from relay_gym.compilers.running import toolchain_version
+from relay_gym.compilers.schedules import Plan
+from relay_gym.compilers.tasks import Verdict
+from relay_gym.compilers.workbench import (
+    NATIVE,
+    Measurement,
+    find_machine,
+    get_workbench,
+    pass_names,
+)
+from relay_gym.envs.base import Info, Mask, MaskedEnv, Observation
+from relay_gym.envs.optimize.draft import Action, Draft, all_actions
+from relay_gym.envs.optimize.observation import observation_space, observe
+from relay_gym.graph.errors import UsageError, look_up, whole_number
+from relay_gym.graph.networks import to_networkx
+from relay_gym.graph.storage import PathLike, cache_dir, write_record
+from relay_gym.graph.text import save, to_relay
+
+DEFAULT_BENCHMARK = "benchmark://kernels-v0/unet-down-64x16"
+MAX_THREADS = 1024
+
+FAULT_REWARD = -10.0
+"""The return of an episode whose program is wrong, or fails to compile or to run."""
+
+REWARDS: dict[str, Callable[[Measurement, Measurement], float]] = {
+    "speedup": lambda default, ours: ours.speedup,
+    "kernels": lambda default, ours: max(default.kernels, 0.5) / max(ours.kernels, 0.5),
+    "memory": lambda default, ours: max(default.memory, 1) / max(ours.memory, 1),
+    "code_size": lambda default, ours: max(default.code_size, 1) / max(ours.code_size, 1),
+}
+"""How many times better a program is than the default pipeline's. The reward is log2 of that."""
+
+
+class OptimizeEnv(MaskedEnv):
+    """Choose graph passes, a layout and a schedule for each kernel. Action 0 changes nothing.
+
+    `reward` is one of `REWARDS`, or a mapping from those to weights. It is paid at the end; with
+    `dense`, each step is paid what it adds, and the return is the same. `threads` defaults to all
+    cores. A program that is wrong or fails is saved in `fault_dir`, by default in the cache.
+    """
+
+    env_id = "relay_gym/Optimize-v0"
+    metadata = {"render_modes": ["ansi"], "render_fps": 1}  # noqa: RUF012
+    views: ClassVar[Mapping[str, Callable[[OptimizeEnv], Any]]] = {
+        "relay": lambda env: to_relay(env.draft.bench.graph),
+        "networkx": lambda env: to_networkx(env.draft.bench.graph),
+        "ir": lambda env: env.draft.bench.text(env.draft.completed()),
+        "relax": lambda env: env._relax_text(),
+        "tir": lambda env: env._kernel_text(),
+        "kernel": lambda env: env.draft.kernel,
+        "plan": lambda env: env.draft.plan,
+        "measurement": lambda env: env.draft.bench.measure(env.draft.completed()),
+    }
+
+    def __init__(
+        self,
+        benchmark: object = DEFAULT_BENCHMARK,
+        *,
+        reward: str | Mapping[str, float] = "speedup",
+        dense: bool = False,
+        backend: str = "relax",
+        target: str = NATIVE,
+        threads: int | None = None,
+        fault_dir: PathLike | None = None,
+        render_mode: str | None = None,
+        **unexpected: Any,
+    ) -> None:
+        self._refuse(unexpected)
+        self._weights = _weights_of(reward)
+        threads = whole_number(
+            "threads", usable_cores() if threads is None else threads, 1, MAX_THREADS
+        )
+        if target != NATIVE:
+            target_config(target, 3)
+        self._numbers = all_actions(pass_names(backend))
+        self._choices = list(self._numbers)
+        settings = {
+            "reward": reward,
+            "dense": bool(dense),
+            "backend": backend,
+            "target": target,
+            "threads": threads,
+        }
+        super().__init__(settings, benchmark, render_mode)
+        self.fault_dir = fault_dir
+        self.action_names = tuple(map(str, self._choices))
+        self.action_space: Any = spaces.Discrete(len(self._choices))
+        self.observation_space: Any = observation_space(len(self._choices))
+        timed = abs(self._weights.get("speedup", 0.0))
+        self.reward_tolerance, self.reward_margin = 0.1 * bool(timed), 0.4 * timed
+        self._paid = 0.0
+
+    @property
+    def draft(self) -> Draft:
+        """The choices so far, as an immutable value."""
+        self._require_episode()
+        return self._draft
+
+    def advice(self) -> np.ndarray[Any, np.dtype[np.float64]]:
+        """A logit for each action by rules of thumb, and minus infinity for a masked one."""
+        logits = np.full(len(self._choices), -np.inf)
+        logits[[self._numbers[action] for action in self.draft.options]] = self.draft.advice()
+        return logits
+
+    def validate(self) -> str | None:
+        """What is wrong with the program as it stands, or None."""
+        result = self.draft.bench.check(self.draft.completed())
+        return f"{result.verdict}: {result.message}" if result.verdict.is_fault else None
+
+    def render(self) -> Any:
+        return None if self.render_mode is None else self.draft.describe()
+
+    def _start(self, seed: int) -> Info:
+        if self.benchmark is None:
+            raise UsageError("Optimize-v0 needs a benchmark")
+        machine = find_machine(self.settings["target"], self.settings["threads"])
+        self._draft = Draft(get_workbench(self.benchmark.graph, self.settings["backend"], machine))
+        self._paid = 0.0
+        return {}
+
+    def _advance(self, action: int) -> tuple[float, bool, Info]:
+        choice, before = self._choices[action], self._draft
+        draft = before.choose(choice)
+        info = {"action": str(choice), **_effect(before, choice)}
+        done, reward = draft.phase == "done", 0.0
+        if done or self.settings["dense"]:
+            score, figures = self._score(draft, action)
+            reward, self._paid = score - self._paid, score
+            info |= figures
+        self._draft = draft
+        return reward, done, info
+
+    def _observation(self) -> Observation:
+        return observe(self._draft, self._numbers)
+
+    def _mask(self) -> Mask:
+        mask = np.zeros(len(self._choices), dtype=bool)
+        mask[[self._numbers[action] for action in self._draft.options]] = True
+        return mask
+
+    def _toolchain(self) -> str:
+        return f"{toolchain_version(self.settings['backend'])}, {self._draft.bench.machine.target}"
+
+    def _score(self, draft: Draft, action: int) -> tuple[float, Info]:
+        """What a draft is worth. Nothing is paid or charged where the default itself fails."""
+        bench, plan = draft.bench, draft.completed()
+        default = bench.check(Plan())
+        result = bench.measure(plan) if "speedup" in self._weights else bench.check(plan)
+        info = _figures(result)
+        if result.verdict.is_fault:
+            info["fault"] = str(self._save_fault(draft, action, result))
+        if default.verdict is not Verdict.OK:
+            return 0.0, info | {"default_verdict": default.verdict}
+        if result.verdict is not Verdict.OK:
+            return FAULT_REWARD * (result.verdict is not Verdict.INCONCLUSIVE), info
+        gains = (w * math.log2(REWARDS[name](default, result)) for name, w in self._weights.items())
+        return sum(gains), info
+
+    def _save_fault(self, draft: Draft, action: int, result: Measurement) -> Path:
+        graph, plan = draft.bench.graph, draft.completed()
+        name = hashlib.sha256(repr((graph.content_hash, plan, self.settings)).encode()).hexdigest()
+        folder = Path(self.fault_dir or cache_dir() / "faults") / f"{result.verdict}-{name[:12]}"
+        if not (folder / "fault.json").exists():
+            save(graph, folder / "program.relay")
+            uri = (folder / "program.relay").resolve().as_uri()
+            actions = (*self._actions, action)
+            state = dataclasses.replace(
+                self.state, benchmark=uri, actions=actions, reward=FAULT_REWARD
+            )
+            state.save(folder / "actions.jsonl")
+            fields: Info = {
+                "verdict": result.verdict,
+                "message": result.message,
+                "benchmark": self._uri,
+            }
+            fields |= {"toolchain": state.toolchain, "plan": draft.describe().splitlines()}
+            write_record(folder / "fault.json", "optimize-fault", 1, fields)
+        return folder
+
+    def _relax_text(self) -> str:
+        if self.settings["backend"] != "relax":
+            raise UsageError("this environment compiles with Relay: observe 'ir'")
+        return str(self.observe("ir"))
+
+    def _kernel_text(self) -> str:
+        if not (kernel := self.draft.kernel):
+            return ""
+        return self.draft.bench.kernel_text(
+            kernel, dict(self.draft.completed().schedules).get(kernel.key)
+        )
+
+
+def _weights_of(reward: str | Mapping[str, float]) -> dict[str, float]:
+    """The weights in a name, a mapping, or text such as "speedup,memory=0.1"."""
+    weights: dict[str, Any] = dict(reward) if isinstance(reward, Mapping) else {}
+    for part in () if weights else str(reward).split(","):
+        name, _, weight = part.partition("=")
+        weights[name.strip()] = weight
+        with contextlib.suppress(ValueError):
+            weights[name.strip()] = float(weight or 1)
+    for name, weight in weights.items():
+        look_up("reward", name, REWARDS)
+        if not isinstance(weight, numbers.Real) or not math.isfinite(weight):
+            raise UsageError(f"the weight of the reward {name!r} must be a number, not {weight!r}")
+    return weights
+
+
+def _effect(draft: Draft, choice: Action) -> Info:
+    if choice.decision != "pass":
+        return {}
+    effect = draft.effect(choice.value)
+    return {"had_effect": effect is True} | (
+        {"pass_error": effect} if isinstance(effect, str) else {}
+    )
+
+
+def _figures(result: Measurement) -> Info:
+    figures = {
+        "kernels": result.kernels,
+        "memory": result.memory,
+        "code_size": result.code_size,
+        "kernels_compiled": result.compiled,
+        "baseline_ms": 1e3 * result.baseline_seconds,
+        "ms": 1e3 * result.seconds,
+        "speedup": result.speedup,
+        "spread": result.spread,
+    }
+    known = {name: value for name, value in figures.items() if not math.isnan(value)}
+    return {"verdict": result.verdict, "message": result.message, **known}

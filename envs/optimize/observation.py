@@ -1,0 +1,172 @@
+"""The observation: the graph, the current kernel, the choices so far, and what each action means.
+
+Counts and sizes are given as log2 over 10, so that all features lie near the range 0 to 1.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Mapping
+
+import numpy as np
+from gymnasium import spaces
+
+from relay_gym.compilers.schedules import Access, Kernel, Machine, Schedule
+from relay_gym.envs.base import Observation
+from relay_gym.envs.optimize import advice
+from relay_gym.envs.optimize.draft import DECISIONS, KEEP, Action, Draft
+from relay_gym.envs.optimize.space import MAX_LOOPS, unrolled
+from relay_gym.graph.ir import Array, Graph
+from relay_gym.graph.operators import OPERATORS
+
+MAX_NODES = 128
+MAX_OPERANDS = 3
+MAX_OPERATORS = 256
+_LARGEST = 8.0
+
+KERNEL_FEATURES = (
+    "intensity",
+    "operations",
+    "reduction",
+    "calls",
+    "stages",
+    "padded",
+    "share",
+    "progress",
+)
+LOOP_FEATURES = (
+    "extent",
+    "reduces",
+    "vector_axis",
+    "row_axis",
+    "reads_in_order",
+    "writes_in_order",
+)
+CANDIDATE_FEATURES = (
+    "allowed", "has_effect", "value",
+    "axis_reduces", "axis_extent", "writes_in_order", "reads_broadcast", "reads_gathered",
+    "gathers_weight", "gathers_tensor", "register_filled", "odd_lanes", "ragged_vectors",
+    "row_extent", "rows_share_vectors", "ragged_rows", "registers_used", "spills", "loads_per_sum",
+    "unrolled",
+)  # fmt: skip
+
+
+def observation_space(actions: int) -> spaces.Dict:
+    def box(*shape: int) -> spaces.Box:
+        return spaces.Box(-_LARGEST, _LARGEST, shape, np.float32)
+
+    return spaces.Dict(
+        operators=spaces.Box(0, MAX_OPERATORS, (MAX_NODES,), np.int32),
+        sizes=box(MAX_NODES),
+        edges=spaces.Box(0, MAX_NODES, (MAX_NODES, MAX_OPERANDS), np.int32),
+        decision=box(len(DECISIONS)),
+        chosen=box(actions),
+        kernel=box(len(KERNEL_FEATURES)),
+        loops=box(MAX_LOOPS, len(LOOP_FEATURES)),
+        candidates=box(actions, len(CANDIDATE_FEATURES)),
+    )
+
+
+def observe(draft: Draft, actions: Mapping[Action, int]) -> Observation:
+    chosen = [Action("pass", name) for name in draft.plan.passes]
+    chosen += [Action("channels", draft.plan.channels)] * bool(draft.plan.channels)
+    chosen += map(Action, Schedule._fields, draft.values)
+    flags = np.zeros(len(actions))
+    flags[[actions[action] for action in chosen]] = 1
+    candidates = np.zeros((len(actions), len(CANDIDATE_FEATURES)))
+    for action in draft.options:
+        features = _candidate(draft, action)
+        candidates[actions[action]] = [features.get(name, 0) for name in CANDIDATE_FEATURES]
+    numbers = {
+        "decision": np.array([name == draft.decision for name in DECISIONS]),
+        "chosen": flags,
+        "candidates": candidates,
+        **_kernel(draft),
+    }
+    graph = {name: array.copy() for name, array in _graph(draft.bench.graph).items()}
+    return graph | {k: a.astype(np.float32).clip(-_LARGEST, _LARGEST) for k, a in numbers.items()}
+
+
+def _log(number: float) -> float:
+    return math.log2(max(number, 1e-3)) / 10
+
+
+@functools.lru_cache(maxsize=64)
+def _graph(graph: Graph) -> dict[str, Array]:
+    """The first nodes. Operators and nodes are numbered from 1, and 0 stands for none."""
+    nodes, names = graph.nodes[:MAX_NODES], list(OPERATORS)[:MAX_OPERATORS]
+    makers = {value.id: i for i, node in enumerate(nodes, 1) for value in node.outputs}
+    operators, sizes = np.zeros(MAX_NODES, np.int32), np.zeros(MAX_NODES, np.float32)
+    edges = np.zeros((MAX_NODES, MAX_OPERANDS), np.int32)
+    for i, node in enumerate(nodes):
+        operators[i] = names.index(node.op) + 1 if node.op in names else 0
+        sizes[i] = _log(node.outputs[0].size)
+        operands = [makers.get(value.id, 0) for value in node.inputs[:MAX_OPERANDS]]
+        edges[i, : len(operands)] = operands
+    return {"operators": operators, "sizes": sizes, "edges": edges}
+
+
+def _kernel(draft: Draft) -> dict[str, Array]:
+    loops = np.zeros((MAX_LOOPS, len(LOOP_FEATURES)))
+    if not (kernel := draft.kernel):
+        return {"kernel": np.zeros(len(KERNEL_FEATURES)), "loops": loops}
+    chosen = dict(zip(Schedule._fields, draft.values, strict=False))
+    for i, loop in enumerate(kernel.loops[:MAX_LOOPS]):
+        loops[i] = [
+            _log(2 * loop.extent),
+            loop.reduces,
+            chosen.get("vector_axis") == i,
+            chosen.get("row_axis") == i,
+            sum(read.contiguous == i for read in kernel.reads) / max(len(kernel.reads), 1),
+            kernel.write.contiguous == i,
+        ]
+    counts = kernel.intensity, kernel.operations, kernel.reduction, kernel.calls, kernel.stages
+    share = kernel.operations * kernel.calls / sum(k.operations * k.calls for k in draft.kernels)
+    features = [*map(_log, counts), kernel.padded, share, draft.position / len(draft.kernels)]
+    return {"kernel": np.array(features), "loops": loops}
+
+
+def _candidate(draft: Draft, action: Action) -> dict[str, float]:
+    features: dict[str, float] = {"allowed": 1}
+    if action.decision == "pass":
+        features["has_effect"] = draft.effect(action.value) is True
+    elif isinstance(action.value, int) and not action.decision.endswith("axis"):
+        features["value"] = math.log2(1 + max(action.value, 0)) / 2
+    if draft.kernel and action != KEEP:
+        schedule = Schedule(*[*draft.values, action.value])
+        features |= _tile(draft.kernel, schedule, draft.bench.machine)
+    return features
+
+
+def _tile(kernel: Kernel, schedule: Schedule, machine: Machine) -> dict[str, float]:
+    """The schedule as it would stand, with its open decisions at their plainest."""
+    axis, row_axis = schedule.vector_axis, schedule.row_axis
+    extent = kernel.loops[axis].extent
+    rows = 1 if row_axis is None else kernel.loops[row_axis].extent
+    gathered = [read for read in kernel.reads if advice.gathers(read, schedule)]
+
+    def share(test: Callable[[Access], bool]) -> float:
+        return sum(map(test, kernel.reads)) / max(len(kernel.reads), 1)
+
+    return {
+        "axis_reduces": kernel.loops[axis].reduces,
+        "axis_extent": _log(extent),
+        "writes_in_order": kernel.write.contiguous == axis,
+        "reads_broadcast": share(lambda read: axis not in read.loops),
+        "reads_gathered": share(gathered.__contains__),
+        "gathers_weight": any(read.source == "weight" for read in gathered),
+        "gathers_tensor": any(read.source != "weight" for read in gathered),
+        "register_filled": schedule.lanes / machine.lanes(kernel),
+        "odd_lanes": schedule.lanes.bit_count() > 1,
+        "ragged_vectors": extent % schedule.width > 0,
+        "row_extent": _log(rows),
+        "rows_share_vectors": rows > 1
+        and share(lambda r: axis in r.loops and row_axis not in r.loops),
+        "ragged_rows": rows % schedule.rows > 0,
+        "registers_used": min(advice.registers(schedule) / machine.registers, 1),
+        "spills": advice.registers(schedule) > machine.registers,
+        "loads_per_sum": 4
+        * _log(advice.loads(kernel, schedule) / (schedule.rows * schedule.vectors)),
+        "unrolled": _log(unrolled(kernel, schedule)),
+    }

@@ -1,0 +1,256 @@
+"""The targets of `Optimize-v0`: python perf/optimize.py [kernels] [policy] [resnet] [noise] [--quick]
+
+In full, `kernels` takes about 20 minutes, `policy` 20 (10 with --run), `resnet` 13 and `noise` 2.
+The MetaSchedule peer needs the packages xgboost-cpu, psutil and tornado.
+"""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import json
+import math
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from peers import report
+
+from relay_gym.agents.search import random_search
+from relay_gym.agents.tuning import tune
+from relay_gym.benchmarks import get_benchmark, get_dataset
+from relay_gym.compilers.pool import current_pool, usable_cores
+from relay_gym.compilers.schedules import Plan
+from relay_gym.compilers.tasks import Limits, Task
+from relay_gym.compilers.toolchain import relay_installed
+from relay_gym.compilers.workbench import get_workbench
+from relay_gym.compilers.worker.timing import time_calls
+from relay_gym.envs.optimize import OptimizeEnv
+
+_SECONDS_TO_TIME = 2.0
+
+
+def test_split(quick: bool) -> list:
+    found = list(get_dataset("benchmark://kernels-v0").split("test").benchmarks())
+    return found[1:2] if quick else found
+
+
+def mean(ratios) -> float:
+    return statistics.geometric_mean(ratios) if not any(map(math.isnan, ratios)) else math.nan
+
+
+def eager(graph, arrays):
+    """The graph as PyTorch calls, one for each operator."""
+    import torch
+    from torch.nn import functional as F
+
+    def flip(x, wanted):
+        return x.mT if wanted else x
+
+    calls = {
+        "nn.conv2d": lambda a, x, w: F.conv2d(x, w, None, a["strides"], a["padding"][:2], a["dilation"], a["groups"]),
+        "nn.batch_norm": lambda a, x, gamma, beta, mu, var: F.batch_norm(x, mu, var, gamma, beta, eps=a["epsilon"]),
+        "nn.layer_norm": lambda a, x, gamma, beta: F.layer_norm(x, gamma.shape, gamma, beta, a["epsilon"]),
+        "nn.max_pool2d": lambda a, x: F.max_pool2d(x, a["pool_size"], a["strides"], a["padding"][:2]),
+        "nn.batch_matmul": lambda a, x, y: flip(x, a["transpose_a"]) @ flip(y, a["transpose_b"]),
+        "nn.softmax": lambda a, x: x.softmax(a["axis"]),
+        "clip": lambda a, x: x.clamp(a["a_min"], a["a_max"]),
+        "transpose": lambda a, x: x.permute(a["axes"]),
+    }  # fmt: skip
+    plain = {"nn.dense": F.linear, "nn.bias_add": torch.add, "nn.relu": torch.relu}
+    given = {v.id: torch.tensor(v.data) for v in graph.values if v.data is not None}
+    given |= {v.id: torch.tensor(array) for v, array in zip(graph.inputs, arrays, strict=True)}
+    steps = [
+        (
+            functools.partial(calls[n.op], n.attrs)
+            if n.op in calls
+            else plain.get(n.op) or getattr(torch, n.op),
+            [value.id for value in n.inputs],
+            n.outputs[0].id,
+        )
+        for n in graph.nodes
+    ]
+
+    def run():
+        known = dict(given)
+        for function, operands, result in steps:
+            known[result] = function(*[known[operand] for operand in operands])
+
+    return run
+
+
+def time_torch(call, threads: int) -> float:
+    import torch
+
+    torch.set_num_threads(threads)
+    with torch.inference_mode():
+        return time_calls([call], _SECONDS_TO_TIME * 2)[0].seconds
+
+
+def time_relay(bench) -> float:
+    """`relay.build` at opt level 3, with the same weights, target and threads."""
+    if not relay_installed():
+        return math.nan
+    source = get_workbench(bench.graph, "relay", bench.machine).source
+    arguments = {"source": source, "plans": [tuple(Plan())], "arguments": bench.arguments}
+    arguments |= {"seconds": _SECONDS_TO_TIME, "level": 3}
+    task = Task("relay", "relay_plans:time", arguments, Limits(600), exclusive=True)
+    return current_pool().run(task).unwrap()[0].seconds
+
+
+def time_tvm(benchmark, draft, seconds: float) -> dict:
+    """Plain `tvm.compile`, and MetaSchedule after `seconds`."""
+    machine, script = draft.bench.machine, Path(__file__).with_name("optimize_metaschedule.py")
+    arguments = [
+        benchmark.uri,
+        seconds,
+        machine.threads,
+        machine.target,
+        ",".join(draft.plan.passes),
+    ]
+    output = subprocess.run(
+        [sys.executable, script, *map(str, arguments)], stdout=subprocess.PIPE, check=True
+    )
+    return json.loads(output.stdout.splitlines()[-1])
+
+
+def search(benchmark, seconds: float, threads: int, peer: bool, call=None) -> dict[str, float]:
+    """One row: the seconds of each program. MetaSchedule gets the wall time that we took."""
+    env = OptimizeEnv("benchmark://kernels-v0/mlp-second", threads=threads)
+    env.reset()  # TVM is imported before either clock starts.
+    start = time.monotonic()
+    env.reset(benchmark=benchmark)
+    draft = tune(env, seconds).draft
+    spent, bench = time.monotonic() - start, draft.bench
+    ours = bench.measure_again(draft.plan, _SECONDS_TO_TIME, baseline=False)
+    assert ours.verdict == "ok", ours
+    row = {"ours": ours.seconds, **time_tvm(benchmark, draft, spent * peer)}
+    row |= {"pytorch": time_torch(call or eager(bench.graph, bench.arguments), threads)}
+    row |= {"relay": time_relay(bench)}
+    peers = [
+        f"{name} {1e3 * row[name]:.3f} ms"
+        for name in ("default", "metaschedule", "pytorch", "relay")
+        if name in row
+    ]
+    notes = (
+        f" ({spent:.0f} s each; {row['trials']} MetaSchedule trials)"
+        if peer
+        else f" ({spent:.0f} s)"
+    )
+    report(
+        benchmark.uri.rsplit("/")[-1],
+        f"{1e3 * ours.seconds:.3f} ms",
+        "",
+        None,
+        ", ".join(peers) + notes,
+    )
+    return row
+
+
+def kernels(options) -> None:
+    seconds = 5 if options.quick else 30
+    rows = [search(each, seconds, options.threads, peer=True) for each in test_split(options.quick)]
+    for name, least in {"default": 10, "metaschedule": 1, "pytorch": None, "relay": None}.items():
+        gain = mean([row[name] / row["ours"] for row in rows])
+        target, met = (f"at least {least}", gain >= least) if least else ("", None)
+        report(f"kernels-v0 test: speed over {name}", f"{gain:.2f}x", target, met)
+
+
+def resnet(options) -> None:
+    from relay_gym.benchmarks.suites import models
+
+    name, seconds = ("mlp", 5) if options.quick else ("resnet18", options.resnet_seconds)
+    module, examples = models.build(name)
+    benchmark = get_benchmark(f"benchmark://models-v0/{name}")
+    row = search(benchmark, seconds, options.threads, False, lambda: module(*examples))
+    gain, lag = row["default"] / row["ours"], row["ours"] / row["pytorch"]
+    report(f"{name}: speed over default", f"{gain:.1f}x", "at least 15", gain >= 15)
+    report(f"{name}: time over PyTorch eager's", f"{lag:.2f}x", "at most 1.5", lag <= 1.5)
+
+
+def policy(options) -> None:
+    from relay_gym.agents.evaluation import play
+    from relay_gym.agents.runs import Settings, load_checkpoint, load_policy
+    from relay_gym.agents.training import train
+
+    folder = options.run or Path(os.environ["RELAY_GYM_CACHE"], "run")
+    if not options.run:
+        steps, n_envs = (128, 1) if options.quick else (None, None)
+        train(
+            Settings.of("optimize", steps, options={"threads": options.threads}, n_envs=n_envs),
+            folder,
+        )
+    settings, agent = Settings.load(folder), load_policy(folder)
+    progress, rollouts, rows = load_checkpoint(folder, agent), 2 if options.quick else 16, []
+    for benchmark in test_split(options.quick):
+        (ours,) = play(settings, agent, [(0, benchmark)], greedy=True)
+        env, bench = settings.make_env(), ours.draft.bench
+        env.reset(benchmark=benchmark)
+        theirs = random_search(env, rollouts, seed=len(rows)).env
+        times = [
+            bench.measure_again(e.draft.plan, _SECONDS_TO_TIME / 2).seconds for e in (ours, theirs)
+        ]
+        default = bench.measure(Plan()).baseline_seconds
+        times = [default if math.isnan(seconds) else seconds for seconds in times]
+        rows.append((default / times[0], times[1] / times[0]))
+        peers = {
+            f"best of {rollouts} random": times[1],
+            "default": default,
+            "relay": time_relay(bench),
+        }
+        peers["pytorch"] = time_torch(eager(bench.graph, bench.arguments), bench.machine.threads)
+        text = ", ".join(f"{name} {1e3 * seconds:.3f} ms" for name, seconds in peers.items())
+        report(benchmark.uri.rsplit("/")[-1], f"{1e3 * times[0]:.3f} ms", "", None, text)
+    over_default, over_random = (mean(column) for column in zip(*rows, strict=True))
+    training = f"after {len(progress.curve)} episodes in {progress.seconds:.0f} s"
+    report(f"policy {training}: speed over default", f"{over_default:.1f}x", "", None)
+    report(
+        f"policy: speed over the best of {rollouts} random rollouts",
+        f"{over_random:.2f}x",
+        "above 1",
+        over_random > 1,
+    )
+
+
+def noise(options) -> None:
+    """What the policy that changes nothing earns, timed anew each time as an episode is."""
+    speedups = []
+    for benchmark in test_split(options.quick):
+        env = OptimizeEnv(benchmark, threads=options.threads)
+        env.reset()
+        bench = env.draft.bench
+        speedups += [bench.measure_again(Plan(), 0.25, baseline=False).speedup for _ in range(20)]
+    low, *_, high = statistics.quantiles(speedups, n=20)
+    deviation = statistics.stdev(map(math.log2, speedups))
+    spread = f"{low:.3f} to {high:.3f} (90%), median {statistics.median(speedups):.3f}"
+    report(
+        f"do-nothing speed-up, {len(speedups)} episodes",
+        f"{spread}; reward deviation {deviation:.3f}",
+        "",
+        None,
+    )
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (kernels, policy, resnet, noise)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; all by default")
+    parser.add_argument("--quick", action="store_true", help="one small benchmark, briefly")
+    parser.add_argument("--threads", type=int, default=usable_cores(), help="for every program")
+    parser.add_argument("--run", type=Path, help="a trained run, in place of training one")
+    parser.add_argument("--resnet-seconds", type=float, default=600, help="the time to search")
+    options = parser.parse_args()
+    if stray := set(options.parts) - set(parts):
+        parser.error(f"unknown part {stray.pop()!r}")
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["RELAY_GYM_CACHE"] = cache  # No earlier run has compiled anything for us.
+        for name in options.parts or (["kernels", "noise"] if options.quick else parts):
+            parts[name](options)
+
+
+if __name__ == "__main__":
+    main()

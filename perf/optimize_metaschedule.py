@@ -1,0 +1,149 @@
+"""TVM's default pipeline and MetaSchedule on one benchmark, for `optimize.py`. Prints JSON.
+
+Usage: optimize_metaschedule.py URI SECONDS THREADS TARGET_JSON PASS,PASS,...
+
+MetaSchedule's stock builder starts new processes for each batch, and its runner spends 0.1 s on a
+trial; half a minute would go on little else. So it gets what our search has: workers that are
+already up, the same stopwatch, our winner's graph passes, and weights repacked at compile time.
+Its batches are small, so that its cost model starts to learn within the time.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import multiprocessing
+import os
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from relay_gym.benchmarks import get_benchmark
+from relay_gym.compilers.comparison import Expectation, choose_arguments
+from relay_gym.compilers.worker.timing import time_calls, with_threads
+
+
+def main() -> None:
+    uri, seconds, threads, config, passes = sys.argv[1:]
+    graph = get_benchmark(uri).graph
+    sys.modules.setdefault("torch", None)  # TVM would load it.
+    import tvm
+    from tvm import relax
+
+    from relay_gym.compilers.worker.relax_lowering import lower
+    from relay_gym.compilers.worker.relax_tasks import apply_passes
+
+    if sys.modules["torch"] is None:
+        del sys.modules["torch"]
+    target = tvm.target.Target(json.loads(config) | {"num-cores": int(threads)})
+    module = relax.transform.BindParams("main", {v.name: v.data for v in graph.parameters})(
+        lower(graph)
+    )
+    programs, trials = {"default": module}, 0
+    if float(seconds):
+        prepared = apply_passes(module, [name for name in passes.split(",") if name])
+        programs["metaschedule"], trials = tune(prepared, target, float(seconds), int(threads))
+    expected = Expectation(graph, choose_arguments(graph), fast_math=True)
+    inputs = [tvm.runtime.tensor(expected.arguments[value.name]) for value in graph.inputs]
+    results = {"trials": trials}
+    for name, program in programs.items():
+        machine = relax.VirtualMachine(tvm.compile(program, target), tvm.cpu())
+        call = functools.partial(machine["main"], *inputs)
+        verdict, message = expected.judge([output.numpy() for output in call()])
+        assert not verdict.is_fault, f"{name}: {message}"
+        results[name] = timed(call, int(threads), 2.0)
+    print(json.dumps(results))
+
+
+def timed(call, threads: int, seconds: float) -> float:
+    import tvm
+
+    return with_threads(threads, tvm.runtime.num_threads, lambda: time_calls([call], seconds))[
+        0
+    ].seconds
+
+
+def build(module, target: str) -> str | None:
+    import tvm
+
+    from relay_gym.compilers.worker.kernel_cache import compile_kernel
+
+    with contextlib.suppress(Exception):
+        module = tvm.s_tir.transform.RemoveWeightLayoutRewriteBlock(skip_tensor_rewrite=True)(
+            module
+        )
+        return str(compile_kernel(module["main"], tvm.target.Target(target), "trial").library)
+    return None
+
+
+def tune(module, target, seconds: float, threads: int):
+    """The tuned module, and the number of trials. As in our search, no batch starts late."""
+    import numpy as np
+    import tvm
+    import tvm.s_tir.tensor_intrin
+    import xgboost  # noqa: F401  (loaded before the clock starts)
+    from tvm import relax
+    from tvm.ir.utils import derived_object
+    from tvm.s_tir import meta_schedule as ms
+
+    @derived_object
+    class Builder(ms.builder.PyBuilder):
+        def build(self, inputs):
+            if time.monotonic() > deadline:
+                raise TimeoutError
+            paths = pool.starmap(build, [(each.mod, str(each.target)) for each in inputs], 1)
+            return [ms.builder.BuilderResult(path, None if path else "failed") for path in paths]
+
+    @derived_object
+    class Runner(ms.runner.PyRunner):
+        def run(self, inputs):
+            return [ms.runner.local_runner.LocalRunnerFuture([measure(each)]) for each in inputs]
+
+    def measure(trial) -> float:
+        shapes = [([int(n) for n in info.shape], str(info.dtype)) for info in trial.args_info]
+        tensors = [tvm.runtime.tensor(np.ones(*shape)) for shape in shapes]
+        function = tvm.runtime.load_module(trial.artifact_path)["trial"]
+        return timed(functools.partial(function, *tensors), threads, 0.02)
+
+    module = relax.transform.AttachAttrLayoutFreeBuffers()(relax.get_pipeline("zero")(module))
+    database = ms.database.MemoryDatabase()
+    with (
+        multiprocessing.get_context("fork").Pool(os.cpu_count()) as pool,
+        tempfile.TemporaryDirectory() as folder,
+    ):
+        deadline = time.monotonic() + seconds
+        try:
+            ms.relax_integration.tune_relax(
+                module,
+                {},
+                target,
+                str(Path(folder)),
+                max_trials_global=10**6,
+                num_trials_per_iter=8,
+                builder=Builder(),
+                runner=Runner(),
+                database=database,
+                cost_model=ms.cost_model.XGBModel(num_warmup_samples=24, num_tuning_cores=1),
+                measure_callbacks=[
+                    ms.measure_callback.AddToDatabase(),
+                    ms.measure_callback.UpdateCostModel(),
+                ],
+                strategy=os.environ.get("STRAT")
+                or ms.search_strategy.EvolutionarySearch(
+                    population_size=32, init_min_unmeasured=16, genetic_num_iters=2
+                ),
+                seed=1,
+            )
+        except Exception:
+            if time.monotonic() < deadline:
+                raise
+    with target, database, tvm.transform.PassContext(opt_level=3):
+        module = relax.transform.MetaScheduleApplyDatabase()(module)
+        module = relax.transform.SplitLayoutRewritePreproc()(module)
+    return relax.transform.FoldConstant()(module), len(database)
+
+
+if __name__ == "__main__":
+    main()
