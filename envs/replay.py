@@ -26,14 +26,17 @@ class Replay(NamedTuple):
 def replay(state: EnvState, tolerance: float | None = None) -> Replay:
     """Make the state's environment, apply the state and compare the rewards.
 
-    `tolerance` is relative. By default it is the environment's `reward_tolerance`, if it has one.
+    `tolerance` is relative. By default the rewards must be equal, unless the environment measures
+    time and so has a `reward_tolerance` (relative) or a `reward_margin` (absolute).
     """
     with _make(state) as env:
         env.apply(state)
         again = env.state
-        relative = getattr(env, "reward_tolerance", 0.0) if tolerance is None else tolerance
+        relative, margin = (getattr(env, f"reward_{name}", 0.0) for name in ("tolerance", "margin"))
+    if tolerance is not None:
+        relative, margin = tolerance, 0.0
     close = math.isclose(
-        again.reward, state.reward, rel_tol=max(relative or 0, _ROUNDING), abs_tol=_ROUNDING
+        again.reward, state.reward, rel_tol=max(relative, _ROUNDING), abs_tol=max(margin, _ROUNDING)
     )
     notes = []
     if not close:

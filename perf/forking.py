@@ -1,7 +1,8 @@
 """Fork and step beside CompilerGym, very many forks, and memory over very many episodes.
 
 The peer is the small service of the tests, which does no compiler work: its figures are the cost
-of CompilerGym itself. Ours are those of GraphBuild in the middle of an episode, under a wrapper.
+of CompilerGym itself, except that a new service process also imports relay_gym.wrappers.
+Ours are those of GraphBuild in the middle of an episode, under a wrapper.
 """
 
 from __future__ import annotations

@@ -5,6 +5,7 @@ launcher listens on every interface, so this file starts the server itself.
 """
 
 import argparse
+import logging
 import shlex
 import signal
 import sys
@@ -129,6 +130,7 @@ def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("--working_dir", type=Path)
     folder = parser.parse_known_args()[0].working_dir
+    logging.disable(logging.WARNING)  # Each fork would log a harmless traceback.
     server = grpc.server(ThreadPoolExecutor(2))
     rpc.add_CompilerGymServiceServicer_to_server(CompilerGymService(folder, Session), server)
     port = server.add_insecure_port("127.0.0.1:0")

@@ -1,11 +1,11 @@
 import gymnasium
 import numpy as np
 import pytest
-from toy_env import URIS, Digits
 
 import relay_gym
 from relay_gym.agents.search import beam_search, greedy_search, random_search
 from relay_gym.wrappers import ActionSubset, CycleOverBenchmarks
+from toy_env import URIS, Digits
 
 every_search = pytest.mark.parametrize("search", [beam_search, greedy_search, random_search])
 

@@ -3,10 +3,10 @@ import dataclasses
 import gymnasium
 import numpy as np
 import pytest
-from toy_env import play
 
 from relay_gym.envs.state import save_states
 from support import cli, cli_json
+from toy_env import play
 
 
 def test_benchmarks_lists_datasets_and_their_members():

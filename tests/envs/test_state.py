@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from toy_env import URIS, Digits
 
 import relay_gym
 from relay_gym.envs.replay import replay
 from relay_gym.envs.state import EnvState, load_states, save_states
+from toy_env import URIS, Digits
 
 formats = pytest.mark.parametrize("name", ["states.jsonl", "states.csv"])
 texts = st.text("=+-@'\", ;\t\r\n\0aé\u2028") | st.text()
@@ -100,6 +100,8 @@ def test_replay_checks_the_reward_within_the_tolerance(state, monkeypatch):
     monkeypatch.setattr(Digits, "reward_tolerance", 0.05, raising=False)
     assert replay(changed) == (True, state.reward, "the toolchain is '', and was 'old'")
     assert not replay(changed, tolerance=0).reproduced
+    monkeypatch.setattr(Digits, "reward_margin", 5, raising=False)
+    assert replay(dataclasses.replace(state, reward=state.reward - 4)).reproduced
     assert "ended after" in replay(dataclasses.replace(state, actions=state.actions * 2)).message
 
 

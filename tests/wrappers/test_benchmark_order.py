@@ -11,7 +11,6 @@ import pytest
 from gymnasium.utils.env_checker import check_env
 from hypothesis import given
 from hypothesis import strategies as st
-from toy_env import URIS, Digits, visit
 
 import relay_gym
 from relay_gym.benchmarks import Benchmark, get_dataset
@@ -21,6 +20,7 @@ from relay_gym.wrappers import (
     IterateOverBenchmarks,
     RandomOrderBenchmarks,
 )
+from toy_env import URIS, Digits, visit
 
 
 def from_function(env, benchmarks):

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from gymnasium.utils.env_checker import check_env
-from toy_env import URIS, Digits
 
 import relay_gym
 from relay_gym import wrappers
 from relay_gym.agents.search import greedy_search
 from relay_gym.wrappers import FromCompilerGym, ToCompilerGym, compilergym
 from support import ROOT, require
+from toy_env import URIS, Digits
 
 require(importlib.util.find_spec("compiler_gym"), f"run: {compilergym.INSTALL_COMMAND}")
 

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 from gymnasium import wrappers as gym_wrappers
 from gymnasium.utils.env_checker import data_equivalence
-from toy_env import URIS, Digits, play
 
 import relay_gym
 from relay_gym import fork
 from relay_gym.wrappers import CycleOverBenchmarks, ForkOnStep, Wrapper
 from relay_gym.wrappers.forking import layers
+from toy_env import URIS, Digits, play
 
 STACKS = {
     "TimeLimit": lambda env: gym_wrappers.TimeLimit(env, 6),

@@ -1,7 +1,6 @@
 import gymnasium
 import numpy as np
 import pytest
-from toy_env import URIS, Digits, play, visit
 
 import relay_gym
 from relay_gym.wrappers import (
@@ -13,6 +12,7 @@ from relay_gym.wrappers import (
     ValidateBenchmarkAfterEveryStep,
     Wrapper,
 )
+from toy_env import URIS, Digits, play, visit
 
 
 def test_undo_goes_back_to_the_reset_and_no_further():

@@ -8,11 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import gymnasium
 import pytest
-from toy_env import URIS, Digits
 
 import relay_gym
 from relay_gym.envs.state import EnvState
 from relay_gym.wrappers import SynchronousSqliteLogger
+from toy_env import URIS, Digits
 
 
 @pytest.fixture

@@ -2,11 +2,11 @@ import itertools
 
 import numpy as np
 import pytest
-from toy_env import URIS, Digits
 
 import relay_gym
 from relay_gym.benchmarks import NumberedDataset, get_dataset, register_dataset, registry
 from relay_gym.wrappers import make_vec_env, make_vector_env
+from toy_env import URIS, Digits
 
 INFINITE = get_dataset("generator://random-v0")
 
