@@ -75,7 +75,9 @@ class LayoutEnv(MaskedEnv):
         node_width: int | None = None,
         config_width: int | None = None,
         render_mode: str | None = None,
+        **unexpected: Any,
     ) -> None:
+        self._refuse(unexpected)
         if task not in TASKS:
             raise unknown("task", task, TASKS)
         widths = [_NODE_WIDTH, _CONFIG_WIDTH]
@@ -86,8 +88,12 @@ class LayoutEnv(MaskedEnv):
             "budget": whole_number("budget", budget, 1),
             "max_nodes": whole_number("max_nodes", max_nodes, 1),
             "max_configurable": whole_number("max_configurable", max_configurable, 1),
-            "node_width": whole_number("node_width", node_width or widths[0], 1),
-            "config_width": whole_number("config_width", config_width or widths[1], 1),
+            "node_width": whole_number(
+                "node_width", widths[0] if node_width is None else node_width, 1
+            ),
+            "config_width": whole_number(
+                "config_width", widths[1] if config_width is None else config_width, 1
+            ),
         }
         super().__init__({"task": task, **sizes}, benchmark, render_mode)
         self._search = task == "search"

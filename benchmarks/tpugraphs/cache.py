@@ -6,12 +6,12 @@ An entry holds its arrays one after another, then a JSON table of them, then the
 from __future__ import annotations
 
 import contextlib
-import functools
 import hashlib
 import json
 import math
 import mmap
 import os
+import re
 import stat
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -22,24 +22,25 @@ from relay_gym.benchmarks.tpugraphs.convert import convert
 from relay_gym.benchmarks.tpugraphs.measurements import Measurements
 from relay_gym.benchmarks.tpugraphs.npz import NpzFile
 from relay_gym.graph.errors import StorageError, UsageError
-from relay_gym.graph.storage import PathLike, atomic_writer, cache_dir, storage_errors
+from relay_gym.graph.storage import PathLike, atomic_writer, cache_dir, storage_errors, write_file
 
 VERSION = 1
 
 _ALIGNMENT = 64
 _LENGTH_BYTES = 8
-_MAP_FROM_BYTES = 1 << 20  # A map holds a file open, and there are thousands of small tile files.
+_LARGE_BYTES = 1 << 20
 
 
 def read(path: PathLike) -> Measurements:
     """A layout or tile file. The first read of its content checks it and fills the cache."""
     path = Path(os.path.abspath(os.path.expanduser(path)))
+    folder = cache_dir() / f"tpugraphs-v{VERSION}"
     with storage_errors("read", path):
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):
             raise UsageError(f"{path} is not a file")
-        digest = _digest(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-    entry = cache_dir() / f"tpugraphs-v{VERSION}" / digest
+        digest = _digest(path, status, folder)
+    entry = folder / digest
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError):  # Absent, or damaged.
         return _open(entry, path)
     with storage_errors("read", path), path.open("rb") as file:
@@ -53,10 +54,19 @@ def read(path: PathLike) -> Measurements:
         return _open(entry, path)
 
 
-@functools.lru_cache(maxsize=1 << 15)
-def _digest(path: Path, *edition: int) -> str:
+def _digest(path: Path, status: os.stat_result, folder: Path) -> str:
+    """The hash of the content. That of a large file is noted, and holds until the file changes."""
+    edition = (path, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    note = folder / "hashes" / hashlib.sha256(ascii(edition).encode()).hexdigest()[:32]
+    with contextlib.suppress(OSError, ValueError):
+        if re.fullmatch("[0-9a-f]{32}", digest := note.read_text()):
+            return digest
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:32]
+        digest = hashlib.file_digest(file, "sha256").hexdigest()[:32]
+    if status.st_size >= _LARGE_BYTES:
+        with contextlib.suppress(StorageError):
+            write_file(note, digest)
+    return digest
 
 
 def _write(npz: NpzFile, out: BinaryIO) -> None:
@@ -72,10 +82,11 @@ def _write(npz: NpzFile, out: BinaryIO) -> None:
 
 def _open(entry: Path, path: Path) -> Measurements:
     with entry.open("rb") as file:
-        small = os.fstat(file.fileno()).st_size < _MAP_FROM_BYTES
+        # A map holds its file open, and there are thousands of small tile files.
+        small = os.fstat(file.fileno()).st_size < _LARGE_BYTES
         data: Any = file.read() if small else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     length = int.from_bytes(data[-_LENGTH_BYTES:], "little")
-    if length > _MAP_FROM_BYTES:
+    if length > _LARGE_BYTES:
         raise ValueError("no table")
     table = json.loads(data[-_LENGTH_BYTES - length : -_LENGTH_BYTES])
     arrays = {

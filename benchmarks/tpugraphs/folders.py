@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from relay_gym.benchmarks.benchmark import Call
 from relay_gym.benchmarks.dataset import SPLITS, Dataset, NamedDataset
 from relay_gym.benchmarks.tpugraphs.cache import read
 from relay_gym.benchmarks.tpugraphs.measurements import Measurements
@@ -134,7 +134,7 @@ def _dataset(uri: str, files: dict[str, GraphFile]) -> Dataset:
     on_cpu = all("-cpu-" in file.collection for file in files.values())
     return NamedDataset(
         uri,
-        {name: Call(read, (file.path,)) for name, file in files.items()},
+        {name: functools.partial(read, file.path) for name, file in files.items()},
         "Layouts timed on a CPU, not a TPU" if on_cpu else "TpuGraphs measurements",
         splits if any(splits.values()) else None,
     )

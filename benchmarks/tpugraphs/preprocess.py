@@ -33,7 +33,7 @@ class Scaler(NamedTuple):
     def fit(cls, tables: Iterable[Array]) -> Scaler:
         """The statistics of all rows of the tables, which are read one at a time."""
         count, mean, squares = 0, np.zeros(1), np.zeros(1)
-        for table in filter(len, tables):
+        for table in tables:
             if count and table.shape[1] != len(mean):
                 raise UsageError(f"node features are both {len(mean)} and {table.shape[1]} wide")
             rows = len(table)
