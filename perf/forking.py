@@ -99,7 +99,7 @@ def many_forks(count: int) -> None:
     for name, chain in ("forks of one parent", False), ("forks in a chain", True):
         env = IterateOverBenchmarks(gymnasium.make(ENV_ID), GRAPHS.benchmark_uris())
         env.reset(seed=0)
-        env.step(int(env.action_masks().argmax()))
+        env.step(int(np.flatnonzero(env.action_masks())[-1]))
         family, start = [env], time.perf_counter()
         for _ in range(count):
             family.append(relay_gym.fork(family[-1] if chain else env))

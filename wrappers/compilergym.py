@@ -8,6 +8,7 @@ import importlib
 import importlib.util
 import sys
 import types
+import weakref
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Self
@@ -137,9 +138,10 @@ class FromCompilerGym(gymnasium.Env[Any, Any]):
         return float(self.compiler_env.episode_reward or 0)
 
     def fork(self) -> Self:
-        """A copy through CompilerGym's own `fork`, at its cost."""
+        """A copy through CompilerGym's own `fork`, at its cost. Dropping it closes it."""
         twin = copy.copy(self)
         twin.compiler_env = self.compiler_env.fork()
+        weakref.finalize(twin, twin.compiler_env.close)  # It may own a process.
         twin.action_space, twin._np_random = copy.deepcopy((self.action_space, self._np_random))
         return twin
 

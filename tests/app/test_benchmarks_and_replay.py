@@ -9,13 +9,23 @@ from support import cli, cli_json
 from toy_env import play
 
 
-def test_benchmarks_lists_datasets_and_their_members():
+def test_benchmarks_lists_datasets_and_their_members(tmp_path, monkeypatch):
+    (tmp_path / "mine.py").write_text(
+        "from relay_gym.benchmarks import NamedDataset, get_dataset, register_dataset\n"
+        "first = get_dataset('generator://random-v0')[0]\n"
+        "register_dataset(NamedDataset('mine-v0', {'first': first.load}))\n"
+    )
+    monkeypatch.setenv("RELAY_GYM_DATASETS", str(tmp_path / "mine.py"))
+    assert cli("benchmarks", "mine-v0").stdout == "benchmark://mine-v0/first\n"
     datasets = {record["dataset"]: record for record in cli_json("benchmarks")}
     assert datasets["generator://constrained-v0"]["size"] is None
+    assert datasets["benchmark://mine-v0"]["size"] == 1
     members = cli_json("benchmarks", "models-v0/test")
     assert len(members) == datasets["benchmark://models-v0"]["test"] > 0
     assert len(cli("benchmarks", "generator://random-v0").stdout.split()) == 20
     assert "Did you mean" in cli("benchmarks", "model-v0", status=2).stderr
+    (tmp_path / "mine.py").write_text("1 / 0")
+    assert "ZeroDivisionError" in cli("benchmarks", status=2).stderr
 
 
 @pytest.fixture(scope="module")

@@ -60,7 +60,9 @@ def test_our_wrappers_and_fork_work_on_it(make, service):
     assert list(twin.return_queue) == [38]
     assert twin.reset()[0].tolist() == [50, 0]
     assert twin.get_wrapper_attr("observe")("text") == "return 50"
-    twin.close()
+    original = twin.unwrapped.compiler_env
+    del twin
+    assert not original.in_episode
 
 
 def test_undo_validation_and_search_work_on_it(make, service):
@@ -150,7 +152,7 @@ def test_their_random_wrapper_drives_a_real_environment(theirs):
     with theirs.RandomOrderBenchmarks(ours, uris, np.random.default_rng(0)) as env:
         env.reset()
         assert env.benchmark.uri in uris
-        while not env.step(int(env.action_masks().argmax()))[2]:
+        while not env.step(np.flatnonzero(env.action_masks())[-1])[2]:
             pass
         assert env.episode_reward == env.state.reward
 

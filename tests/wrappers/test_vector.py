@@ -61,6 +61,11 @@ def test_gymnasium_workers_share_an_infinite_suite(subprocess):
         assert share == list(range(worker, share[-1] + 1, 2))
 
 
+def test_the_stock_policy_is_evaluated_on_a_real_suite():
+    envs = make_vec_env("relay_gym/GraphBuild-v0", 2, URIS[:3], env_kwargs={"max_ops": 1})
+    assert evaluated(envs, 3) == URIS[:3]
+
+
 def test_random_order_is_seeded_and_differs_between_workers():
     def drawn(seed):
         envs = make_vec_env(Digits, 3, INFINITE, order="random", seed=seed)
