@@ -95,7 +95,11 @@ class CostModel:
 
     def scores(self, graph: Measurements, configs: ArrayLike | None = None) -> Array:
         """A score for each configuration, by default for all. No run time is read."""
-        self.require_fit(graph)
+        if not self.fits(graph):
+            raise UsageError(
+                f"{graph.path} is a {graph.kind} file with feature widths {graph.widths}, and the "
+                f"model is for {self.kind} files with {self.widths}: choose one collection"
+            )
         chosen = np.arange(graph.num_configs) if configs is None else np.atleast_1d(configs)
         total = np.zeros(len(chosen))
         with torch.no_grad():
@@ -121,13 +125,6 @@ class CostModel:
         with torch.no_grad():
             scores = self.network.score_observations(batch)[0].cpu().numpy()
         return int(np.where(mask, scores, np.inf).argmin())
-
-    def require_fit(self, graph: Measurements) -> None:
-        if not self.fits(graph):
-            raise UsageError(
-                f"{graph.path} is a {graph.kind} file with feature widths {graph.widths}, and the "
-                f"model is for {self.kind} files with {self.widths}: choose one collection"
-            )
 
     def save(self, folder: PathLike) -> None:
         """Write `weights.npz` and `cost-model.json`."""

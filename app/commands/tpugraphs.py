@@ -17,7 +17,7 @@ _WHERE = "A .npz file, any level of the dataset's folder tree, or a tpugraphs://
 _SHIPPED = "tpugraphs://layout-cpu-shipped"
 _EVALUATED_CONFIGS = 1000
 
-Data = Annotated[str, typer.Argument(metavar="[DATA]", help=_WHERE)]
+Data = Annotated[str, typer.Argument(help=_WHERE)]
 Collection = Annotated[
     str | None, typer.Option(help="Keep one collection, such as layout-xla-default or tile-xla.")
 ]
@@ -97,7 +97,7 @@ def download(
 def record(
     benchmarks: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[FILE_OR_URI]...", help="Graphs to time. Default: small networks."),
+        typer.Argument(help="Relay files or URIs to time. Default: small networks."),
     ] = None,
     out: Root = None,
     graphs: Annotated[int, typer.Option(min=1, max=10_000, help="How many small networks.")] = 48,
@@ -107,7 +107,10 @@ def record(
     target: Target = "llvm",
     as_json: Json = False,
 ) -> None:
-    """Time layouts with TVM on this CPU, as the collection layout-cpu-local."""
+    """Time layouts with TVM on this CPU.
+
+    They become the collection layout-cpu-local.
+    """
     from relay_gym.benchmarks import get_benchmark
     from relay_gym.benchmarks.tpugraphs import data_root
     from relay_gym.benchmarks.tpugraphs.recording import record_collection, small_network
@@ -144,7 +147,7 @@ def train(
     device: Device = None,
     as_json: Json = False,
 ) -> None:
-    """Train a cost model on the train split, and judge it on the valid one."""
+    """Train a cost model on the train split."""
     from relay_gym.agents import cost_model
     from relay_gym.agents.cost_model.training import can_be_ranked
     from relay_gym.benchmarks.tpugraphs import find_files
@@ -181,7 +184,10 @@ def evaluate(
     device: Device = None,
     as_json: Json = False,
 ) -> None:
-    """Print tau, slowdown@1/5/10 and ordered-pair accuracy, and draw a plot."""
+    """Judge a cost model, and draw a plot.
+
+    Prints tau, slowdown@1/5/10 and ordered-pair accuracy.
+    """
     from relay_gym.agents import cost_model
     from relay_gym.benchmarks.tpugraphs import GraphFile, find_files
 
@@ -210,14 +216,15 @@ def predict(
     data: Data = _SHIPPED,
     out: Annotated[Path, typer.Option(help="The CSV file.")] = Path("submission.csv"),
     more: Annotated[
-        list[Path] | None, typer.Option("--model", help="A further model, for other collections.")
+        list[Path] | None,
+        typer.Option("--model", metavar="DIR", help="A further model, for other collections."),
     ] = None,
     collection: Collection = None,
     split: Annotated[str | None, typer.Option(help="Default: test, if there is one.")] = None,
     device: Device = None,
     as_json: Json = False,
 ) -> None:
-    """Rank each graph's configurations, and write the CSV that Kaggle takes."""
+    """Write a cost model's rankings as Kaggle's CSV."""
     from relay_gym.agents import cost_model
     from relay_gym.benchmarks.tpugraphs import find_files
 

@@ -15,7 +15,7 @@ from pathlib import Path, PurePosixPath
 
 from relay_gym.benchmarks.dataset import SPLITS
 from relay_gym.graph.errors import FormatError, StorageError, UsageError, unknown
-from relay_gym.graph.storage import PathLike, atomic_writer, storage_errors
+from relay_gym.graph.storage import PathLike, atomic_writer, read_text, storage_errors, write_file
 
 UPSTREAM = "http://download.tensorflow.org/data/tpu_graphs/v0/"
 COLLECTIONS = (
@@ -50,15 +50,15 @@ def download(
         raise unknown("split", split, SPLITS)
     if not url.startswith(("http://", "https://")):
         raise UsageError(f"the address must start with http:// or https://, not {url!r}")
-    root = Path(folder).expanduser().absolute()
+    root = Path(os.path.expanduser(folder)).absolute()
     name = f"npz_{collection.replace('-', '_')}_{split}.tar"
     target = _inside(root, Path("npz", *collection.split("-"), split))
     partial, edition, done = (
         _inside(root, Path(".downloads", f"{name}.{end}")) for end in ("part", "edition", "done")
     )
     with storage_errors("write to", root):
-        names = done.read_text().splitlines() if done.exists() else []
-        if not (names and all((target / name).is_file() for name in names)):
+        names = read_text(done).splitlines() if done.exists() else []
+        if not (names and all((target / each).is_file() for each in names)):
             partial.parent.mkdir(parents=True, exist_ok=True)
             _fetch(f"{url.rstrip('/')}/{name}", partial, edition, progress)
             try:
@@ -68,10 +68,10 @@ def download(
                 raise FormatError(
                     f"{name} is no usable archive, and was dropped: {error}"
                 ) from None
-            done.write_text("\n".join(names))
+            write_file(done, "\n".join(names))
             partial.unlink()
             edition.unlink(missing_ok=True)
-    return [target / name for name in names]
+    return [target / each for each in names]
 
 
 def _inside(root: Path, relative: Path) -> Path:

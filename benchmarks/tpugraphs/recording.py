@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import os
 import platform
 import re
 from collections.abc import Iterator, Mapping
@@ -90,7 +91,7 @@ def record_collection(
     Of every six, one is `valid` and one is `test`, which has run times too. `recording.json`
     names the CPU and holds each graph's `Recording`.
     """
-    folder = Path(root, "npz", "layout", "cpu", "local").expanduser()
+    folder = Path(os.path.expanduser(root), "npz", "layout", "cpu", "local")
     if any(folder.glob("*/*.npz")):
         raise UsageError(f"{folder} holds a recording already: delete it, or choose another folder")
     done = {}
