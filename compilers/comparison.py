@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ from relay_gym.graph.reference import bind, random_inputs
 
 _QUICK_RUNS, _THOROUGH_RUNS = 2, 24
 _ORDINARY = {"float16": 0.05, "float32": 1e-3, "float64": 1e-3}
-"""A difference below this share of a tensor's magnitude needs no excuse, if it is within bounds."""
+"""A difference within the bounds is `ok` up to this size, relative or absolute."""
 
 
 class Judgement(NamedTuple):
@@ -25,21 +26,21 @@ class Judgement(NamedTuple):
     message: str = ""
 
 
+@dataclass(frozen=True, eq=False)
 class Expectation:
     """What a graph must give for the arguments that `bind` returns. It judges any number of runs.
 
     `fast_math` allows for approximate exponentials.
     """
 
-    def __init__(
-        self, graph: Graph, arguments: Mapping[str, Array], fast_math: bool = False
-    ) -> None:
-        self.graph, self.arguments, self._fast_math = graph, arguments, fast_math
-        self._bounds: dict[int, Bounds] = {}
+    graph: Graph
+    arguments: Mapping[str, Array]
+    fast_math: bool = False
+    _bounds: dict[int, Bounds] = field(default_factory=dict, init=False, repr=False)
 
     def bounds(self, runs: int = _THOROUGH_RUNS) -> Bounds:
         if runs not in self._bounds:
-            self._bounds[runs] = error_bounds(self.graph, self.arguments, runs, self._fast_math)
+            self._bounds[runs] = error_bounds(self.graph, self.arguments, runs, self.fast_math)
         return self._bounds[runs]
 
     def judge(self, outputs: Sequence[Array]) -> Judgement:
@@ -48,31 +49,31 @@ class Expectation:
             return Judgement(Verdict.WRONG_RESULT, f"there are {counts}")
         if wrong := next(self.wrong_outputs(outputs), None):
             return Judgement(Verdict.WRONG_RESULT, f"output {wrong[0]} {wrong[1]}")
-        exact = self.bounds(_QUICK_RUNS).exact
+        exact, _, undefined, _ = self.bounds(_QUICK_RUNS)
         judged = differing = 0
         for value, got in zip(self.graph.outputs, outputs, strict=True):
-            expected = exact[value.id]
-            finite = np.isfinite(expected)
-            typical = np.median(np.abs(expected[finite].astype(float))) if finite.any() else 0
-            usual = _ORDINARY.get(value.dtype, 0) * (np.abs(expected) + max(typical, 1))
-            close = _within(got, expected, usual) & finite
-            judged += int(close.sum())
-            differing += int((finite & ~close).sum())
+            defined = np.broadcast_to(~undefined[value.id], value.shape)
+            expected = exact[value.id][defined]
+            usual = _ORDINARY.get(value.dtype, 0) * (np.abs(expected) + 1.0)
+            judged += expected.size
+            differing += int((~_within(got[defined], expected, usual)).sum())
         if differing:
-            cause = "where rounding or undefined behaviour can explain it"
-            return Judgement(Verdict.INCONCLUSIVE, f"{differing} elements differ, all {cause}")
+            why = "near a step, a pole or an overflow, where rounding can explain it"
+            return Judgement(
+                Verdict.INCONCLUSIVE, f"{differing} of {judged} elements differ, {why}"
+            )
         if outputs and not judged:
             return Judgement(Verdict.INCONCLUSIVE, "no element of the reference is finite")
         return Judgement(Verdict.OK)
 
     def wrong_outputs(self, outputs: Sequence[Array]) -> Iterator[tuple[int, str]]:
         """The position of each output that rounding cannot explain, and what is wrong with it."""
-        for index, (value, got) in enumerate(zip(self.graph.outputs, outputs, strict=True)):
+        for index, (value, got) in enumerate(zip(self.graph.outputs, outputs, strict=False)):
             if (found := TensorType(got.shape, got.dtype.name)) != value.type:
                 yield index, f"has the type {found}, not {value.type}"
                 continue
             for runs in (_QUICK_RUNS, _THOROUGH_RUNS):
-                exact, allowed, _ = self.bounds(runs)
+                exact, allowed, *_ = self.bounds(runs)
                 wrong = ~_within(got, exact[value.id], allowed[value.id])
                 if not wrong.any():
                     break

@@ -20,12 +20,14 @@ from relay_gym.compilers.tasks import Limits, Outcome, ToolchainError, Verdict
 from relay_gym.graph import reference
 from relay_gym.graph.builder import main_results
 from relay_gym.graph.errors import whole_number
-from relay_gym.graph.ir import Array, Graph
+from relay_gym.graph.ir import Graph
 from relay_gym.graph.operators import OPSETS
 
-__all__ = ["Expectation", "Judgement", "Report", "check", "judge"]
+__all__ = ["Expectation", "Judgement", "Report", "check", "expectation", "judge"]
 
 _ATTEMPTS_IF_KILLED = 3
+_ATTEMPTS_IF_INCONCLUSIVE = 2
+_RAN = {Verdict.OK, Verdict.INCONCLUSIVE, Verdict.WRONG_RESULT}
 
 
 @dataclass(frozen=True)
@@ -34,16 +36,18 @@ class Report:
 
     verdict: Verdict
     stage: str = ""
-    """Where it failed: "infer", "pass:NAME", "compile" or "run"."""
+    """The last stage that began: "infer", "pass:NAME", "compile" or "run"."""
     message: str = ""
     signature: str = ""
     """For a fault, the name of its kind. Programs that fail for one cause share it."""
     seconds: Mapping[str, float] = field(default_factory=dict)
     """The time that TVM spent in each stage, when the verdict was first reached."""
-    culprit: int | None = None
-    """For a wrong result that no pass causes: the position of the first operation to diverge."""
+    blamed: str = ""
+    """For a fault: "pass:NAME", a stage of the default build, or an operator."""
+    operation: int | None = None
+    """If an operator is blamed: its position in the graph."""
     seed: int = 0
-    """The seed of the inputs, for `choose_arguments`."""
+    """The seed of the inputs that gave the verdict, for `expectation`."""
 
 
 def check(
@@ -56,7 +60,8 @@ def check(
 ) -> Report:
     """Compile the graph, run it on seeded inputs, and compare it with the reference.
 
-    A wrong result is put down to the first pass, or else the first operator, that diverges.
+    A fault is put down to the first pass that brings it about, and a wrong result otherwise to
+    the first operator that diverges. Inconclusive inputs are replaced once by others.
     """
     seed, limits = whole_number("seed", seed, 0), limits or Limits()
     key = _cache_key(graph, pipeline, seed, limits) if cache else None
@@ -68,20 +73,50 @@ def check(
     return report
 
 
-def expectation(graph: Graph, pipeline: Pipeline, arguments: Mapping[str, Array]) -> Expectation:
-    return Expectation(graph, arguments, any("FastMath" in name for name in pipeline.passes))
+def expectation(graph: Graph, pipeline: Pipeline, seed: int) -> Expectation:
+    """The arguments that `check` uses for a `Report.seed`, and what they must give."""
+    fast_math = "fast-math" in pipeline.target or any("FastMath" in p for p in pipeline.passes)
+    return Expectation(graph, choose_arguments(graph, seed), fast_math)
 
 
 def _check(graph: Graph, pipeline: Pipeline, seed: int, limits: Limits) -> Report:
-    expected = expectation(graph, pipeline, choose_arguments(graph, seed))
+    for attempt in range(seed, seed + _ATTEMPTS_IF_INCONCLUSIVE):
+        expected = expectation(graph, pipeline, attempt)
+        report = replace(_observe(expected, pipeline, limits), seed=attempt)
+        if report.verdict is not Verdict.INCONCLUSIVE:
+            break
+    if not report.verdict.is_fault:
+        return replace(report, signature="")
+    if report.verdict is Verdict.WRONG_RESULT:
+        report = _blame_wrong_result(report, expected, pipeline, limits)
+    elif pipeline.passes and report.verdict is not Verdict.TIMEOUT:
+        report = _blame_failure(report, expected, pipeline, limits)
+    blamed = report.blamed or report.stage
+    signature = f"{report.verdict} in {blamed}: {report.signature}"
+    if blamed.startswith("pass:") and blamed != report.stage:
+        report = replace(report, message=f"after {blamed.removeprefix('pass:')}: {report.message}")
+    return replace(report, blamed=blamed, signature=signature)
+
+
+def _observe(expected: Expectation, pipeline: Pipeline, limits: Limits) -> Report:
+    """One run. The signature holds only the symptom so far."""
     outcome = _execute(expected, pipeline, limits)
-    report = Report(outcome.verdict, outcome.stage, seconds=outcome.seconds, seed=seed)
-    if outcome.verdict is not Verdict.OK:
-        signature = signatures.of_failure(outcome) if outcome.verdict.is_fault else ""
-        return replace(report, message=outcome.message.strip()[:2000], signature=signature)
-    verdict, message = expected.judge(outcome.value)
-    report = replace(report, verdict=verdict, message=message)
-    return _blamed(report, expected, pipeline, limits) if verdict.is_fault else report
+    verdict, message = outcome.verdict, outcome.message.strip()[:2000]
+    symptom = signatures.symptom(outcome)
+    if verdict is Verdict.OK:
+        verdict, message = expected.judge(outcome.value)
+        symptom = _kind_of_difference(message)
+    elif "SIGILL" in message or "architecture mismatch" in message:
+        if pipeline.target != "llvm":
+            verdict, message = Verdict.UNSUPPORTED, f"this machine cannot run {pipeline.target}"
+    elif outcome.stage == "run" and expected.bounds().hazardous:
+        verdict = Verdict.INCONCLUSIVE
+        message += ", but an index or an integer divisor is undefined for these inputs"
+    return Report(verdict, outcome.stage, message, symptom, outcome.seconds)
+
+
+def _kind_of_difference(message: str) -> str:
+    return "values" if "is wrong in" in message else "type"
 
 
 def _execute(expected: Expectation, pipeline: Pipeline, limits: Limits) -> Outcome:
@@ -91,33 +126,53 @@ def _execute(expected: Expectation, pipeline: Pipeline, limits: Limits) -> Outco
     raise ToolchainError("something keeps killing TVM's worker; the machine may lack memory")
 
 
-def _blamed(report: Report, expected: Expectation, pipeline: Pipeline, limits: Limits) -> Report:
-    def is_wrong_after(count: int) -> bool:
-        outcome = _execute(expected, replace(pipeline, passes=pipeline.passes[:count]), limits)
-        return outcome.verdict is Verdict.OK and expected.judge(outcome.value).verdict.is_fault
+def _blame_failure(
+    report: Report, expected: Expectation, pipeline: Pipeline, limits: Limits
+) -> Report:
+    """A failure that the default build has too is the build's, whichever pass meets it first."""
+    plain = _observe(expected, replace(pipeline, passes=()), limits)
+    if plain.signature == report.signature:
+        return replace(report, blamed=plain.stage)
+    if report.stage.startswith("pass:") or plain.verdict not in _RAN:
+        return report
+    return replace(report, blamed=_first_bad_pass(report, expected, pipeline, limits))
 
-    if pipeline.passes and not is_wrong_after(0):
-        good, bad = 0, len(pipeline.passes)
-        while bad - good > 1:
-            middle = (good + bad) // 2
-            good, bad = (good, middle) if is_wrong_after(middle) else (middle, bad)
-        stage = f"pass:{pipeline.passes[good]}"
-        return replace(report, stage=stage, signature=f"{report.verdict} in {stage}")
+
+def _blame_wrong_result(
+    report: Report, expected: Expectation, pipeline: Pipeline, limits: Limits
+) -> Report:
+    plain = replace(pipeline, passes=())
+    without_passes = (
+        _observe(expected, plain, limits).verdict if pipeline.passes else report.verdict
+    )
+    if without_passes in _RAN - {Verdict.WRONG_RESULT}:
+        return replace(report, blamed=_first_bad_pass(report, expected, pipeline, limits))
     graph = expected.graph
     results = [(i, value) for i, node in enumerate(graph.nodes) for value in main_results(node)]
-    exposed = Expectation(replace(graph, outputs=tuple(v for _, v in results)), expected.arguments)
-    outcome = _execute(exposed, replace(pipeline, passes=()), limits)
+    exposed = replace(expected, graph=replace(graph, outputs=tuple(v for _, v in results)))
+    outcome = _execute(exposed, plain if without_passes in _RAN else pipeline, limits)
     if outcome.verdict is Verdict.OK and (wrong := next(exposed.wrong_outputs(outcome.value), ())):
-        culprit = results[wrong[0]][0]
-        op = graph.nodes[culprit].op
+        position = results[wrong[0]][0]
+        op = graph.nodes[position].op
         return replace(
             report,
-            stage="compile",
-            message=f"{report.message}; the first to diverge is {op}, operation {culprit}",
-            signature=f"{report.verdict} in {signatures.family(op)}",
-            culprit=culprit,
+            message=f"{report.message}; the first to diverge is operation {position}, {op}",
+            signature=_kind_of_difference(wrong[1]),
+            blamed=signatures.family(op),
+            operation=position,
         )
-    return replace(report, stage="compile", signature=f"{report.verdict} in compile")
+    return replace(report, blamed="compile")  # It shows only where values are not kept.
+
+
+def _first_bad_pass(
+    report: Report, expected: Expectation, pipeline: Pipeline, limits: Limits
+) -> str:
+    good, bad = 0, len(pipeline.passes)
+    while bad - good > 1:
+        middle = (good + bad) // 2
+        found = _observe(expected, replace(pipeline, passes=pipeline.passes[:middle]), limits)
+        good, bad = (good, middle) if found.verdict is report.verdict else (middle, bad)
+    return f"pass:{pipeline.passes[good]}"
 
 
 def _cache_key(graph: Graph, pipeline: Pipeline, seed: int, limits: Limits) -> str | None:

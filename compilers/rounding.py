@@ -54,6 +54,8 @@ class Bounds(NamedTuple):
 
     exact: Mapping[int, Array]
     allowed: Mapping[int, Array]
+    undefined: Mapping[int, Array]
+    """The elements that are, or depend on, a number that is not finite in its type."""
     hazardous: bool
     """Whether an index or an integer divisor is undefined, so that a run may even crash."""
 
@@ -88,9 +90,10 @@ def error_bounds(
         for id_ in graph.producers:
             deviation = np.abs(np.subtract(noisy[id_], exact[id_], dtype=float))
             allowed[id_] = np.maximum(allowed[id_], MARGIN * deviation)
+    undefined = {value.id: _overflows(value, exact[value.id]) for value in graph.values}
     for value in graph.values:
-        if value.kind != "result" and not np.isfinite(exact[value.id]).all():
-            allowed[value.id] = np.where(np.isfinite(exact[value.id]), 0, np.inf)
+        if value.kind != "result" and undefined[value.id].any():
+            allowed[value.id] = np.where(undefined[value.id], np.inf, 0)
     hazardous = False
     for node in graph.nodes:
         operands = [exact[value.id] for value in node.inputs]
@@ -98,14 +101,22 @@ def error_bounds(
         hazard = _is_hazard(node, operands, radii)
         hazardous |= hazard
         near = hazard | _near_trouble(node, operands, radii)
-        for value, inherited in zip(node.outputs, _inherited(node, operands, radii), strict=True):
+        unbounded = _reached(node, operands, [np.isinf(radius) for radius in radii])
+        spoilt = _reached(node, operands, [undefined[value.id] for value in node.inputs])
+        for index, value in enumerate(node.outputs):
             radius = allowed[value.id]
-            if value.dtype in FLOATS:
-                unbounded = ~(np.abs(exact[value.id]) + radius <= np.finfo(value.dtype).max)
-            else:
-                unbounded = radius > 0
-            allowed[value.id] = np.where(near | inherited | unbounded, np.inf, radius)
-    return Bounds(exact, allowed, hazardous)
+            lost = _overflows(value, np.abs(exact[value.id]) + radius) | near | unbounded[index]
+            allowed[value.id] = np.where(lost, np.inf, radius)
+            if value.dtype not in FLOATS:
+                allowed[value.id] = np.where(allowed[value.id] == 0, 0, np.inf)
+            undefined[value.id] = undefined[value.id] | spoilt[index]
+    return Bounds(exact, allowed, undefined, hazardous)
+
+
+def _overflows(value: Value, data: Array) -> Array:
+    if value.dtype not in FLOATS:
+        return np.zeros((), bool)
+    return np.asarray(~(np.abs(data) <= float(np.finfo(value.dtype).max)))
 
 
 def _terms(node: Node) -> int:
@@ -141,8 +152,8 @@ def _unit(node: Node, fast_math: bool) -> float:
         return 0.0
     if op == "cast":
         return 0.0 if source not in FLOATS or _UNIT[source] >= _UNIT[dtype] else _UNIT[dtype]
-    if op == "nn.pad" or (op in _RESIZES and node.attrs["method"] == "nearest_neighbor"):
-        return 0.0
+    if op == "nn.pad" or node.attrs.get("method") == "nearest_neighbor":
+        return _UNIT["float32"] if dtype == "float64" else 0.0
     unit = max(_UNIT[dtype], _UNIT.get(source, 0))
     if op in _RESIZES or any(isinstance(item, float) for item in node.attrs.values()):
         unit = max(unit, _UNIT["float32"])  # TVM keeps such numbers in 32 bits.
@@ -259,9 +270,8 @@ def _near_trouble(node: Node, operands: Sequence[Array], radii: Sequence[Array])
     return False
 
 
-def _inherited(node: Node, operands: Sequence[Array], radii: Sequence[Array]) -> list[Any]:
-    """For each result, where it depends on an element that has no bound."""
-    lost = [np.isinf(radius) for radius in radii]
+def _reached(node: Node, operands: Sequence[Array], lost: Sequence[Array]) -> list[Any]:
+    """For each result, where it depends on the elements of the operands that are `lost`."""
     if not any(mask.any() for mask in lost):
         return [False] * len(node.outputs)
     if node.op in _ELEMENTWISE:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import pickle
+import tempfile
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from tvm import relax
 from relay_gym.compilers.relax_backend import BACKEND, PASSES, Program
 from relay_gym.compilers.worker.protocol import stage
 from relay_gym.compilers.worker.relax_lowering import lower, type_of
+from relay_gym.compilers.worker.targets import checked_target
 from relay_gym.graph.builder import GraphBuilder
 from relay_gym.graph.ir import Array, TensorType
 
@@ -66,14 +68,27 @@ def execute(
 ) -> list[Array]:
     module = lower_program(program)
     stage("target")
-    machine = tvm.target.Target(dict(target))
+    machine = checked_target(target)
     with machine:
         module = apply_passes(module, passes, program.passes)
     stage("compile")
     executable = tvm.compile(module, machine)
+    if target.get("opt-level") == 0:
+        executable = _linked(executable)
     main = relax.VirtualMachine(executable, tvm.cpu())["main"]
     stage("run")
     return [output.numpy() for output in main(*map(tvm.runtime.tensor, arguments))]
+
+
+def _linked(executable: Any) -> Any:
+    """TVM's JIT optimises machine code at every opt-level, and an exported library does not.
+
+    Without a C compiler or room for a file, the JIT does the work after all.
+    """
+    with contextlib.suppress(OSError, RuntimeError), tempfile.TemporaryDirectory() as folder:
+        executable.export_library(f"{folder}/main.so", workspace_dir=folder)
+        return tvm.runtime.load_module(f"{folder}/main.so")
+    return executable
 
 
 def warm_up() -> None:

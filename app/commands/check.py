@@ -1,0 +1,101 @@
+"""`relay-gym check`: TVM's verdict on programs in Relay text."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from relay_gym.commands._shared import (
+    BackendName,
+    Json,
+    Passes,
+    Ray,
+    Seed,
+    Target,
+    Workers,
+    emit,
+    say,
+    split_names,
+    workers,
+)
+from relay_gym.graph.errors import Error, TypeCheckError, UsageError
+
+if TYPE_CHECKING:
+    from relay_gym.compilers.backends import Pipeline
+    from relay_gym.compilers.oracle import Report
+    from relay_gym.compilers.tasks import Limits
+
+OptLevel = Annotated[int, typer.Option(min=0, max=3, help="LLVM's opt-level; 0 is the fastest.")]
+Timeout = Annotated[float, typer.Option(help="The seconds that TVM may take for a program.")]
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(check)
+
+
+def check(
+    files: Annotated[list[Path], typer.Argument(help="Relay files, or folders of them.")],
+    passes: Passes = "",
+    backend: BackendName = "relax",
+    target: Target = "llvm",
+    opt_level: OptLevel = 3,
+    seed: Seed = 0,
+    timeout: Timeout = 120,
+    cache: Annotated[bool, typer.Option(help="Reuse and keep verdicts on disk.")] = True,
+    count: Workers = None,
+    ray: Ray = None,
+    as_json: Json = False,
+) -> None:
+    """Compile and run programs, and compare their results with the reference."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    from relay_gym.compilers.backends import Pipeline
+    from relay_gym.compilers.pool import current_pool
+    from relay_gym.compilers.tasks import Limits
+
+    pipeline = Pipeline(backend, split_names(passes), target, opt_level)
+    limits, status = Limits(timeout), 0
+    paths = [path for given in files for path in _programs(given)]
+    with workers(ray, count):
+        threads = ThreadPoolExecutor(current_pool().size)
+        try:
+            futures = [threads.submit(_report, p, pipeline, seed, limits, cache) for p in paths]
+            for path, future in zip(paths, futures, strict=True):
+                try:
+                    report = future.result()
+                except Error as error:
+                    say(f"error: {error}" if str(path) in str(error) else f"error: {path}: {error}")
+                    status = 2
+                    continue
+                fields = {
+                    name: getattr(report, name) for name in ("verdict", "message", "signature")
+                }
+                line = f"{path}: {report.verdict}  {' '.join(report.message.split()):.300}"
+                emit({"file": str(path), **fields}, as_json, line.rstrip())
+                status = max(status, int(report.verdict != "ok"))
+        finally:
+            threads.shutdown(wait=False, cancel_futures=True)
+    raise typer.Exit(status)
+
+
+def _programs(given: Path) -> list[Path]:
+    found = sorted(given.rglob("*.relay")) if given.is_dir() else [given]
+    if not found:
+        raise UsageError(f"{given} holds no .relay files")
+    return found
+
+
+def _report(path: Path, pipeline: Pipeline, seed: int, limits: Limits, cache: bool) -> Report:
+    from relay_gym.compilers import oracle
+    from relay_gym.compilers.tasks import Verdict
+    from relay_gym.graph.text import UnsupportedConstruct, load
+
+    try:
+        graph = load(path)
+    except TypeCheckError as error:
+        return oracle.Report(Verdict.INVALID, message=str(error))
+    except UnsupportedConstruct as error:
+        return oracle.Report(Verdict.UNSUPPORTED, message=str(error))
+    return oracle.check(graph, pipeline, seed=seed, limits=limits, cache=cache)

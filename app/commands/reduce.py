@@ -1,0 +1,81 @@
+"""`relay-gym reduce`: shrink a program while TVM fails on it in the same way."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from relay_gym.commands._shared import (
+    BackendName,
+    Json,
+    Passes,
+    Seed,
+    Target,
+    emit,
+    progress,
+    split_names,
+)
+from relay_gym.commands.check import OptLevel, Timeout
+from relay_gym.graph.errors import UsageError
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(reduce)
+
+
+def reduce(
+    file: Annotated[Path, typer.Argument(help="A Relay program on which TVM fails.")],
+    out: Annotated[Path, typer.Option(help="Where to write the reduced program.")],
+    script: Annotated[
+        Path | None, typer.Option(help="Also write a script that needs only TVM and NumPy.")
+    ] = None,
+    passes: Passes = "",
+    backend: BackendName = "relax",
+    target: Target = "llvm",
+    opt_level: OptLevel = 3,
+    seed: Seed = 0,
+    timeout: Timeout = 120,
+    minutes: Annotated[float, typer.Option(min=0, help="Stop shrinking after this long.")] = 10,
+    as_json: Json = False,
+) -> None:
+    """Shrink operators, shapes, attributes and passes while the same fault remains."""
+    from relay_gym import fuzz
+    from relay_gym.compilers.backends import Pipeline
+    from relay_gym.compilers.tasks import Limits
+    from relay_gym.graph.storage import write_file
+    from relay_gym.graph.text import load, save
+
+    pipeline = Pipeline(backend, split_names(passes), target, opt_level)
+    graph, best = load(file), None
+    if len({path.resolve() for path in (file, out, script) if path}) < (3 if script else 2):
+        raise UsageError("the program, --out and --script must be different files")
+    with progress("reducing", len(graph.nodes)) as update:
+
+        def keep(case: fuzz.Case) -> None:
+            """The output always holds the best so far, so an interrupt loses nothing."""
+            nonlocal best
+            if case.graph is not best:
+                save(best := case.graph, out)
+            left = len(case.graph.nodes)
+            update(len(graph.nodes) - left, f"{left} operators, {len(case.pipeline.passes)} passes")
+
+        limits = Limits(timeout)
+        keep(
+            case := fuzz.reduce(
+                graph, pipeline, seed=seed, seconds=60 * minutes, limits=limits, on_progress=keep
+            )
+        )
+    if script:
+        write_file(script, fuzz.standalone_script(case))
+    options = {
+        "backend": backend,
+        "passes": ",".join(case.pipeline.passes),
+        "target": case.pipeline.target,
+        "opt_level": case.pipeline.opt_level,
+        "seed": case.seed,
+    }
+    counts = {"ops_before": len(graph.nodes), "ops_after": len(case.graph.nodes)}
+    fault = {"verdict": case.report.verdict, "signature": case.report.signature}
+    emit({**counts, **fault, **options, "out": str(out)}, as_json)

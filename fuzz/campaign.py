@@ -1,0 +1,239 @@
+"""A campaign: check graphs on all workers, and reduce each new kind of failure to its cause."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import math
+import queue
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from relay_gym.compilers.backends import Pipeline
+from relay_gym.compilers.oracle import Report, check
+from relay_gym.compilers.pool import current_pool
+from relay_gym.compilers.running import toolchain_version
+from relay_gym.compilers.signatures import without_particulars
+from relay_gym.compilers.tasks import Limits, ToolchainError, Verdict
+from relay_gym.fuzz.explorer import Explorer, Sampler, Trial
+from relay_gym.fuzz.page import write_page
+from relay_gym.fuzz.reduction import Case, Reducer
+from relay_gym.fuzz.reproducer import write_group
+from relay_gym.fuzz.store import Store, Summary
+from relay_gym.graph.errors import UsageError, look_up, whole_number
+from relay_gym.graph.generators import GENERATORS
+from relay_gym.graph.operators import get_opset
+from relay_gym.graph.storage import PathLike
+
+LIMITS = Limits(seconds=60)
+SECONDS_TO_REDUCE = 90
+
+
+class Progress(NamedTuple):
+    """The seconds of this sitting, and the counts of the whole campaign."""
+
+    seconds: float
+    verdicts: Counter[str]
+    faults: int
+
+
+def run_campaign(
+    folder: PathLike,
+    *,
+    minutes: float = 10,
+    graphs: int | None = None,
+    generator: str = "constrained",
+    opset: str = "all",
+    policy: PathLike | None = None,
+    backends: Sequence[str] = ("relax",),
+    seed: int = 0,
+    on_progress: Callable[[Progress], None] | None = None,
+) -> Summary:
+    """Start or resume the campaign in `folder`, and leave its page and its groups there.
+
+    It goes on for `minutes`, or until it has checked `graphs` in all, and then finishes the
+    reductions that it has begun. The graphs come from the trained run in `policy` if one is given.
+    """
+    if not minutes >= 0:
+        raise UsageError(f"minutes must be 0 or more, not {minutes}")
+    if not backends:
+        raise UsageError("a campaign needs a back end")
+    most = math.inf if graphs is None else whole_number("graphs", graphs, 0)
+    look_up("generator", generator, GENERATORS)
+    get_opset(opset)
+    source: str | Sampler = generator
+    if policy is not None:
+        from relay_gym.agents.build import PolicySampler  # It loads PyTorch.
+
+        source = PolicySampler(policy).sample
+    settings = {
+        "source": f"policy {Path(policy).resolve()}" if policy else f"{generator} on {opset}",
+        "seed": str(whole_number("seed", seed, 0)),
+        "compiler": ", ".join(map(toolchain_version, backends)),
+    }
+    with contextlib.closing(Store(Path(folder), settings)) as store:
+        explorer = Explorer(source, opset, backends, seed, LIMITS)
+        sitting = _Sitting(Path(folder), store, explorer, 60 * minutes, most)
+        try:
+            sitting.run(on_progress or (lambda progress: None))
+        except KeyboardInterrupt:
+            sitting.publish()
+            raise
+        return sitting.publish()
+
+
+class _Stopped(Exception):
+    """Ends a thread's work after an interrupt, or after an error in another thread."""
+
+
+class _Sitting:
+    """One stretch of a campaign. Threads do the work, and the caller's thread reports on it."""
+
+    def __init__(
+        self, folder: Path, store: Store, explorer: Explorer, seconds: float, graphs: float
+    ) -> None:
+        self._folder, self._store, self._explorer = folder, store, explorer
+        earlier, done = store.summary(), store.trial_numbers()
+        self._verdicts, self._earlier_seconds = earlier.verdicts, earlier.seconds
+        self._reduced, self._unreduced = store.reduced(), store.unreduced()
+        numbers = itertools.takewhile(lambda number: number < graphs, itertools.count())
+        self._numbers = (number for number in numbers if number not in done)
+        self._began = time.monotonic()
+        self._deadline = self._began + seconds
+        self._lock, self._stopped = threading.Lock(), False
+        self._published: set[int] = set()
+
+    def run(self, on_progress: Callable[[Progress], None]) -> None:
+        endings: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
+
+        def work() -> None:
+            try:
+                for job in self._jobs():
+                    job()
+            except Exception as error:
+                endings.put(error)
+            else:
+                endings.put(None)
+
+        running, shown = current_pool().size, self._faults()
+        for _ in range(running):
+            threading.Thread(target=work, daemon=True).start()
+        try:
+            while running:
+                with contextlib.suppress(queue.Empty):
+                    if error := endings.get(timeout=0.5):
+                        raise error
+                    running -= 1
+                faults = self._faults()
+                on_progress(Progress(time.monotonic() - self._began, self._verdicts.copy(), faults))
+                if running and faults > shown:
+                    shown = len(self.publish().groups)
+        finally:
+            self._stopped = True
+
+    def publish(self) -> Summary:
+        """Write the folders of the groups, and the page."""
+        summary = self._store.summary()
+        for group in summary.groups:
+            if group.number not in self._published:
+                write_group(self._folder, group)
+                self._published.add(group.number)
+        write_page(self._folder, summary)
+        return summary
+
+    def _faults(self) -> int:
+        return len({case.report.signature for case in list(self._reduced.values())} - {""})
+
+    def _jobs(self) -> Iterator[Callable[[], None]]:
+        while not self._stopped:
+            with self._lock:
+                if self._unreduced:
+                    job = functools.partial(self._find_cause, *self._unreduced.popitem())
+                elif time.monotonic() < self._deadline:
+                    if (number := next(self._numbers, None)) is None:
+                        return
+                    job = functools.partial(self._try, number)
+                else:
+                    return
+            yield job
+
+    def _try(self, number: int) -> None:
+        graph, pipeline, seed, triggered = trial = self._explorer.draw(number)
+        report = check(graph, pipeline, seed=seed, limits=LIMITS, cache=False)
+        case, symptom = Case(graph, pipeline, seed, report), _symptom(report)
+        self._go_on()
+        seconds = self._earlier_seconds + time.monotonic() - self._began
+        is_new = self._store.add_trial(number, seconds, case, symptom, triggered)
+        with self._lock:
+            self._verdicts[str(report.verdict)] += 1
+        if is_new:
+            self._find_cause(symptom, case)
+        self._learn(trial, symptom)
+
+    def _learn(self, trial: Trial, symptom: str) -> None:
+        """Only an operator that fails alone is avoided, since a pattern is rare anyway."""
+        cause = self._reduced.get(symptom)
+        alone = cause and len(cause.graph.nodes) == 1 and not cause.pipeline.passes
+        suspects = [cause.graph.nodes[0].op] if cause and alone else []
+        self._explorer.learn(trial, suspects if symptom else None)
+
+    def _find_cause(self, symptom: str, case: Case) -> None:
+        """Shrink the case with its symptom, and then with any fault.
+
+        One cause has many symptoms, depending on what comes after it. A part of a minimal case
+        that fails in some other way is the cause of the whole.
+        """
+        graph, pipeline, seed, _ = case
+        if _symptom(check(graph, pipeline, seed=seed, limits=LIMITS, cache=False)) != symptom:
+            self._store.add_cause(symptom, "", case, {})
+            return
+        reducer = Reducer(case, SECONDS_TO_REDUCE, LIMITS, lambda case: self._go_on())
+        case = reducer.run(lambda report: _symptom(report) == symptom, details=False)
+        elsewhere = {}
+        if case.report.verdict.is_fault:
+            cause = reducer.run(lambda report: report.verdict.is_fault, details=False).report
+            if cause.signature not in self._reduced:
+                reducer.run(lambda report: report.signature == cause.signature)
+                elsewhere = _verdicts_elsewhere(reducer.case)
+        case, name = reducer.case, _symptom(reducer.case.report)
+        self._go_on()
+        with self._lock:
+            case = self._reduced.get(name, case)
+            self._store.add_cause(symptom, _symptom(case.report), case, elsewhere)
+            self._reduced[symptom] = self._reduced[name] = case
+
+    def _go_on(self) -> None:
+        if self._stopped:
+            raise _Stopped
+
+
+def _symptom(report: Report) -> str:
+    """A refusal is no fault, but it hides faults too, so it also has a symptom."""
+    if report.verdict in (Verdict.UNSUPPORTED, Verdict.INVALID):
+        return f"{report.verdict}: {without_particulars(report.message)}"
+    return report.signature
+
+
+def _verdicts_elsewhere(case: Case) -> dict[str, str]:
+    """Does the fault need its passes, its target, its opt-level, its back end?"""
+    graph, pipeline, seed, _ = case
+    other = "relay" if pipeline.backend == "relax" else "relax"
+    level = 0 if pipeline.opt_level else 3
+    variants = {
+        "with no passes": replace(pipeline, passes=()),
+        "on plain llvm": replace(pipeline, target="llvm"),
+        f"at opt-level {level}": replace(pipeline, opt_level=level),
+        f"on {other}": Pipeline(other),
+    }
+    verdicts = {}
+    for name, variant in variants.items():
+        if variant != pipeline:
+            with contextlib.suppress(ToolchainError):  # The other back end is not installed.
+                verdicts[name] = str(check(graph, variant, seed=seed, limits=LIMITS).verdict)
+    return verdicts

@@ -1,0 +1,64 @@
+"""Graphs like another one, with parts of it left out or changed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from relay_gym.graph.builder import GraphBuilder, main_results
+from relay_gym.graph.errors import TypeCheckError
+from relay_gym.graph.ir import Graph, Node, Value
+from relay_gym.graph.operators import get_operator
+
+
+def edited(
+    graph: Graph,
+    *,
+    cut: Collection[int] = (),
+    bypass: Mapping[int, Value] | None = None,
+    attrs: Mapping[int, Mapping[str, Any]] | None = None,
+    leaf: Callable[[Value], Value] = lambda value: value,
+) -> Graph:
+    """The graph with its types inferred anew, or a `TypeCheckError`. Nodes go by position.
+
+    A node that is `cut` leaves new inputs in place of its results, and one that has a `bypass`
+    leaves that operand. `attrs` replaces attributes, and `leaf` each input, weight and constant.
+    What loses its last use becomes an output.
+    """
+    builder, bypass, attrs = GraphBuilder(), bypass or {}, attrs or {}
+    new: dict[int, Value] = {}
+    same_as: dict[int, Value] = {}
+
+    def translated(value: Value) -> Value:
+        value = same_as.get(value.id, value)
+        if value.id not in new:
+            new[value.id] = builder.adopt(
+                leaf(as_input(value) if value.kind == "result" else value)
+            )
+        return new[value.id]
+
+    for position, node in enumerate(graph.nodes):
+        if position in bypass:
+            same_as[node.outputs[0].id] = same_as.get(bypass[position].id, bypass[position])
+        elif position not in cut:
+            given = {**free_attrs(node), **attrs.get(position, {})}
+            results = builder.add(node.op, *map(translated, node.inputs), **given)
+            if len(results) < len(node.outputs):
+                raise TypeCheckError(f"{node.op} has lost a result")
+            new.update(zip((value.id for value in node.outputs), results, strict=False))
+    used = {value.id for node in builder.nodes for value in node.inputs}
+    kept = [new.get(same_as.get(value.id, value).id) for value in graph.outputs]
+    loose = [v for node in builder.nodes for v in main_results(node) if v.id not in used]
+    return builder.build(dict.fromkeys([*(v for v in kept if v and v.kind == "result"), *loose]))
+
+
+def as_input(value: Value) -> Value:
+    """An input of the value's type. It keeps a name, from which its random data follows."""
+    return value._replace(kind="input", name=value.name or f"v{value.id}", data=None)
+
+
+def free_attrs(node: Node) -> dict[str, Any]:
+    """A node's attributes without those that merely repeat its operands' shapes."""
+    implied = get_operator(node.op).implied
+    repeated = implied(*node.inputs, **node.attrs) if implied else {}
+    return {name: value for name, value in node.attrs.items() if name not in repeated}

@@ -1,0 +1,157 @@
+"""Choose what a campaign tries next, from nothing but what it has seen itself."""
+
+from __future__ import annotations
+
+import random
+import threading
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from relay_gym.compilers.backends import Pipeline, get_backend
+from relay_gym.compilers.pool import current_pool
+from relay_gym.compilers.running import rewriting_passes
+from relay_gym.compilers.signatures import family
+from relay_gym.compilers.tasks import Limits, Task
+from relay_gym.fuzz.editing import edited, free_attrs
+from relay_gym.graph.builder import main_results
+from relay_gym.graph.errors import UsageError
+from relay_gym.graph.generators import GENERATORS, generate
+from relay_gym.graph.ir import FLOATS, Graph, Node
+from relay_gym.graph.operators import get_opset
+
+Sampler = Callable[[int], tuple[Graph, Pipeline | None]]
+"""Gives a graph for a seed, and perhaps its pipeline. It is called from several threads."""
+
+_SIZES = (3, 4, 6, 8, 12, 16, 32)
+_OPTIMISED_SHARE = 0.3
+_RETRIED_SHARE = 0.1
+"""The chance that an operation stays although its like has always failed."""
+
+
+class Trial(NamedTuple):
+    graph: Graph
+    pipeline: Pipeline
+    seed: int
+    triggered: tuple[str, ...]
+    """The passes that rewrite the graph."""
+
+
+class Explorer:
+    """Varies sizes, operators, passes and targets, and steers in two ways.
+
+    It returns to the operators of graphs that triggered a rare pass. And it cuts out operations
+    like those that have always failed, since one fault hides all others in its graph.
+    """
+
+    def __init__(
+        self, source: str | Sampler, opset: str, backends: Sequence[str], seed: int, limits: Limits
+    ) -> None:
+        """`source` is the name of a generator, or a sampler."""
+        self._source, self._backends, self._seed, self._limits = source, backends, seed, limits
+        self._operators = [operator.name for operator in get_opset(opset)]
+        self._lock = threading.Lock()
+        self._trials = 0
+        self._triggers: Counter[str] = Counter()
+        self._triggering: dict[str, deque[list[str]]] = defaultdict(lambda: deque(maxlen=32))
+        self._failures: Counter[object] = Counter()
+        self._successes: Counter[object] = Counter()
+
+    def draw(self, index: int) -> Trial:
+        rng = random.Random(f"{self._seed}/{index}")
+        if isinstance(self._source, str):
+            graph, pipeline = self._generated(self._source, rng), None
+        else:
+            graph, pipeline = self._source(rng.getrandbits(31))
+        backend = pipeline.backend if pipeline else rng.choice(self._backends)
+        graph = self._without_known_failures(graph, backend, rng)
+        outcome = rewriting_passes(graph, backend, limits=self._limits)
+        triggered = tuple(outcome.value or ())
+        if pipeline is None:
+            pipeline = self._pipeline(backend, triggered, rng)
+            if outcome.verdict.is_fault and outcome.stage.startswith("pass:"):
+                pipeline = replace(pipeline, passes=(outcome.stage.removeprefix("pass:"),))
+            if rng.random() < 0.2:  # With no value hidden, no later step can mask a wrong one.
+                every = tuple(value for node in graph.nodes for value in main_results(node))
+                graph = replace(graph, outputs=every)
+        return Trial(graph, pipeline, rng.getrandbits(20), triggered)
+
+    def learn(self, trial: Trial, suspects: Iterable[str] | None) -> None:
+        """Take note of a trial. `suspects` are the operators of the reduced case, if it failed."""
+        families, backend = {family(op) for op in suspects or ()}, trial.pipeline.backend
+        nodes = [n for n in trial.graph.nodes if suspects is None or family(n.op) in families]
+        with self._lock:
+            counts = self._successes if suspects is None else self._failures
+            counts.update({trait for node in nodes for trait in _traits(node, backend)})
+            self._trials += 1
+            self._triggers.update(trial.triggered)
+            for name in trial.triggered:
+                self._triggering[name].append([node.op for node in trial.graph.nodes])
+
+    def _generated(self, generator: str, rng: random.Random) -> Graph:
+        while True:
+            size = min(rng.choice(_SIZES), GENERATORS[generator].default_ops)
+            bounds = {
+                "dim": rng.choice((2, 3, 4, 4, 6, 9)),
+                "rank": rng.choice((2, 3, 4, 5, 5)),
+                "dtypes": rng.choice((FLOATS, ("float32",), ("float32",), (*FLOATS, "int32"))),
+            }
+            opset, seed = self._some_operators(rng), rng.getrandbits(31)
+            try:
+                samples = generate(generator, opset=opset, max_ops=size, seed=seed, bounds=bounds)
+                if not (sample := next(samples)).error:
+                    return sample.graph
+            except UsageError:  # These operators make no graph within these bounds.
+                if opset == self._operators and bounds["rank"] == 5:
+                    raise
+
+    def _some_operators(self, rng: random.Random) -> list[str]:
+        """Few operators at a time meet in patterns that a draw from all would rarely make."""
+        if rng.random() < 0.2:
+            return self._operators
+        chosen = rng.choices(self._operators, k=rng.choice((1, 2, 3, 6)))
+        with self._lock:
+            if self._triggers and rng.random() < 0.6:
+                rarity = [1 / count for count in self._triggers.values()]
+                [name] = rng.choices(list(self._triggers), rarity)
+                earlier = rng.choice(self._triggering[name])
+                chosen = chosen[: rng.randint(0, 2)] + rng.choices(earlier, k=4)
+        return [op for op in self._operators if op in chosen] or self._operators
+
+    def _without_known_failures(self, graph: Graph, backend: str, rng: random.Random) -> Graph:
+        def fails(node: Node) -> bool:
+            traits = _traits(node, backend)
+            return any(self._failures[t] >= 2 + 3 * self._successes[t] for t in traits)
+
+        doomed = [position for position, node in enumerate(graph.nodes) if fails(node)]
+        if doomed and rng.random() < _RETRIED_SHARE:
+            doomed.remove(rng.choice(doomed))
+        return edited(graph, cut=set(doomed)) if 0 < len(doomed) < len(graph.nodes) else graph
+
+    def _pipeline(self, backend: str, triggered: Sequence[str], rng: random.Random) -> Pipeline:
+        """Rarely triggered passes mostly come first, before others change what they look for."""
+        offered, rewarded = get_backend(backend).passes, get_backend(backend).rewarded_passes
+
+        def share(name: str) -> float:
+            return self._triggers[name] / (self._trials + 1) if name in rewarded else 1
+
+        def chance(name: str) -> float:
+            return max(0.9 - share(name), 0.3) if name in triggered else max(0.5 - share(name), 0.1)
+
+        passes = [name for name in offered if rng.random() < chance(name)]
+        rng.shuffle(passes)
+        if rng.random() < 0.7:
+            passes.sort(key=share)
+        target = "llvm"
+        if rng.random() < 0.3:
+            target += f" -mcpu={current_pool().run(Task(backend, 'targets:host_cpu')).unwrap()}"
+        return Pipeline(backend, tuple(passes), target, 3 * (rng.random() < _OPTIMISED_SHARE))
+
+
+def _traits(node: Node, backend: str) -> list[object]:
+    """What a failure of one operator may hinge on: its dtype, or one attribute."""
+    return [
+        (backend, family(node.op), *trait)
+        for trait in [("dtype", node.inputs[0].dtype), *free_attrs(node).items()]
+    ]

@@ -1,0 +1,221 @@
+"""Shrink a program and its pipeline while the same fault remains."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from relay_gym.compilers.backends import Pipeline
+from relay_gym.compilers.oracle import Report, check
+from relay_gym.compilers.tasks import Limits, LoweringError
+from relay_gym.fuzz.editing import as_input, edited, free_attrs
+from relay_gym.graph.errors import TypeCheckError, UsageError
+from relay_gym.graph.ir import FLOATS, Graph, Shape, Value
+from relay_gym.graph.operators import get_operator
+
+
+class Case(NamedTuple):
+    """A program, how it is compiled, the seed of its inputs, and what the oracle says to that."""
+
+    graph: Graph
+    pipeline: Pipeline
+    seed: int
+    report: Report
+
+
+Edit = Callable[[], Graph]
+"""Makes a simpler graph, or raises `TypeCheckError`."""
+
+
+def reduce(
+    graph: Graph,
+    pipeline: Pipeline = Pipeline(),  # noqa: B008  (it is immutable)
+    *,
+    seed: int = 0,
+    seconds: float = math.inf,
+    limits: Limits | None = None,
+    on_progress: Callable[[Case], None] | None = None,
+) -> Case:
+    """The smallest case found within `seconds` that has the same signature as the given one.
+
+    Raises `UsageError` if the program shows no fault.
+    """
+    report = check(graph, pipeline, seed=seed, limits=limits)
+    if not report.verdict.is_fault:
+        found = f"{report.verdict}: {report.message}" if report.message else report.verdict
+        raise UsageError(f"there is no fault to reduce: the verdict is {found}")
+    reducer = Reducer(Case(graph, pipeline, seed, report), seconds, limits, on_progress)
+    return reducer.run(lambda found: found.signature == report.signature)
+
+
+class Reducer:
+    """Holds the simplest case so far, and tries simpler ones until its time is up."""
+
+    def __init__(
+        self,
+        case: Case,
+        seconds: float,
+        limits: Limits | None = None,
+        on_progress: Callable[[Case], None] | None = None,
+    ) -> None:
+        self.case, self._limits, self._on_progress = case, limits, on_progress
+        self._deadline = time.monotonic() + seconds
+        self._wanted: Callable[[Report], bool] = lambda report: False
+        self._reports: dict[tuple[str, Pipeline, int], Report] = {}
+
+    def run(self, wanted: Callable[[Report], bool], details: bool = True) -> Case:
+        """Shrink while the report is `wanted`: the passes and operators, then any `details`."""
+        self._wanted, before = wanted, None
+        with contextlib.suppress(TimeoutError):
+            while self.case is not before:
+                before = self.case
+                self._shrink_passes()
+                self._shrink_operators()
+                for edits in (_bypasses, *([_leaves, _shapes, _attributes] if details else [])):
+                    while any(map(self._accepts_edit, edits(self.case.graph))):
+                        pass
+            for usual in ({"target": "llvm"}, {"opt_level": 3}) if details else ():
+                self._accepts(pipeline=replace(self.case.pipeline, **usual))
+            if details:
+                self._accepts(seed=0)
+        return self.case
+
+    def _shrink_passes(self) -> None:
+        passes = self.case.pipeline.passes
+        blamed = [i for i, name in enumerate(passes) if f"pass:{name}" == self.case.report.blamed]
+
+        def keeping(kept: Sequence[int]) -> bool:
+            fewer = tuple(passes[index] for index in kept)
+            return self._accepts(pipeline=replace(self.case.pipeline, passes=fewer))
+
+        if not keeping(blamed[:1]):
+            _minimise(range(len(passes)), keeping)
+
+    def _shrink_operators(self) -> None:
+        graph, blamed = self.case.graph, self.case.report.operation
+        every = range(len(graph.nodes))
+
+        def keeping(kept: Sequence[int]) -> bool:
+            return self._accepts_edit(functools.partial(edited, graph, cut={*every} - {*kept}))
+
+        if blamed is None or not keeping([blamed]):
+            _minimise(every, keeping)
+
+    def _accepts_edit(self, edit: Edit) -> bool:
+        try:
+            graph = edit()
+            return bool(graph.nodes) and self._accepts(graph=graph)
+        except (TypeCheckError, LoweringError):
+            return False
+
+    def _accepts(self, **changes: Any) -> bool:
+        """Whether the changed case is a different one that shows the fault. If so, it is kept."""
+        if time.monotonic() > self._deadline:
+            raise TimeoutError
+        graph, pipeline, seed, _ = case = self.case._replace(**changes)
+        if (key := _key(case)) == _key(self.case):
+            return False
+        if key not in self._reports:
+            self._reports[key] = check(graph, pipeline, seed=seed, limits=self._limits)
+        if accepted := self._wanted(self._reports[key]):
+            self.case = case._replace(report=self._reports[key])
+        if self._on_progress:
+            self._on_progress(self.case)
+        return accepted
+
+
+def _key(case: Case) -> tuple[str, Pipeline, int]:
+    return case.graph.content_hash, case.pipeline, case.seed
+
+
+def _minimise(items: Sequence[int], keeping: Callable[[Sequence[int]], bool]) -> None:
+    """Drop runs of items, from halves down to single ones, as far as `keeping` the rest works."""
+    kept, size = list(items), len(items)
+    while size > 1:
+        size = (min(size, len(kept)) + 1) // 2
+        for start in reversed(range(0, len(kept), max(size, 1))):
+            if keeping(rest := kept[:start] + kept[start + size :]):
+                kept = rest
+
+
+def _bypasses(graph: Graph) -> Iterator[Edit]:
+    """Take an operation out of the middle of a chain."""
+    for position, node in enumerate(graph.nodes):
+        for value in dict.fromkeys(node.inputs):
+            if value.id in graph.producers or value.kind == "input":
+                yield functools.partial(edited, graph, bypass={position: value})
+
+
+def _leaves(graph: Graph) -> Iterator[Edit]:
+    """Plain inputs in place of weights and constants, and float32 in place of other floats."""
+
+    def single(value: Value) -> Value:
+        if value.dtype not in FLOATS:
+            return value
+        data = None if value.data is None else value.data.astype("float32")
+        return value._replace(dtype="float32", data=data)
+
+    def freed(*chosen: Value) -> Edit:
+        return functools.partial(edited, graph, leaf=lambda v: as_input(v) if v in chosen else v)
+
+    if weights := graph.parameters + graph.constants:
+        yield from [freed(*weights), *map(freed, weights)]
+    if any(single(value) != value for value in graph.values if value.kind != "result"):
+        yield functools.partial(edited, graph, leaf=single)
+
+
+def _shapes(graph: Graph) -> Iterator[Edit]:
+    """Dimensions that are equal often must stay so: all of them shrink, or two, or one."""
+    leaves = [value for value in graph.values if value.kind != "result"]
+
+    def reshaped(shapes: dict[int, Shape]) -> Edit:
+        def leaf(value: Value) -> Value:
+            shape = shapes.get(value.id, value.shape)
+            data = None if value.data is None else np.resize(value.data, shape)
+            return value._replace(shape=shape, data=data)
+
+        return functools.partial(edited, graph, leaf=leaf)
+
+    for dim in sorted({dim for value in leaves for dim in value.shape if dim > 1}, reverse=True):
+        places = [(v.id, axis) for v in leaves for axis, d in enumerate(v.shape) if d == dim]
+        few = places[:8]
+        pairs = [{a, b} for a in few for b in few if a[0] < b[0]]
+        for smaller in sorted({1, min(2, dim - 1), dim // 2, dim - 1}):
+            for chosen in [{*places}, *({place} for place in places), *pairs]:
+                yield reshaped(
+                    {
+                        v.id: tuple(
+                            smaller if (v.id, axis) in chosen else d
+                            for axis, d in enumerate(v.shape)
+                        )
+                        for v in leaves
+                    }
+                )
+    for value in leaves:
+        for axis in (a for a, dim in enumerate(value.shape) if dim == 1 and len(value.shape) > 1):
+            yield reshaped({value.id: value.shape[:axis] + value.shape[axis + 1 :]})
+
+
+def _attributes(graph: Graph) -> Iterator[Edit]:
+    """An attribute goes back to its default, or one of its numbers moves towards 0."""
+    for position, node in enumerate(graph.nodes):
+        declared = get_operator(node.op).attrs
+        for name, value in free_attrs(node).items():
+            if value != declared[name].default:
+                for simpler in (None, *_smaller(value)):
+                    yield functools.partial(edited, graph, attrs={position: {name: simpler}})
+
+
+def _smaller(value: Any) -> Iterator[Any]:
+    if isinstance(value, tuple):
+        for index, item in enumerate(value):
+            yield from ((*value[:index], less, *value[index + 1 :]) for less in _smaller(item))
+    elif type(value) is int:
+        yield from (less for less in sorted({0, 1, value // 2}) if 0 <= less < value)

@@ -1,0 +1,136 @@
+"""What a bug report needs: the program, its inputs, the versions, and a standalone script."""
+
+from __future__ import annotations
+
+import dataclasses
+import platform
+import re
+import textwrap
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+
+from relay_gym.compilers.backends import get_backend, target_config
+from relay_gym.compilers.oracle import expectation
+from relay_gym.compilers.pool import current_pool
+from relay_gym.compilers.running import toolchain_version
+from relay_gym.compilers.tasks import Task, Verdict
+from relay_gym.fuzz.reduction import Case
+from relay_gym.fuzz.store import Group
+from relay_gym.graph.errors import UsageError
+from relay_gym.graph.ir import Array
+from relay_gym.graph.picture import to_png
+from relay_gym.graph.storage import atomic_writer, write_file, write_record
+from relay_gym.graph.text import to_relay
+
+MAX_SCRIPT_ELEMENTS = 1_000_000
+"""A script spells its data out, so it takes no more than this."""
+
+_COMPARISON = """\
+for got, want, bound in zip(run(inputs), expected, allowed, strict=True):
+    assert (got.shape, got.dtype) == (want.shape, want.dtype), f"got {got.dtype} {got.shape}"
+    close = (got == want) | (abs(got.astype(float) - want) <= bound) | np.isinf(bound)
+    assert close.all(), f"wrong result:\\n{got}\\nexpected:\\n{want}"
+"""
+
+
+def group_folder(number: int) -> str:
+    """Where a group's files are, within its campaign's folder."""
+    return f"groups/{number:02}"
+
+
+def write_group(campaign: Path, group: Group) -> None:
+    folder, (graph, pipeline, seed, report) = campaign / group_folder(group.number), group.case
+    write_file(folder / "program.relay", to_relay(graph))
+    write_file(folder / "reproduce.py", standalone_script(group.case))
+    marked = [] if report.operation is None else [report.operation]
+    write_file(folder / "graph.png", to_png(graph, marked))
+    with atomic_writer(folder / "inputs.npz") as file:
+        np.savez(file, allow_pickle=False, **expectation(graph, pipeline, report.seed).arguments)
+    fields = {
+        **{name: getattr(report, name) for name in ("signature", "verdict", "blamed", "message")},
+        "pipeline": dataclasses.asdict(pipeline),
+        "seed": seed,
+        "elsewhere": group.elsewhere,
+        "versions": _versions(pipeline.backend),
+    }
+    write_record(folder / "fault.json", "relay-gym fault", 1, fields)
+
+
+def standalone_script(case: Case) -> str:
+    """A script that needs only TVM and NumPy, and fails for as long as TVM has the fault."""
+    graph, pipeline, _, report = case
+    leaves = graph.inputs + graph.parameters
+    if sum(v.size for v in leaves + graph.constants + graph.outputs) > MAX_SCRIPT_ELEMENTS:
+        raise UsageError(f"a script holds at most {MAX_SCRIPT_ELEMENTS} numbers: reduce further")
+    expected = expectation(graph, pipeline, report.seed)
+    names = {value.id: f"x{index}" for index, value in enumerate(leaves)}
+    plain = dataclasses.replace(  # The user's own names stay out of the code.
+        graph, values=tuple(v._replace(name=names.get(v.id, "")) for v in graph.values)
+    )
+    arguments = {
+        "program": get_backend(pipeline.backend).encode(plain),
+        "passes": pipeline.passes,
+        "target": target_config(pipeline.target, pipeline.opt_level),
+    }
+    task = Task(pipeline.backend, f"{pipeline.backend}_scripts:script", arguments)
+    source, constants = current_pool().run(task).unwrap()
+    versions = ", ".join(_versions(pipeline.backend).values())
+    header = [*textwrap.wrap(report.signature, 96), f"Seen with {versions}."]
+    parts = [
+        "".join(f"# {' '.join(line.split())}\n" for line in header) + "import numpy as np",
+        source + "\n",
+        *(
+            ["constants = {", *(f"    {k!r}: {_literal(v)}," for k, v in constants.items()), "}"]
+            if constants
+            else []
+        ),
+        _listed("inputs", (expected.arguments[value.name] for value in leaves)),
+    ]
+    if report.verdict is not Verdict.WRONG_RESULT:
+        return "\n".join([*parts, "run(inputs)\n"])
+    exact, allowed, *_ = expected.bounds()
+    with np.errstate(over="ignore"):
+        wanted = [exact[value.id].astype(value.dtype) for value in graph.outputs]
+    bounds = (_simplified(allowed[value.id]) for value in graph.outputs)
+    return "\n".join(
+        [
+            *parts,
+            "# What NumPy computes in float64, and the error that rounding can explain.",
+            _listed("expected", wanted),
+            _listed("allowed", bounds),
+            _COMPARISON,
+        ]
+    )
+
+
+def _simplified(allowed: Array) -> Array:
+    """One number if the bounds are alike, with room for the rounding of the expected values."""
+    alike = np.isfinite(allowed).all() and allowed.max() <= 16 * np.median(allowed)
+    return np.asarray(allowed.max() if alike else allowed, "float32")
+
+
+def _listed(name: str, arrays: Iterable[Array]) -> str:
+    return "\n".join([f"{name} = [", *(f"    {_literal(array)}," for array in arrays), "]"])
+
+
+def _literal(array: Array) -> str:
+    """Source for an array, with the fewest digits that give each element back."""
+    numbers = re.sub(r"nan|inf", r"np.\g<0>", ", ".join(map(str, array.ravel())))
+    if len(numbers) > 50:
+        lines = textwrap.wrap(
+            numbers, 96, initial_indent=" " * 8, subsequent_indent=" " * 8, break_on_hyphens=False
+        )
+        numbers = "\n".join(["", *lines, "    "])
+    return f'np.array([{numbers}], "{array.dtype}").reshape({array.shape})'
+
+
+def _versions(backend: str) -> dict[str, str]:
+    cpu = current_pool().run(Task(backend, "targets:host_cpu")).unwrap()
+    return {
+        "tvm": toolchain_version(backend),
+        "numpy": f"NumPy {np.__version__}",
+        "python": f"Python {platform.python_version()}",
+        "machine": f"{platform.system()} {platform.machine()} ({cpu})",
+    }

@@ -1,0 +1,196 @@
+"""A campaign's record: an SQLite file in which each change is whole or absent."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import sqlite3
+import threading
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from relay_gym.compilers.backends import Pipeline
+from relay_gym.compilers.oracle import Report
+from relay_gym.compilers.tasks import Verdict
+from relay_gym.fuzz.reduction import Case
+from relay_gym.graph.errors import FormatError, StorageError, UsageError
+from relay_gym.graph.storage import storage_errors
+from relay_gym.graph.text import parse, to_relay
+
+FILE = "campaign.sqlite"
+VERSION = 1
+
+_SCHEMA = f"""
+BEGIN;
+CREATE TABLE settings (name TEXT PRIMARY KEY, value TEXT);
+CREATE TABLE trials (
+    number INTEGER PRIMARY KEY, seconds REAL, verdict TEXT, symptom TEXT, triggered TEXT
+);
+CREATE TABLE symptoms (symptom TEXT PRIMARY KEY, found TEXT, cause TEXT);
+CREATE TABLE causes (number INTEGER PRIMARY KEY, cause TEXT UNIQUE, reduced TEXT, elsewhere TEXT);
+PRAGMA user_version = {VERSION};
+COMMIT;
+"""
+
+
+class Group(NamedTuple):
+    """The faults that have one cause."""
+
+    number: int
+    case: Case
+    elsewhere: Mapping[str, str]
+    """The verdicts on the reduced program under other pipelines."""
+    symptoms: tuple[str, ...]
+    times: tuple[float, ...]
+    """For each graph that showed it: the seconds since the campaign began."""
+
+
+class Summary(NamedTuple):
+    """A campaign so far, over all its sittings."""
+
+    settings: Mapping[str, str]
+    seconds: float
+    verdicts: Counter[str]
+    triggered: Counter[str]
+    """For each pass, the graphs that it rewrote."""
+    groups: list[Group]
+
+    @property
+    def graphs(self) -> int:
+        return self.verdicts.total()
+
+
+class Store:
+    """One process at a time holds it open, and its threads may share it.
+
+    A trial has a symptom if it failed. The first case of each symptom is kept until its reduction
+    has named the cause, which is "" if it showed no fault again.
+    """
+
+    def __init__(self, folder: Path, settings: Mapping[str, str]) -> None:
+        """Opens the campaign in `folder`, which must have these settings, or starts one."""
+        self._path, self._lock = folder / FILE, threading.Lock()
+        with storage_errors("write", folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            if not self._path.exists() and any(folder.iterdir()):
+                raise UsageError(f"{folder} holds other files and no campaign: name a new folder")
+        with self._errors():
+            self._db = sqlite3.connect(self._path, timeout=0, check_same_thread=False)
+        try:
+            self._start(settings)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        with self._lock:
+            self._db.close()
+
+    def add_trial(
+        self, number: int, seconds: float, case: Case, symptom: str, triggered: tuple[str, ...]
+    ) -> bool:
+        """Returns whether its symptom is a new one."""
+        with self._transaction() as db:
+            row = number, seconds, str(case.report.verdict), symptom, " ".join(triggered)
+            db.execute("INSERT INTO trials VALUES (?, ?, ?, ?, ?)", row)
+            known = db.execute("SELECT 1 FROM symptoms WHERE symptom = ?", [symptom]).fetchone()
+            if is_new := bool(symptom and not known):
+                db.execute("INSERT INTO symptoms VALUES (?, ?, NULL)", [symptom, _encoded(case)])
+        return is_new
+
+    def add_cause(self, symptom: str, cause: str, case: Case, elsewhere: Mapping[str, str]) -> None:
+        """A cause keeps the first case that is given for it."""
+        with self._transaction() as db:
+            db.execute("UPDATE symptoms SET cause = ? WHERE symptom = ?", [cause, symptom])
+            if cause:
+                row = cause, _encoded(case), json.dumps(elsewhere)
+                db.execute("INSERT OR IGNORE INTO causes VALUES (NULL, ?, ?, ?)", row)
+                db.execute("INSERT OR IGNORE INTO symptoms VALUES (?, NULL, ?)", [cause, cause])
+
+    def trial_numbers(self) -> set[int]:
+        return {number for (number,) in self._rows("SELECT number FROM trials")}
+
+    def unreduced(self) -> dict[str, Case]:
+        rows = self._rows("SELECT symptom, found FROM symptoms WHERE cause IS NULL")
+        return {symptom: _decoded(found) for symptom, found in rows}
+
+    def reduced(self) -> dict[str, Case]:
+        """By symptom, the reduced case of its cause."""
+        rows = self._rows("SELECT symptom, reduced FROM symptoms JOIN causes USING (cause)")
+        return {symptom: _decoded(reduced) for symptom, reduced in rows}
+
+    def summary(self) -> Summary:
+        """A failure that did not show again counts as inconclusive."""
+        trials = self._rows(
+            "SELECT seconds, CASE cause WHEN '' THEN 'inconclusive' ELSE verdict END, triggered,"
+            " cause, symptom FROM trials LEFT JOIN symptoms USING (symptom) ORDER BY seconds"
+        )
+        groups: list[Group] = []
+        for cause, reduced, elsewhere in self._rows(
+            "SELECT cause, reduced, elsewhere FROM causes ORDER BY number"
+        ):
+            if (case := _decoded(reduced)).report.verdict.is_fault:
+                own = [trial for trial in trials if trial[3] == cause]
+                symptoms, times = tuple({t[4]: 0 for t in own}), tuple(t[0] for t in own)
+                groups.append(Group(len(groups) + 1, case, json.loads(elsewhere), symptoms, times))
+        return Summary(
+            dict(self._rows("SELECT name, value FROM settings")),
+            trials[-1][0] if trials else 0.0,
+            Counter(trial[1] for trial in trials),
+            Counter(name for trial in trials for name in trial[2].split()),
+            groups,
+        )
+
+    def _start(self, settings: Mapping[str, str]) -> None:
+        with self._transaction() as db:
+            db.execute("PRAGMA locking_mode = EXCLUSIVE")
+            db.executescript("BEGIN EXCLUSIVE; COMMIT;")
+            if not db.execute("SELECT 1 FROM sqlite_master").fetchone():
+                db.executescript(_SCHEMA)
+            if (version := db.execute("PRAGMA user_version").fetchone()[0]) != VERSION:
+                raise FormatError(
+                    f"{self._path} has version {version}, and this relay-gym reads {VERSION}"
+                )
+            db.execute("PRAGMA journal_mode = WAL")
+            db.execute("PRAGMA synchronous = NORMAL")
+            db.executemany("INSERT OR IGNORE INTO settings VALUES (?, ?)", settings.items())
+            for name, value in db.execute("SELECT name, value FROM settings").fetchall():
+                if settings.get(name, value) != value:
+                    raise UsageError(
+                        f"the campaign in {self._path.parent} has the {name} {value}, not"
+                        f" {settings[name]}: resume it with that, or name a new folder"
+                    )
+
+    def _rows(self, query: str) -> list[Any]:
+        with self._transaction() as db:
+            return db.execute(query).fetchall()
+
+    @contextlib.contextmanager
+    def _transaction(self) -> Iterator[sqlite3.Connection]:
+        with self._lock, self._errors(), self._db:
+            yield self._db
+
+    @contextlib.contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
+                raise UsageError(f"another campaign is running in {self._path.parent}") from None
+            raise StorageError(f"cannot use {self._path}: {error}") from None
+        except sqlite3.DatabaseError as error:
+            raise FormatError(f"{self._path} is not a whole campaign: {error}") from None
+
+
+def _encoded(case: Case) -> str:
+    pipeline, report = dataclasses.asdict(case.pipeline), dataclasses.asdict(case.report)
+    return json.dumps([to_relay(case.graph), pipeline, case.seed, report])
+
+
+def _decoded(text: str) -> Case:
+    program, pipeline, seed, report = json.loads(text)
+    report["verdict"] = Verdict(report["verdict"])
+    return Case(parse(program), Pipeline(**pipeline), seed, Report(**report))
