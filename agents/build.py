@@ -63,9 +63,9 @@ class GraphNetwork(nn.Module):
             nn.init.zeros_(head.bias)
 
     def forward(self, seen: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
-        batch = len(seen["values"])
-        graph, slot = seen["values"][..., :4].any(-1).nonzero(as_tuple=True)
-        features = seen["values"][graph, slot]
+        batch = len(seen["tensors"])
+        graph, slot = seen["tensors"][..., :4].any(-1).nonzero(as_tuple=True)
+        features = seen["tensors"][graph, slot]
         hidden = self._values(seen, graph, slot, features)
 
         def summed(weights: Tensor) -> Tensor:
@@ -98,7 +98,7 @@ class GraphNetwork(nn.Module):
         own = torch.relu(
             self.value_in(features) + self.producer(seen["operators"][graph, slot].long())
         )
-        rows = torch.zeros(len(seen["values"]), WINDOW, dtype=torch.long, device=own.device)
+        rows = torch.zeros(len(seen["tensors"]), WINDOW, dtype=torch.long, device=own.device)
         rows[graph, slot] = torch.arange(len(slot), device=own.device)
         edges = seen["edges"][graph, slot].long()
         user, position = edges.nonzero(as_tuple=True)

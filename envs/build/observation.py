@@ -59,7 +59,7 @@ class Observer:
     def show_graph(self, construction: Construction) -> None:
         """Take in the values that were added since the last call."""
         builder = construction.builder
-        rows, edges = self._arrays["values"], self._arrays["edges"]
+        rows, edges = self._arrays["tensors"], self._arrays["edges"]
         rows[:, _LATEST] = 0
         for value in builder.values[max(self._shown, len(builder.values) - WINDOW) :]:
             slot = value.id % WINDOW
@@ -87,7 +87,7 @@ class Observer:
         )
         for option in taken:
             if type(option) is Value:
-                seen["values"][option.id % WINDOW, _TAKEN] = 1
+                seen["tensors"][option.id % WINDOW, _TAKEN] = 1
         if choice is not None and choice.name not in NAMED_CHOICES:
             seen["options"][: len(choice.options)] = _option_rows(*choice.options)
         return seen
@@ -98,7 +98,7 @@ class Observer:
         return twin
 
     def _show_producer(self, slot: int, node: Node | None, oldest: int) -> None:
-        rows, edges = self._arrays["values"], self._arrays["edges"]
+        rows, edges = self._arrays["tensors"], self._arrays["edges"]
         edges[slot] = 0
         unknown = len(self._operators)
         self._arrays["operators"][slot] = self._operators.get(node.op, unknown) + 1 if node else 0
@@ -112,7 +112,7 @@ class Observer:
         count = len(self._operators)
         limits = np.array([count, len(CHOICES) - 1, 63, self._max_ops])
         return {
-            "values": spaces.Box(0, 1, (WINDOW, VALUE_FEATURES), np.float32),
+            "tensors": spaces.Box(0, 1, (WINDOW, VALUE_FEATURES), np.float32),
             "operators": spaces.Box(0, count + 1, (WINDOW,), np.int32),
             "edges": spaces.Box(0, WINDOW, (WINDOW, OPERANDS), np.int32),
             "choice": spaces.Box(0 * limits, limits, dtype=np.int32),

@@ -121,7 +121,8 @@ def _choose_norm(scope: Scope, x: Value, axes: Choice, weights: int = 2) -> Choi
 
 
 def _choose_batch_norm(scope: Scope, x: Value) -> Choices[Call]:
-    operands, attrs = yield from _choose_norm(scope, x, axis_of(x), weights=3)
+    axes = Choice("axis", range(-1, len(x.shape)))  # Relay knows no other negative axis here.
+    operands, attrs = yield from _choose_norm(scope, x, axes, weights=3)
     # The variance is always new, since only then is it sure to be positive.
     kind = yield Choice("operand", tuple(New))
     return [*operands, scope.new(kind, operands[1].shape, x.dtype, positive=True)], attrs
@@ -132,8 +133,8 @@ def _choose_group_norm(scope: Scope, x: Value) -> Choices[Call]:
     return operands, attrs | {"num_groups": (yield among("groups", divisors(x.shape[1])))}
 
 
-def _declare_norm(name: str, reference: Any, axis: int, **details: Any) -> None:
-    attrs = {"axis": Int(axis), "epsilon": Real(1e-5), "center": Flag(True), "scale": Flag(True)}
+def _declare_norm(name: str, reference: Any, axis: Int, **details: Any) -> None:
+    attrs = {"axis": axis, "epsilon": Real(1e-5), "center": Flag(True), "scale": Flag(True)}
     usual = {"infer": _infer_channelwise, "operands": 3, "dtypes": FLOATS, "ranks": at_least(1)}
     declare(name, reference, attrs=details.pop("attrs", {}) | attrs, **(usual | details))
 
@@ -141,7 +142,7 @@ def _declare_norm(name: str, reference: Any, axis: int, **details: Any) -> None:
 _declare_norm(
     "nn.batch_norm",
     _batch_norm,
-    axis=1,
+    axis=Int(1, least=-1, bound="rank"),
     infer=lambda x, *w, **attrs: [_infer_channelwise(x, *w, **attrs), w[0].type, w[0].type],
     choices=_choose_batch_norm,
     operands=5,
@@ -153,20 +154,20 @@ _declare_norm(
 _declare_norm(
     "nn.layer_norm",
     _layer_norm,
-    axis=-1,
+    axis=Int(-1),
     choices=lambda scope, x: _choose_norm(scope, x, axis_of(x)),
 )
 _declare_norm(
     "nn.instance_norm",
     _instance_norm,
-    axis=1,
+    axis=Int(1),
     choices=lambda scope, x: _choose_norm(scope, x, Choice("axis", (1, -1))),
     ranks=at_least(3),
 )
 _declare_norm(
     "nn.group_norm",
     _group_norm,
-    axis=1,
+    axis=Int(1),
     attrs={"num_groups": Int(least=1)},
     infer=_infer_group_norm,
     choices=_choose_group_norm,

@@ -114,7 +114,7 @@ def test_the_observation_shows_the_graph_and_the_pending_choice():
     names = [env.action_names[index] for index in observation["operators"][1:3]]
     assert names == ["nn.relu", "add"]
     assert observation["edges"][2].tolist() == [2, 1, 0, 0, 0]
-    assert observation["values"].any(1).sum() == 3
+    assert observation["tensors"].any(1).sum() == 3
     env.step(env.action_names.index("nn.softmax"))
     observation = env.step(env.action_names.index("value 2"))[0]
     assert (env.choice, list(env.action_meanings().values())) == ("axis", [-2, -1, 0, 1])
@@ -125,7 +125,7 @@ def test_the_observation_shows_the_graph_and_the_pending_choice():
         [1, 1],
         [0, 0],
     ]
-    assert observation["values"][:, -1].nonzero()[0].tolist() == [2]
+    assert observation["tensors"][:, -1].nonzero()[0].tolist() == [2]
 
 
 def test_a_long_graph_keeps_its_edges_true():
