@@ -2,15 +2,28 @@
 
 from __future__ import annotations
 
+import argparse
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 
 def report(name: str, measured: str, target: str, met: bool | None, peer: str = "") -> None:
     """Print one row. `met` is None for a figure that has no target."""
     verdict = {True: "met", False: "MISSED", None: "-"}[met]
     print(f"| {name} | {measured} | {peer or '-'} | {target or '-'} | {verdict} |", flush=True)
+
+
+def run_parts(description: str | None, parts: Mapping[str, Callable[[bool], None]]) -> None:
+    """A script's command line: run the named parts, or all. Each is told whether to be quick."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("parts", nargs="*", help=f"any of: {', '.join(parts)}")
+    parser.add_argument("--quick", action="store_true", help="a short run, which proves no target")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.parts) - set(parts):
+        parser.error(f"unknown parts {sorted(unknown)}; valid: {', '.join(parts)}")
+    for name in arguments.parts or parts:
+        parts[name](arguments.quick)
 
 
 def median_seconds(function: Callable[[], object], repeats: int) -> float:

@@ -8,7 +8,7 @@ import math
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, TextIO
 
 import typer
 
@@ -28,6 +28,7 @@ Workers = Annotated[
 ]
 
 _SECONDS_BETWEEN_LINES = 10
+_result_streams: list[TextIO] = []
 
 
 @contextlib.contextmanager
@@ -36,8 +37,15 @@ def workers(ray: str | None, count: int | None = None) -> Iterator[None]:
     from relay_gym.compilers.pool import LocalPool, use_pool
     from relay_gym.compilers.ray_pool import RayPool
 
-    with use_pool(LocalPool(count) if ray is None else RayPool(ray, count)):
-        yield
+    _result_streams.append(sys.stdout)
+    try:
+        with (
+            contextlib.redirect_stdout(sys.stderr),  # Ray prints its warnings on stdout.
+            use_pool(LocalPool(count) if ray is None else RayPool(ray, count)),
+        ):
+            yield
+    finally:
+        _result_streams.pop()
 
 
 def split_names(text: str) -> tuple[str, ...]:
@@ -69,7 +77,7 @@ def emit(record: Mapping[str, Any], as_json: bool, text: str | None = None) -> N
             f"{name:{width}}  {f'{value:.4g}' if isinstance(value, float) else value}"
             for name, value in record.items()
         )
-    print(text, flush=True)
+    print(text, file=_result_streams[0] if _result_streams else sys.stdout, flush=True)
 
 
 def say(message: str) -> None:

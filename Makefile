@@ -1,0 +1,63 @@
+PYTHON ?= python3
+VENV ?= .venv
+RUN ?= runs/build
+
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip --disable-pip-version-check --quiet
+INSTALL := $(PIP) install --constraint constraints.txt
+# mypy and editors can follow only a strict editable install, which is a tree of links.
+EDITABLE := --config-settings editable_mode=strict --editable
+LAYERS := app fuzz agents wrappers envs benchmarks compilers graph
+FILES := $(shell find $(LAYERS) -type f -not -name '*.pyc' | sort | cksum | cut -d' ' -f1)
+
+.PHONY: help install train test lint perf compilergym relay check-install constraints
+
+help: ## List the targets
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
+
+install: $(VENV)/.files-$(FILES) ## Make a virtual environment with relay-gym in it
+
+train: install ## Train an agent to build graphs, and compare it with a random policy
+	$(BIN)/relay-gym train --out $(RUN)
+
+test: $(VENV)/.dev install relay ## Run the tests
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile
+
+lint: $(VENV)/.dev install ## Run ruff, mypy and the layer check
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy -p relay_gym
+	$(BIN)/lint-imports
+
+perf: $(VENV)/.dev install relay ## Measure every target beside its peer; ARGS=--quick for a short run
+	$(INSTALL) --requirement perf/requirements.txt
+	$(BIN)/python perf/run.py $(ARGS)
+
+check-install: $(VENV)/.dev ## Install a wheel (or FROM=git) outside the checkout, and use it
+	$(BIN)/python .ci/check_install.py $(or $(FROM),wheel)
+
+compilergym: $(VENV)/.compilergym install ## Install CompilerGym
+
+relay: install ## Install real Relay, where it has a wheel
+	$(BIN)/relay-gym toolchain install relay --if-available
+
+constraints: ## Pin what the virtual environment holds now in constraints.txt
+	$(BIN)/python -m pip freeze --exclude-editable | sed 's/+.*//' > constraints.txt
+
+$(VENV)/.base: setup.cfg constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) $(EDITABLE) .
+	touch $@ $(VENV)/.files-$(FILES)
+
+# The tree of links is made again whenever a file is added or removed.
+$(VENV)/.files-$(FILES): | $(VENV)/.base
+	@if [ ! -e $@ ]; then rm -f $(VENV)/.files-*; $(INSTALL) --no-deps $(EDITABLE) . && touch $@; fi
+
+$(VENV)/.compilergym: $(VENV)/.base
+	$(INSTALL) $(EDITABLE) '.[compilergym]'
+	$(PIP) install --no-deps compiler_gym==0.2.5 gym==0.26.2
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.compilergym
+	$(INSTALL) $(EDITABLE) '.[dev,pyg,ray,tensorboard]'
+	touch $@

@@ -1,0 +1,84 @@
+"""The generators on GenCoG's measures, and their speed beside NNSmith.
+
+GenCoG needs a TVM that can no longer be installed, so its figures are recorded ones.
+"""
+
+from __future__ import annotations
+
+import concurrent.futures
+import itertools
+import logging
+import statistics
+import time
+
+from building import accepted
+from peers import report, run_parts
+
+from relay_gym.compilers.pool import current_pool
+from relay_gym.fuzz.survey import Survey
+from relay_gym.graph.diversity import Diversity
+from relay_gym.graph.generators import generate
+from relay_gym.graph.operators import get_opset
+
+
+def validity(quick: bool) -> None:
+    count = 100 if quick else 10_000
+    graphs = [sample.graph for sample in itertools.islice(generate(), count)]
+    for backend, peer in ("relax", ""), ("relay", "GenCoG 85% (recorded)"):
+        with concurrent.futures.ThreadPoolExecutor(current_pool().size) as threads:
+            good = sum(threads.map(accepted, graphs, itertools.repeat(backend)))
+        name = f"`constrained`, all operators, 32 a graph: valid in {backend}, every shape agreed"
+        report(name, f"{good:,} of {count:,}", "all", good == count, peer)
+    survey = Survey("all", "relay")
+    survey.run(generate("random"), 100 if quick else 1000)
+    results = survey.results()
+    measured = f"{results['pass_rate']:.0%} valid in relay, {results['op_coverage']:.0%} coverage"
+    report("`random`", measured, "", None, "GenCoG's version 24%, 59% (recorded)")
+
+
+def diversity(quick: bool) -> None:
+    runs = [("constrained", None, seed) for seed in range(1 if quick else 3)]
+    for name, model, seed in [*runs, ("graphfuzz", "ws", 0), ("graphfuzz", "rn", 0)]:
+        run = Diversity(get_opset("common"))
+        samples = generate(name, opset="common", model=model, seed=seed)
+        while run.uses.total() < 20_000:
+            run.add(next(samples).graph)
+        vertex, edge = run.vertex_diversity, run.edge_diversity
+        least = min(run.uses.values()) / run.uses.total() * (run.op_coverage == 1)
+        report(
+            f"`{name}` {model or f'seed {seed}'}, `common`, 20,000 operators",
+            f"vertex {vertex:.3f}, edge {edge:.3f}, rarest operator {least:.2%}",
+            "" if model else "0.66, 0.99, 1%",
+            None if model else vertex >= 0.66 and edge >= 0.99 and least >= 0.01,
+            "" if model else "GenCoG 0.61, 0.963 (recorded)",
+        )
+
+
+def speed(quick: bool) -> None:
+    """NNSmith gets its PyTorch operators, and its times cover generation alone, as ours do."""
+    from nnsmith.graph_gen import model_gen
+    from nnsmith.materialize import Model
+    from nnsmith.narrow_spec import auto_opset
+
+    logging.disable(logging.WARNING)
+    operators = auto_opset(Model.init("torch", backend_target="cpu"))
+    medians = {}
+    for method in ("concolic", "symbolic-cinit"):
+        times = []
+        for seed in range(5 if quick else 30):
+            began = time.perf_counter()
+            model_gen(operators, method, max_nodes=32, seed=seed).make_concrete()
+            times.append(time.perf_counter() - began)
+        medians[method] = statistics.median(times)
+    method = min(medians, key=medians.__getitem__)
+    began = time.perf_counter()
+    count = sum(1 for _ in itertools.islice(generate(), 1000))
+    ours = (time.perf_counter() - began) / count
+    ratio = medians[method] / ours
+    peer = f"NNSmith's faster method, {method}: {medians[method] * 1e3:.0f} ms"
+    measured = f"{ours * 1e3:.2f} ms, {ratio:.0f} times faster"
+    report("a 32-operator graph", measured, "20 times", ratio >= 20, peer)
+
+
+if __name__ == "__main__":
+    run_parts(__doc__, {"speed": speed, "diversity": diversity, "validity": validity})

@@ -1,0 +1,143 @@
+"""How cost grows with workers, with Ray and with graph size, and where training's time goes."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import functools
+import importlib
+import subprocess
+import sys
+import tempfile
+import time
+import tracemalloc
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+from building import masked_random_graph
+from peers import median_seconds, report, run_parts
+
+import relay_gym
+from relay_gym.compilers.oracle import check
+from relay_gym.compilers.pool import LocalPool, Pool, use_pool
+from relay_gym.compilers.ray_pool import RayPool
+from relay_gym.compilers.tasks import Outcome, Task
+from relay_gym.graph.generators import generate, generate_graph
+from relay_gym.graph.reference import random_inputs
+
+
+def graphs_per_second(pool: Pool, count: int) -> float:
+    """The full check of the same 32-operator graphs, once every worker has started."""
+    graphs = [generate_graph("constrained", index) for index in range(count)]
+    checker = functools.partial(check, cache=False)
+    with use_pool(pool), concurrent.futures.ThreadPoolExecutor(pool.size) as threads:
+        list(threads.map(checker, graphs[:4]))
+        began = time.perf_counter()
+        list(threads.map(checker, graphs))
+        return count / (time.perf_counter() - began)
+
+
+def workers(quick: bool) -> None:
+    count = 8 if quick else 80
+    one, two = (graphs_per_second(LocalPool(size), count) for size in (1, 2))
+    measured = f"{two:.2f} graphs/s, {two / one:.2f} times"
+    report("two workers", measured, "1.8 times", two >= 1.8 * one, f"one worker {one:.2f}")
+    sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
+    with importlib.import_module("ray_cluster").ray_cluster(nodes=2) as cluster:
+        on_ray = graphs_per_second(RayPool(cluster.address), count)
+    measured, peer = (
+        f"{on_ray:.2f} graphs/s, {two / on_ray - 1:+.1%} time",
+        f"two local workers {two:.2f}",
+    )
+    report("two Ray nodes of one CPU", measured, "under +10%", two / on_ray < 1.1, peer)
+
+
+def profile(quick: bool) -> None:
+    """Ours is the CPU time of the environments' threads, and of handing steps to them."""
+    import torch
+
+    from relay_gym.agents.runs import Settings
+    from relay_gym.agents.threaded import ThreadedVecEnv
+    from relay_gym.agents.training import train
+
+    seconds: Counter[str] = Counter()
+    step_wait = ThreadedVecEnv.step_wait
+
+    class CountingPool(LocalPool):
+        def run(self, task: Task) -> Outcome:
+            outcome = super().run(task)
+            for stage, spent in outcome.seconds.items():
+                seconds["lowering" if stage == "lower" else "TVM's passes"] += spent
+            return outcome
+
+    def timed_step(envs: ThreadedVecEnv) -> Any:
+        began = time.thread_time()
+        result = step_wait(envs)
+        seconds["dispatch"] += time.thread_time() - began
+        return result
+
+    torch.set_num_threads(1)
+    ThreadedVecEnv.step_wait = timed_step
+    with tempfile.TemporaryDirectory() as folder, use_pool(CountingPool()):
+        process, main = time.process_time(), time.thread_time()
+        train(Settings.of(steps=6000 if quick else 30_000), folder)
+        process, main = time.process_time() - process, time.thread_time() - main
+    dispatch = seconds.pop("dispatch")
+    seconds.update({"PyTorch and SB3": main - dispatch, "ours": process - main + dispatch})
+    shares = {name: spent / seconds.total() for name, spent in seconds.items()}
+    ours = shares.pop("ours")
+    rest = ", ".join(f"{name} {share:.0%}" for name, share in shares.items())
+    report("our own Python in training", f"{ours:.0%}", "20%", ours <= 0.2, rest)
+
+
+def size(quick: bool) -> None:
+    def jobs(ops: int) -> dict[str, Any]:
+        env = gymnasium.make("relay_gym/GraphBuild-v0", max_ops=ops)
+        graphs = [next(generate(max_ops=ops, seed=seed)).graph for seed in range(640 // ops)]
+        texts = [relay_gym.to_relay(graph) for graph in graphs]
+        return {
+            "an episode": lambda n: masked_random_graph(env, n),
+            "generating": lambda n: next(generate(max_ops=ops, seed=n)),
+            "printing": lambda n: relay_gym.to_relay(graphs[n]),
+            "parsing": lambda n: relay_gym.parse(texts[n]),
+            "the reference": lambda n: relay_gym.evaluate(graphs[n], random_inputs(graphs[n])),
+        }
+
+    def costs(job: Any, ops: int) -> tuple[float, float]:
+        """For each operator. Each graph is handled alone, so the peak is that of one."""
+        seconds = median_seconds(lambda: [job(n) for n in range(640 // ops)], 2 if quick else 7)
+        tracemalloc.start()
+        job(0)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return seconds / 640, peak / ops
+
+    small, large = jobs(32), jobs(320)
+    for name in small:
+        (time_32, memory_32), (time_320, memory_320) = (
+            costs(small[name], 32),
+            costs(large[name], 320),
+        )
+        ratios = time_320 / time_32, memory_320 / memory_32
+        measured = f"time {ratios[0]:.2f} times, memory {ratios[1]:.2f} times"
+        peer = f"at 32: {time_32 * 1e6:.0f} us, {memory_32 / 1e3:.1f} kB"
+        report(f"{name}, for each of 320 operators", measured, "2 times", max(ratios) <= 2, peer)
+
+
+def start_up(quick: bool) -> None:
+    def seconds(*arguments: str) -> float:
+        return median_seconds(lambda: subprocess.check_output([sys.executable, *arguments]), 7)
+
+    ours, peer = seconds("-m", "relay_gym.cli", "--help"), seconds("-c", "import gymnasium")
+    report(
+        "`relay-gym --help`",
+        f"{ours:.2f} s",
+        "0.5 s",
+        ours < 0.5,
+        f"importing Gymnasium {peer:.2f} s",
+    )
+
+
+if __name__ == "__main__":
+    run_parts(__doc__, {"help": start_up, "size": size, "profile": profile, "workers": workers})
