@@ -7,7 +7,7 @@ import re
 from relay_gym.compilers.tasks import Outcome, Verdict
 
 _PARTICULARS = {
-    r"Check failed: (.*?)( \(.* vs\. .*\)| is false) ?:": r"(\1)",
+    r"Check failed: .*?( \(.* vs\. .*\)| is false) ?: (?=\S)": "",  # The words say more.
     r"(?<=[a-z]{3})\.\s.*": "",  # Later sentences quote the program.
     r"\b[RT]\.[\w.]+\(.*": "...",
     r"\[[^]]*\]|\([-\d, ]+\)": "[]",

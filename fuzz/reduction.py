@@ -71,14 +71,14 @@ class Reducer:
         self._reports: dict[tuple[str, Pipeline, int], Report] = {}
 
     def run(self, wanted: Callable[[Report], bool], details: bool = True) -> Case:
-        """Shrink while the report is `wanted`: the passes and operators, then any `details`."""
+        """Shrink while the report is `wanted`. Without `details`, only parts are left out."""
         self._wanted, before = wanted, None
         with contextlib.suppress(TimeoutError):
             while self.case is not before:
                 before = self.case
                 self._shrink_passes()
                 self._shrink_operators()
-                for edits in (_bypasses, *([_leaves, _shapes, _attributes] if details else [])):
+                for edits in (_bypasses, _leaves, _shapes, _attributes) if details else ():
                     while any(map(self._accepts_edit, edits(self.case.graph))):
                         pass
             for usual in ({"target": "llvm"}, {"opt_level": 3}) if details else ():

@@ -106,7 +106,7 @@ def standalone_script(case: Case) -> str:
 
 
 def _simplified(allowed: Array) -> Array:
-    """One number if the bounds are alike, with room for the rounding of the expected values."""
+    """One number, if the bounds are all alike."""
     alike = np.isfinite(allowed).all() and allowed.max() <= 16 * np.median(allowed)
     return np.asarray(allowed.max() if alike else allowed, "float32")
 

@@ -17,11 +17,16 @@ from tvm.contrib import graph_executor
 
 from relay_gym.compilers.worker.protocol import OWN_STAGE, Unsupported, stage
 from relay_gym.compilers.worker.relay_rewrites import make_runnable
+from relay_gym.compilers.worker.targets import checked_target
 
 _CHANNELS_LAST = {"nn.conv2d": ["NHWC", "default"], "nn.conv3d": ["NDHWC", "default"]}
 _OPERATORS = set(map(str, tvm.ir.Op.list_op_names()))
 _BACKTRACE = re.compile(r"^(Traceback .*\n(?:  .*\n)*)(\w+Error: )?", re.MULTILINE)
-_ARGUMENTS = {"ConvertLayout": [_CHANNELS_LAST]}
+_PREREQUISITES = {"FuseOps": ["SimplifyInference"]}  # It cannot classify a whole normalisation.
+
+ARGUMENTS = {"ConvertLayout": [_CHANNELS_LAST]}
+# TVM 0.19 describes common subexpressions with debug records that newer LLVMs refuse.
+BUILD_CONFIG = {"tir.disable_cse_tir": tvm.target.codegen.llvm_version_major() > 19}
 
 
 def version() -> str:
@@ -55,7 +60,7 @@ def execute(
     stage(OWN_STAGE)
     module = make_runnable(module)
     stage("target")
-    machine = tvm.target.Target(dict(target))
+    machine = checked_target(target)
     with machine:
         module = apply_passes(module, passes)
     executor = graph_executor.GraphModule(build(module, machine)["default"](tvm.cpu()))
@@ -76,9 +81,7 @@ def warm_up() -> None:
 def build(module: Any, target: Any, level: int = 2) -> Any:
     """`relay.build`, by default at Relay's own default opt level."""
     stage("compile")
-    # TVM 0.19 describes common subexpressions with debug records that newer LLVMs refuse.
-    config = {"tir.disable_cse_tir": tvm.target.codegen.llvm_version_major() > 19}
-    with diagnostics(), tvm.transform.PassContext(opt_level=level, config=config):
+    with diagnostics(), tvm.transform.PassContext(opt_level=level, config=BUILD_CONFIG):
         return relay.build(module, target=target)
 
 
@@ -97,10 +100,15 @@ def read(program: str) -> Any:
         return relay.transform.InferType()(module)
 
 
+def with_prerequisites(passes: Sequence[str]) -> list[str]:
+    return [step for name in passes for step in (*_PREREQUISITES.get(name, []), name)]
+
+
 def apply_passes(module: Any, passes: Sequence[str]) -> Any:
-    for name in passes:
+    """Run passes by name, and infer types after each."""
+    for name in with_prerequisites(passes):
         stage(f"pass:{name}")
-        transform = getattr(relay.transform, name)(*_ARGUMENTS.get(name, []))
+        transform = getattr(relay.transform, name)(*ARGUMENTS.get(name, []))
         with diagnostics():
             module = relay.transform.InferType()(transform(module))
     return module
