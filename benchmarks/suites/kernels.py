@@ -67,7 +67,7 @@ KERNELS: dict[str, tuple[Any, ...]] = {
     "unet-merge-64x32": ("train", "convolution", 64, 32, 16, 3),
     "bert-qkv": ("train", "dense", 128, 256, 768),
     "bert-attention-weights": ("train", "attention_weights", 4, 128, 64),
-    "bert-attention-values": ("train", "attention_values", 4, 128, 64),
+    "bert-attention-values": ("valid", "attention_values", 4, 128, 64),
     "bert-attention": ("train", "attention", 4, 128, 64),
     "bert-projection-norm": ("test", "dense_then_norm", 128, 256, 256),
     "bert-expand": ("valid", "dense", 128, 256, 1024, "gelu"),

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import numbers
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from relay_gym.graph.errors import UsageError
+from relay_gym.graph.errors import Notice, UsageError
 from relay_gym.graph.ir import Graph
 from relay_gym.graph.tracing import errors
 from relay_gym.graph.tracing.errors import TraceError
@@ -36,11 +36,11 @@ def trace(program: Callable[..., Any], /, *examples: Any, **named_examples: Any)
     if not callable(program):
         raise UsageError(f"trace takes a function or a module, not {type(program).__name__}")
     tracer = _tracer_for(program, list(leaves((examples, named_examples))))
-    signed = program.forward if is_torch(program, "nn.Module") else program  # type: ignore[attr-defined]
+    signed = getattr(program, "forward", program) if is_torch(program, "nn.Module") else program
     args, kwargs = map_arguments(tracer.input, signed, examples, named_examples)
     with tracer.recording():
         result = program(*args, **kwargs)
-    outputs = [_output(tracer, item) for item in leaves(result) if item is not None]
+    outputs = list(_outputs(tracer, result))
     if not outputs:
         raise TraceError("the program returns no tensor")
     return to_graph(tracer.inputs, outputs)
@@ -61,14 +61,16 @@ def _tracer_for(program: Callable[..., Any], examples: list[Any]) -> NumpyTracer
     return NumpyTracer(program)
 
 
-def _output(tracer: NumpyTracer | TorchTracer, item: Any) -> Term:
-    with errors.translating("that made an output"):
-        term = tracer.term(item.array if isinstance(item, VertexValue) else item)
-    if isinstance(term, numbers.Real | np.generic):
-        return constant(term)
-    if not isinstance(term, Term):
-        raise TraceError(
-            f"the program returns a {type(item).__name__}. It may return tensors, nested in "
-            "tuples, lists, dicts and dataclasses: wrap it in a function that picks those"
-        )
-    return term
+def _outputs(tracer: NumpyTracer | TorchTracer, result: Any) -> Iterator[Term]:
+    for item in leaves(result):
+        with errors.translating("that made an output"):
+            term = tracer.term(item.array if isinstance(item, VertexValue) else item)
+        if isinstance(term, Term):
+            yield term
+        elif isinstance(term, int | float | np.number | np.bool_):
+            yield constant(term)
+        elif item is not None:
+            message = (
+                f"the result's {type(item).__name__} is no tensor, and is left out of the graph"
+            )
+            warnings.warn(message, Notice, stacklevel=3)

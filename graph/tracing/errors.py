@@ -9,6 +9,8 @@ from collections.abc import Iterator
 
 from relay_gym.graph.errors import Error, TypeCheckError
 
+BRANCH = "bool(), as in `if`, `while`, `and` and `or`,"
+
 _LIBRARIES = ("relay_gym.graph.", "torch.", "numpy.", "contextlib.")
 
 

@@ -101,8 +101,8 @@ ELEMENTWISE: dict[str, Formula] = {
     "arccosh": lambda x: log(x + sqrt(x * x - 1)),
     "arcsinh": lambda x: call("sign", x) * log(abs(x) + sqrt(x * x + 1)),
     "arctanh": lambda x: log((1 + x) / (1 - x)) / 2,
-    "bitwise_and": Term.__and__,
-    "bitwise_or": Term.__or__,
+    "bitwise_and": operator.and_,
+    "bitwise_or": operator.or_,
     "bitwise_xor": _xor,
     "cosh": lambda x: (exp(x) + exp(-x)) / 2,
     "deg2rad": lambda x: x * (math.pi / 180),
@@ -140,9 +140,9 @@ PREDICATES: dict[str, Formula] = {
     "isfinite": lambda x: abs(cast(x, "float64")) < math.inf,
     "isinf": lambda x: abs(cast(x, "float64")).equals(math.inf),
     "isnan": lambda x: ~x.equals(x),
-    "logical_and": _on_truth(Term.__and__),
+    "logical_and": _on_truth(operator.and_),
     "logical_not": _on_truth(operator.invert),
-    "logical_or": _on_truth(Term.__or__),
+    "logical_or": _on_truth(operator.or_),
     "logical_xor": _on_truth(_xor),
 }
 """The operands have one dtype, and the result is boolean."""
@@ -198,6 +198,8 @@ def position_of(op: str, x: Term, axis: int | None, shape: Shape) -> Term:
     if axis is None or not x.rank:
         x, axis = reshape(x, [x.size]), 0
     found = PREDICATES["equal"](x, reduce(op, x, axis))
+    if x.is_float:
+        found |= PREDICATES["isnan"](x)
     return reshape(reduce("min", where(found, counting(x.shape, axis), x.shape[axis]), axis), shape)
 
 

@@ -107,7 +107,10 @@ class NumpyTracer:
         examples = list(leaves(result))
         if name == "empty_like":
             result.fill(0)
-        if rule is None or all(term.kind == "constant" for term in terms) or (not any(map(np.size, examples)) and not _shaped_by_data(name, terms)):
+        if result is None:  # It wrote into an operand.
+            raise errors.unsupported(name)
+        empty = not any(map(np.size, examples)) and not _shaped_by_data(name, terms)
+        if rule is None or empty or all(term.kind == "constant" for term in terms):
             made = [constant(example) for example in examples]
         else:
             wanted = [TensorType(np.shape(e), np.asarray(e).dtype.name) for e in examples]
@@ -246,7 +249,7 @@ class TracedArray(NDArrayOperatorsMixin):
     T = property(transpose)
     mT = property(np.matrix_transpose)
     __copy__ = __deepcopy__
-    __bool__ = _conversion("bool() (an `if`, `while`, `and` or `or`)", bool)
+    __bool__ = _conversion(errors.BRANCH, bool)
     __int__ = _conversion("int()", int)
     __index__ = _conversion("an index or a size", operator.index)
     __float__ = _conversion("float()", float, _PLAIN_TARGET)

@@ -254,10 +254,10 @@ def _filled(out: Any, a: Any, *args: Any, **kwargs: Any) -> Term:
     return constant(out)
 
 
-_REARRANGING: dict[str, Rule] = {
-    name: getattr(np, name)
-    for name in ["delete", "diagonal", "flip", "fliplr", "flipud", "moveaxis", "repeat", "roll", "rollaxis", "rot90", "tile"]
-} | {"sliding_window_view": np.lib.stride_tricks.sliding_window_view}
+_REARRANGING: list[Rule] = [
+    *(np.delete, np.diagonal, np.flip, np.fliplr, np.flipud, np.moveaxis, np.repeat, np.roll),
+    *(np.rollaxis, np.rot90, np.tile, np.lib.stride_tricks.sliding_window_view),
+]
 
 RULES: dict[str, Rule] = {
     **{name: _elementwise(formula) for name, formula in ELEMENTWISE.items()},
@@ -266,7 +266,7 @@ RULES: dict[str, Rule] = {
     **{f"{ufunc}.reduce": _reduction(op, 0) for ufunc, op in _REDUCTIONS.items()},
     **{f"{ufunc}.accumulate": _scan(ELEMENTWISE[ufunc], 0) for ufunc in _REDUCTIONS},
     **{f"{ufunc}.at": _scatter_at(reduction) for ufunc, reduction in _SCATTERS.items()},
-    **{name: _rearranged(function) for name, function in _REARRANGING.items()},
+    **{function.__name__: _rearranged(function) for function in _REARRANGING},
     **dict.fromkeys(["reshape", "ravel", "flatten", "squeeze", "expand_dims"], _reshaped),
     **dict.fromkeys(["atleast_1d", "atleast_2d", "atleast_3d"], lambda out, a: _reshaped(out, a)),
     **dict.fromkeys(["zeros_like", "ones_like", "full_like", "empty_like"], _filled),

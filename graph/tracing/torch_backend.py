@@ -35,6 +35,15 @@ _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _ABOUT_STORAGE = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}
 _READS = {"_local_scalar_dense": ".item()", "equal": "torch.equal", "allclose": "torch.allclose"}
 _CHECKS = {"_assert_async", "_assert_tensor_metadata", "_assert_scalar"}
+_TO_NUMPY = {"numpy": ".numpy()", "__array__": "NumPy", "__dlpack__": "DLPack"}
+_TO_PYTHON = {
+    "__bool__": errors.BRANCH,
+    "__index__": "an index or a size",
+    **{f"__{name}__": f"{name}()" for name in ("int", "float", "complex")},
+    **{name: f".{name}()" for name in ("item", "tolist", "apply_", "map_")},
+}
+_FROM_LISTS = {"tensor", "as_tensor", "asarray", "new_tensor", "new"}
+_MAX_DEPTH = 24  # Some decompositions lead back to the operator that they replace.
 _EVAL = "If a module is in training mode, call .eval() on it first."
 
 
@@ -75,7 +84,7 @@ class TorchTracer(TorchDispatchMode):
             for name, tensor in reversed(closed_over(program, Tensor, _members).values())
             if tensor.layout == torch.strided and not torch.nn.parameter.is_lazy(tensor)
         }
-        self._decomposing: list[Any] = []
+        self._depth = 0
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -134,7 +143,7 @@ class TorchTracer(TorchDispatchMode):
             if name == "lift_fresh":  # torch.tensor() and torch.from_numpy() end here.
                 self._bind(args[0], None, [])
                 return args[0]
-            if rule is None and op.has_kernel_for_dispatch_key(_COMPOSITE):
+            if rule is None and _is_composite(op):
                 return self._decompose(op, functools.partial(_composite, op), args, kwargs)
             if torch.Tag.nondeterministic_seeded in op.tags and rule is None:
                 raise Untranslatable(f"it draws random numbers, as dropout does. {_EVAL}")
@@ -145,9 +154,12 @@ class TorchTracer(TorchDispatchMode):
             try:
                 return self._translate(op, rule, args, kwargs)
             except Untranslatable:
-                if self.varies((args, kwargs)) and op not in decomposition_table:
-                    raise
-            return self._without_rule(op, args, kwargs)
+                with contextlib.suppress(
+                    TraceError, Untranslatable
+                ):  # The rule's reason is clearer.
+                    if not _is_composite(op):
+                        return self._without_rule(op, args, kwargs)
+                raise
 
     def _run(self, op: Any, args: Any, kwargs: Any) -> Any:
         with errors.running(str(op)):
@@ -160,7 +172,8 @@ class TorchTracer(TorchDispatchMode):
             torch_layers.refuse_training(*filled)
         result = self._run(op, args, kwargs)
         tensors, operands = _tensors(result), _tensors((args, kwargs))
-        if not any(tensor.numel() for tensor in tensors) and "index" not in op.__name__:
+        shaped_by_data = torch.Tag.dynamic_output_shape in op.tags and self.varies(operands[1:])
+        if not any(tensor.numel() for tensor in tensors) and not shaped_by_data:
             return result
         types = [TensorType(tuple(tensor.shape), _view(tensor).dtype) for tensor in tensors]
         if stray := [dtype for _, dtype in types if dtype not in DTYPES]:
@@ -168,12 +181,9 @@ class TorchTracer(TorchDispatchMode):
         named = {key: value for key, value in kwargs.items() if key not in _ABOUT_STORAGE}
         out = types[0] if isinstance(result, Tensor) else types
         terms = translate(rule, [out, *mapped(self.term, filled)], mapped(self.term, named), types)
-        missing = (
-            str(errors.unsupported(str(op), "only its values can be used, not its indices"))
-            if len(terms) < len(types)
-            else ""
-        )
-        terms += [Term(*type_, name=missing, varies=True) for type_ in types[len(terms) :]]
+        for type_ in types[len(terms) :]:
+            why = errors.unsupported(str(op), "its indices and statistics cannot be used")
+            terms.append(Term(*type_, name=str(why), varies=True))
         for tensor, term in zip(tensors, terms, strict=True):
             # Masks and indices that no input affects may decide shapes, so they are kept known.
             fixed = term.kind == "constant" or not (term.varies or term.is_float)
@@ -182,14 +192,14 @@ class TorchTracer(TorchDispatchMode):
 
     def _without_rule(self, op: Any, args: Any, kwargs: Any) -> Any:
         operands, name = _tensors((args, kwargs)), op.overloadpacket.__name__
-        shapes_only = name.startswith("new_") or name.endswith("_like")
+        shapes_only = op.namespace == "aten" and (name.startswith("new_") or name.endswith("_like"))
         if not shapes_only and self.varies(operands):
             if op.is_view and op.namespace == "aten":  # Its memory says what it shows.
                 result = self._run(op, args, kwargs)
                 mapped(self.term, result)
                 return result
             function = decomposition_table.get(op) or getattr(op, "impl_aten", None)
-            if function is None or op in self._decomposing:
+            if function is None or self._depth > _MAX_DEPTH:
                 shaped = torch.Tag.dynamic_output_shape in op.tags
                 raise Untranslatable("the shape of its result depends on the data" * shaped)
             self._run(op, args, kwargs)
@@ -200,17 +210,16 @@ class TorchTracer(TorchDispatchMode):
         return result
 
     def _decompose(self, op: Any, function: Any, args: Any, kwargs: Any) -> Any:
-        self._decomposing.append(op)
+        self._depth += 1
         try:
             with self, errors.running(str(op)):
                 result = function(*args, **kwargs)
         except TraceError as error:
-            outermost = len(self._decomposing) == 1
-            if not outermost or isinstance(error, OperandError) or str(op) in error.reason:
+            if self._depth > 1 or isinstance(error, OperandError) or str(op) in error.reason:
                 raise
             raise errors.unsupported(str(op), f"within it, {error.reason}") from None
         finally:
-            self._decomposing.pop()
+            self._depth -= 1
         if result is NotImplemented:
             raise Untranslatable
         return result
@@ -296,6 +305,13 @@ def _members(thing: Any) -> list[tuple[str, Any]] | None:
     return list(itertools.chain(thing.named_parameters(), thing.named_buffers(), public))
 
 
+@functools.cache
+def _is_composite(op: Any) -> bool:
+    """`op.has_kernel_for_dispatch_key` would also count Python kernels, which `_op_dk` lacks."""
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    return torch._C._dispatch_has_kernel(op.name()) and has_kernel(op.name(), _COMPOSITE)
+
+
 def _composite(op: Any, *args: Any, **kwargs: Any) -> Any:
     """What eager PyTorch does for an operator. With oneDNN, an LSTM would be one opaque call."""
     before = torch._C._get_mkldnn_enabled()
@@ -309,11 +325,6 @@ def _composite(op: Any, *args: Any, **kwargs: Any) -> Any:
 class _Guard(TorchFunctionMode):
     """Refuses the ways to read a tensor that go round the dispatcher."""
 
-    _CONVERSIONS = frozenset(
-        ["item", "tolist", "numpy", "__bool__", "__int__", "__float__", "__index__", "__complex__", "__array__", "__dlpack__", "apply_", "map_"]
-    )
-    _FROM_LISTS = frozenset(["tensor", "as_tensor", "asarray", "new_tensor", "new"])
-
     def __init__(self, tracer: TorchTracer) -> None:
         self._tracer = tracer
 
@@ -321,26 +332,18 @@ class _Guard(TorchFunctionMode):
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         name, kwargs = getattr(function, "__name__", ""), kwargs or {}
-        read: Any = None
-        if name in self._CONVERSIONS:
-            read = args[0]
-        elif name in self._FROM_LISTS:
-            read = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, list | tuple)]
-        elif name == "tensor_split":
-            read = (args[1:], kwargs)
-        if read is not None:
-            with _disable_current_modes():
-                varies = self._tracer.varies(read)
-            if varies:
-                raise _refusal(name)
+        if name in _TO_NUMPY and self._varies(args[0]):
+            raise errors.mixed(f"{_TO_NUMPY[name]} reads a tensor that depends on the inputs")
+        if name in _TO_PYTHON and self._varies(args[0]):
+            raise errors.data_dependent(_TO_PYTHON[name])
+        if name in _FROM_LISTS:
+            lists = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, list | tuple)]
+            if self._varies(lists):
+                raise errors.data_dependent(f"{name}() of a list of tensors", "Use torch.stack.")
+        if name == "tensor_split" and self._varies((args[1:], kwargs)):
+            raise errors.data_dependent(name)
         return function(*args, **kwargs)
 
-
-def _refusal(name: str) -> TraceError:
-    if name in ("numpy", "__array__"):
-        return errors.mixed(f".{name}() was called on a tensor that depends on the inputs")
-    if name in _Guard._FROM_LISTS:
-        return errors.data_dependent(f"{name}() of a list of tensors", "Use torch.stack.")
-    if name == "__bool__":
-        return errors.data_dependent("bool() (an `if`, `while`, `and` or `or`)")
-    return errors.data_dependent(f"{name.strip('_')}()" if name[0] == "_" else f".{name}()")
+    def _varies(self, nest: Any) -> bool:
+        with _disable_current_modes():
+            return self._tracer.varies(nest)

@@ -246,7 +246,9 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(["softmax", "_softmax"], _softmax("nn.softmax")),
     **dict.fromkeys(["log_softmax", "_log_softmax"], _softmax("nn.log_softmax")),
     **{
-        name.format(n): functools.partial(rule, n) for name, rule in _POOLS.items() for n in (1, 2, 3)
+        name.format(n): functools.partial(rule, n)
+        for name, rule in _POOLS.items()
+        for n in (1, 2, 3)
     },
     "_safe_softmax": _safe_softmax,
     "elu": _elu,

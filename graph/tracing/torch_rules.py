@@ -137,6 +137,19 @@ def _flip(out: TensorType, x: Term, dims: list[int]) -> Term:
     return functools.reduce(lambda x, dim: narrow(x, dim, slice(None, None, -1)), dims, x)
 
 
+def _along_axis(rule: Rule) -> Rule:
+    """PyTorch lets a scalar stand for a vector of one element."""
+
+    def vector(x: Any) -> Any:
+        return reshape(x, (1,)) if isinstance(x, Term) and not x.rank else x
+
+    @functools.wraps(rule)
+    def on_vectors(out: TensorType, *args: Any, **kwargs: Any) -> Term:
+        return reshape(rule(out, *map(vector, args), **kwargs), out.shape)
+
+    return on_vectors
+
+
 def _key(indices: list[Term | None]) -> list[Any]:
     return [
         slice(None) if index is None else cast(index, "bool") if index.dtype == "uint8" else index
@@ -196,6 +209,15 @@ def _reinterpret(out: TensorType, x: Term, dtype: Any) -> Term:
     return x
 
 
+_ALONG_AXIS: dict[str, Rule] = {
+    "gather": lambda out, x, dim, index, sparse_grad=False: indexing.gather_along(x, index, dim),
+    "index_add": _index_add,
+    "index_select": lambda out, x, dim, index: shapes.take(x, index, dim),
+    "scatter.src": functools.partial(_scatter, how="update"),
+    "scatter.value": functools.partial(_scatter, how="update"),
+    "scatter_add": functools.partial(_scatter, how="add"),
+    "scatter_reduce": _scatter_reduce,
+}
 _RESHAPES = "view _unsafe_view _reshape_alias squeeze unsqueeze"
 _COPIES = "alias clone detach _to_copy lift_fresh_copy"
 
@@ -206,6 +228,7 @@ RULES: dict[str, Rule] = {
         if name not in ("divide", "subtract")
     },
     **{_SPELLINGS.get(name, name): _predicate(formula) for name, formula in PREDICATES.items()},
+    **{name: _along_axis(rule) for name, rule in _ALONG_AXIS.items()},
     **{op: _reduction(op) for op in ("sum", "mean", "prod", "any", "all")},
     **dict.fromkeys(["amax", "max.default"], _reduction("max")),
     **dict.fromkeys(["amin", "min.default"], _reduction("min")),
@@ -225,6 +248,7 @@ RULES: dict[str, Rule] = {
     "clamp_max": elementwise(ELEMENTWISE["minimum"]),
     "clamp_min": elementwise(ELEMENTWISE["maximum"]),
     "constant_pad_nd": _pad("constant"),
+    "copy": lambda out, x, source, *_: broadcast_to(source, out.shape),
     "cumprod": _scan(Term.__mul__),
     "cumsum": _scan(Term.__add__),
     "div": _divide,
@@ -232,10 +256,7 @@ RULES: dict[str, Rule] = {
     "expand": lambda out, x, size, implicit=False: broadcast_to(x, out.shape),
     "fill": lambda out, x, value: broadcast_to(as_term(value, out.dtype), out.shape),
     "flip": _flip,
-    "gather": lambda out, x, dim, index, sparse_grad=False: indexing.gather_along(x, index, dim),
-    "index_add": _index_add,
     "index_put": _index_put,
-    "index_select": lambda out, x, dim, index: reshape(shapes.take(x, index, dim), out.shape),
     "linalg_vector_norm": lambda out, x, *how: formulas.norm(cast(x, out.dtype), *how),
     "logsumexp": _logsumexp,
     "masked_fill": lambda out, x, mask, value: where(mask, value, x, out.dtype),
@@ -245,10 +266,6 @@ RULES: dict[str, Rule] = {
     "permute": lambda out, x, dims: shapes.transpose(x, dims),
     "rsqrt": elementwise(functools.partial(call, "rsqrt")),
     "rsub": lambda out, a, b, alpha=1: _sum_of("subtract")(out, b, a, alpha),
-    "scatter.src": functools.partial(_scatter, how="update"),
-    "scatter.value": functools.partial(_scatter, how="update"),
-    "scatter_add": functools.partial(_scatter, how="add"),
-    "scatter_reduce": _scatter_reduce,
     "select": lambda out, x, dim, at: reshape(narrow(x, dim, slice(at, at + 1 or None)), out.shape),
     "sgn": elementwise(ELEMENTWISE["sign"]),
     "slice": lambda out, x, dim, *part: narrow(x, dim, slice(*part)),

@@ -1,0 +1,59 @@
+"""Tracing beside torch.export, its growth with the program, and the kernels' unoptimised times."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+from peers import median_seconds, report
+
+import relay_gym
+from relay_gym.benchmarks.suites import models
+
+
+def beside_export(repeats: int) -> None:
+    module, examples = models.build("resnet18")
+    ours = median_seconds(lambda: relay_gym.trace(module, *examples), repeats)
+    theirs = median_seconds(lambda: torch.export.export(module, tuple(examples)), repeats)
+    report(
+        "Tracing ResNet-18",
+        f"{ours * 1e3:.0f} ms, {ours / theirs:.2f} times torch.export",
+        "under 5 times",
+        ours < 5 * theirs,
+        f"torch.export: {theirs * 1e3:.0f} ms",
+    )
+
+
+def chain(x: Any, library: Any, operators: int) -> Any:
+    for _ in range(operators // 2):
+        x = library.tanh(x) + x
+    return x
+
+
+def growth(sizes: tuple[int, ...], repeats: int) -> None:
+    for library in (np, torch):
+        traces = [
+            functools.partial(relay_gym.trace, chain, library.ones(8), library, n) for n in sizes
+        ]
+        each = [median_seconds(run, repeats) / n for run, n in zip(traces, sizes, strict=True)]
+        report(
+            f"Tracing time an operator, {library.__name__}",
+            ", ".join(f"{t * 1e6:.0f} µs at {n:,}" for t, n in zip(each, sizes, strict=True)),
+            "linear: the last within 1.5 times the first",
+            each[-1] < 1.5 * each[0],
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--quick", action="store_true", help="a run of under a minute")
+    quick = parser.parse_args().quick
+    beside_export(1 if quick else 7)
+    growth((200, 2_000) if quick else (500, 5_000, 50_000), 1 if quick else 3)
+
+
+if __name__ == "__main__":
+    main()
