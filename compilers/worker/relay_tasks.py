@@ -19,12 +19,15 @@ from relay_gym.compilers.worker.protocol import OWN_STAGE, Unsupported, stage
 from relay_gym.compilers.worker.relay_rewrites import make_runnable
 from relay_gym.compilers.worker.targets import checked_target
 
-_CHANNELS_LAST = {"nn.conv2d": ["NHWC", "default"], "nn.conv3d": ["NDHWC", "default"]}
 _OPERATORS = set(map(str, tvm.ir.Op.list_op_names()))
 _BACKTRACE = re.compile(r"^(Traceback .*\n(?:  .*\n)*)(\w+Error: )?", re.MULTILINE)
-_PREREQUISITES = {"FuseOps": ["SimplifyInference"]}  # It cannot classify a whole normalisation.
+_PREREQUISITES = {  # The first two fail on a normalisation that is still one operator.
+    "CanonicalizeCast": ["SimplifyInference"],
+    "FuseOps": ["SimplifyInference"],
+    "PartialEvaluate": ["SimplifyInference", "ToANormalForm"],
+}
 
-ARGUMENTS = {"ConvertLayout": [_CHANNELS_LAST]}
+ARGUMENTS = {"ConvertLayout": [{"nn.conv2d": ["NHWC", "default"]}]}
 # TVM 0.19 describes common subexpressions with debug records that newer LLVMs refuse.
 BUILD_CONFIG = {"tir.disable_cse_tir": tvm.target.codegen.llvm_version_major() > 19}
 
@@ -48,7 +51,8 @@ def rewriting_passes(program: str, passes: Sequence[str]) -> list[str]:
     module, rewriting = read(program), []
     for name in passes:
         with contextlib.suppress(Exception):
-            if not tvm.ir.structural_equal(module["main"], apply_passes(module, [name])["main"]):
+            before = apply_passes(module, _PREREQUISITES.get(name, []))
+            if not tvm.ir.structural_equal(before["main"], _apply(before, name)["main"]):
                 rewriting.append(name)
     return rewriting
 
@@ -107,11 +111,15 @@ def with_prerequisites(passes: Sequence[str]) -> list[str]:
 def apply_passes(module: Any, passes: Sequence[str]) -> Any:
     """Run passes by name, and infer types after each."""
     for name in with_prerequisites(passes):
-        stage(f"pass:{name}")
-        transform = getattr(relay.transform, name)(*ARGUMENTS.get(name, []))
-        with diagnostics():
-            module = relay.transform.InferType()(transform(module))
+        module = _apply(module, name)
     return module
+
+
+def _apply(module: Any, name: str) -> Any:
+    stage(f"pass:{name}")
+    transform = getattr(relay.transform, name)(*ARGUMENTS.get(name, []))
+    with diagnostics():
+        return relay.transform.InferType()(transform(module))
 
 
 @contextlib.contextmanager

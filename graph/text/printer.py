@@ -22,7 +22,7 @@ _SUFFIXES = {"float16": "f16", "float32": "f", "float64": "f64"}
 _SUFFIXES |= {"int16": "i16", "int32": "", "int64": "i64"}
 
 # Attributes for which Relay's parser has no default, or not the one that its Python API has.
-_ALWAYS_PRINTED = {"axes", "units", "roi"}
+_ALWAYS_PRINTED = {"axes", "padding", "roi", "units"}
 # Relay's parser cannot tell by itself which class holds the attributes of these operators.
 _ATTRIBUTE_CLASSES = {"scatter_elements": "relay.attrs.ScatterElementsAttrs"}
 

@@ -75,6 +75,7 @@ class _Reader:
         self._main = parser.program()
         self._source, self._functions = parser.source, parser.functions
         self._metadata, self._weights = parser.metadata, weights
+        self._has_metadata = parser.metadata is not None
         self._builder = GraphBuilder()
         self._globals: Frame = ChainMap()
         self._argument_names: set[str] = set()
@@ -246,7 +247,7 @@ class _Reader:
             return value
         if value.kind == "relay.Constant":
             raise self._ill_typed(value.at, "an attribute cannot be a tensor")
-        return self._look_up(value) if self._metadata else value
+        return self._look_up(value) if self._has_metadata else value
 
     def _sections(self, split: syntax.Operation, x: Value, attrs: dict[str, Any]) -> Any:
         """TVM prints them in the metadata. Without it, they follow from the types or the uses."""
@@ -274,7 +275,7 @@ class _Reader:
         return self._constants[meta.index]
 
     def _new_constant(self, meta: syntax.Meta) -> Value:
-        if self._metadata:
+        if self._has_metadata:
             return self._builder.constant(self._look_up(meta))
         type_ = meta.stated or commented_type(self._source, meta.comment)
         if not isinstance(type_, TensorType):
@@ -286,7 +287,7 @@ class _Reader:
         return self._tensor(meta.at, self._leaf(meta.at, name, type_, True), "a constant")
 
     def _look_up(self, meta: syntax.Meta) -> Any:
-        if not self._metadata:
+        if not self._has_metadata:
             raise self._source.error(meta.at, f"{meta} is in the metadata, which is left out")
         try:
             return read_object(self._metadata, meta.kind, meta.index)
