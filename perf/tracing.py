@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import functools
+import statistics
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,10 @@ import torch
 from peers import median_seconds, report
 
 import relay_gym
+from relay_gym.benchmarks import get_dataset
 from relay_gym.benchmarks.suites import models
+from relay_gym.compilers.schedules import Plan
+from relay_gym.compilers.workbench import find_machine, get_workbench
 
 
 def beside_export(repeats: int) -> None:
@@ -47,12 +51,28 @@ def growth(sizes: tuple[int, ...], repeats: int) -> None:
         )
 
 
+def kernel_times(every: int) -> None:
+    machine = find_machine("llvm", 1)
+    benchmarks = list(get_dataset("kernels-v0"))[::every]
+    times = [
+        get_workbench(benchmark.graph, "relax", machine).measure(Plan()).seconds * 1e3
+        for benchmark in benchmarks
+    ]
+    report(
+        f"{len(times)} kernels of kernels-v0, unoptimised on one thread",
+        f"median {statistics.median(times):.0f} ms, from {min(times):.0f} to {max(times):.0f}",
+        "tens of milliseconds",
+        statistics.median(times) >= 10 and max(times) < 100,
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="a run of under a minute")
     quick = parser.parse_args().quick
     beside_export(1 if quick else 7)
     growth((200, 2_000) if quick else (500, 5_000, 50_000), 1 if quick else 3)
+    kernel_times(16 if quick else 1)
 
 
 if __name__ == "__main__":

@@ -106,7 +106,8 @@ def _scatter_at(reduction: str) -> Rule:
     return lambda out, a, key, b: indexing.set_item(a, _key(key), _like(out, b), reduction)
 
 
-def _reshaped(out: Any, a: Term, *shape: Any, order: str = "C", **_: Any) -> Term:
+def _reshaped(out: Any, a: Term, *shape: Any, order: str = "C", **others: Any) -> Term:
+    known(others)
     if order != "C" or any(isinstance(item, str) and item != "C" for item in shape):
         raise Untranslatable("only the order 'C' is supported")
     return reshape(a, out.shape)
@@ -290,7 +291,7 @@ RULES: dict[str, Rule] = {
     "dstack": lambda out, tup: _concatenate(out, tup, 2),
     "einsum": _einsum,
     "getitem": lambda out, a, key: indexing.get_item(a, _key(key)),
-    "hsplit": lambda outs, ary, parts: _split(outs, ary, parts, min(ary.rank - 1, 1)),
+    "hsplit": lambda outs, ary, cuts: _split(outs, ary, known(cuts), min(ary.rank - 1, 1)),
     "hstack": lambda out, tup: _concatenate(out, tup, min(out.ndim - 1, 1)),
     "inner": lambda out, a, b: _tensordot(out, a, b, (-1, -1)),
     "matmul": _elementwise(matmul),

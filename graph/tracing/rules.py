@@ -9,9 +9,16 @@ from typing import Any
 
 from relay_gym.graph.ir import TensorType
 from relay_gym.graph.tracing.errors import Untranslatable
+from relay_gym.graph.tracing.nesting import leaves
 from relay_gym.graph.tracing.terms import Term, cast
 
 Rule = Callable[..., Any]
+
+_FIXED = {
+    *("axis", "axis1", "axis2", "axes", "shape", "indices_or_sections", "keepdims"),
+    *("k", "n", "ddof", "decimals", "ord"),
+}
+"""Arguments that become attributes. A rule might otherwise read them off the example's result."""
 
 _signature = functools.lru_cache(maxsize=1024)(inspect.signature)
 
@@ -21,9 +28,12 @@ def translate(
 ) -> list[Term]:
     """The rule's terms, in the types of the example's results. It may leave out the last ones."""
     try:
-        _signature(rule).bind(*args, **kwargs)
+        arguments = _signature(rule).bind(*args, **kwargs).arguments
     except TypeError as error:
-        raise Untranslatable(f"its translation {error}".replace("too", "got too")) from None
+        raise Untranslatable(f"not with these arguments ({error})") from None
+    for name in _FIXED & arguments.keys():
+        if any(isinstance(item, Term) and item.varies for item in leaves(arguments[name])):
+            raise Untranslatable(f"its argument `{name}` depends on the inputs")
     made = rule(*args, **kwargs)
     terms = []
     for term, (shape, dtype) in zip(

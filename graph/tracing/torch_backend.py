@@ -9,9 +9,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -74,11 +74,12 @@ class TorchTracer(TorchDispatchMode):
     def __init__(self, program: Callable[..., Any]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.inputs: list[Term] = []
-        self._traced: weakref.WeakKeyDictionary[Any, Memory] = weakref.WeakKeyDictionary()
-        self._constants: weakref.WeakKeyDictionary[Any, View] = weakref.WeakKeyDictionary()
-        self._weights: weakref.WeakKeyDictionary[Any, dict[View, Term]] = (
-            weakref.WeakKeyDictionary()
-        )
+        self._traced: WeakKeyDictionary[Any, Memory] = WeakKeyDictionary()
+        """The inputs, and what the graph computes."""
+        self._constants: WeakKeyDictionary[Any, View] = WeakKeyDictionary()
+        """What was made during the trace and is known now, with the view that spans it."""
+        self._weights: WeakKeyDictionary[Any, dict[View, Term]] = WeakKeyDictionary()
+        """What existed before the trace. It must not change."""
         self._names = {
             (id(_storage(tensor)), _view(tensor)): name
             for name, tensor in reversed(closed_over(program, Tensor, _members).values())
@@ -154,9 +155,8 @@ class TorchTracer(TorchDispatchMode):
             try:
                 return self._translate(op, rule, args, kwargs)
             except Untranslatable:
-                with contextlib.suppress(
-                    TraceError, Untranslatable
-                ):  # The rule's reason is clearer.
+                # If the decomposition fails too, the rule's reason is the clearer one.
+                with contextlib.suppress(TraceError, Untranslatable):
                     if not _is_composite(op):
                         return self._without_rule(op, args, kwargs)
                 raise
@@ -191,6 +191,7 @@ class TorchTracer(TorchDispatchMode):
         return result
 
     def _without_rule(self, op: Any, args: Any, kwargs: Any) -> Any:
+        """Decompose an operator if the inputs affect it. Otherwise its result is a constant."""
         operands, name = _tensors((args, kwargs)), op.overloadpacket.__name__
         shapes_only = op.namespace == "aten" and (name.startswith("new_") or name.endswith("_like"))
         if not shapes_only and self.varies(operands):

@@ -247,6 +247,11 @@ def test_high_level_operators_stay_whole_and_parameters_keep_their_names():
         np.testing.assert_array_equal(value.data, state[value.name])
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_scripted_module_is_traced_too():
+    check(torch.jit.script(prepared(nn.Sequential(nn.Linear(8, 3), nn.ReLU()))))
+
+
 def test_keyword_examples_and_dataclass_results():
     @dataclasses.dataclass(frozen=True)
     class Result:
