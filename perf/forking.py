@@ -114,7 +114,10 @@ def resident_megabytes() -> float:
 
 
 def memory(episodes: int) -> None:
-    """Each episode has a new benchmark from an iterator, and a fork that is dropped."""
+    """Each episode has a new benchmark from an iterator, and a fork that is dropped.
+
+    A short run gets no verdict: the operators' bounded caches take thousands of episodes to fill.
+    """
     env = IterateOverBenchmarks(gymnasium.make(ENV_ID, max_ops=2), GRAPHS.benchmark_uris())
     rng, sizes = np.random.default_rng(0), []
     env.reset(seed=0)
@@ -129,7 +132,7 @@ def memory(episodes: int) -> None:
         f"memory over {episodes:,} episodes",
         f"{sizes[0]:.0f} MB half-way, {sizes[1]:.0f} MB at the end",
         "flat (within 5%)",
-        sizes[1] <= 1.05 * sizes[0],
+        sizes[1] <= 1.05 * sizes[0] if episodes >= 100_000 else None,
     )
 
 
