@@ -59,7 +59,7 @@ class Settings:
         except (TypeError, ValueError) as error:
             raise UsageError(
                 f"a run saves its options, so they must be JSON values: {error}."
-                " For a reward function of your own, use MaskablePPO directly."
+                " `register_reward` gives a reward function a name."
             ) from None
         return cls(
             env,

@@ -11,25 +11,39 @@ from typing import TYPE_CHECKING, Any
 import gymnasium
 
 if TYPE_CHECKING:
-    from relay_gym.compilers.running import run
-    from relay_gym.graph.errors import Error
-    from relay_gym.graph.ir import Graph
-    from relay_gym.graph.reference import evaluate
-    from relay_gym.graph.text import load, parse, save, to_relay
-    from relay_gym.graph.tracing import trace
-    from relay_gym.wrappers import fork
+    from relay_gym.compilers.backends import Pipeline as Pipeline
+    from relay_gym.compilers.oracle import check as check
+    from relay_gym.compilers.running import run as run
+    from relay_gym.compilers.tasks import Verdict as Verdict
+    from relay_gym.graph.builder import GraphBuilder as GraphBuilder
+    from relay_gym.graph.errors import Error as Error
+    from relay_gym.graph.generators import generate as generate
+    from relay_gym.graph.ir import Graph as Graph
+    from relay_gym.graph.reference import evaluate as evaluate
+    from relay_gym.graph.reference import random_inputs as random_inputs
+    from relay_gym.graph.text import load as load
+    from relay_gym.graph.text import parse as parse
+    from relay_gym.graph.text import save as save
+    from relay_gym.graph.text import to_relay as to_relay
+    from relay_gym.graph.tracing import trace as trace
+    from relay_gym.wrappers import fork as fork
 
 __version__ = "0.1.0"
-__all__ = ["Error", "Graph", "evaluate", "fork", "load", "parse", "run", "save", "to_relay", "trace"]
 
-# Each name is imported on first use, so that the command line starts quickly.
+# Each public name is imported on first use, so that the command line starts quickly.
 _HOMES = {
     "Error": "graph.errors",
     "Graph": "graph.ir",
+    "GraphBuilder": "graph.builder",
+    "Pipeline": "compilers.backends",
+    "Verdict": "compilers.tasks",
+    "check": "compilers.oracle",
     "evaluate": "graph.reference",
     "fork": "wrappers",
+    "generate": "graph.generators",
     "load": "graph.text",
     "parse": "graph.text",
+    "random_inputs": "graph.reference",
     "run": "compilers.running",
     "save": "graph.text",
     "to_relay": "graph.text",
@@ -48,7 +62,7 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, *_LAYERS]
+    return [*_HOMES, *_LAYERS]
 
 
 for _name, _entry in {

@@ -1,5 +1,6 @@
 """`GraphBuild-v0`: build a Relay graph, one small choice at a time."""
 
 from relay_gym.envs.build.env import GraphBuildEnv
+from relay_gym.envs.build.rewards import register_reward
 
-__all__ = ["GraphBuildEnv"]
+__all__ = ["GraphBuildEnv", "register_reward"]

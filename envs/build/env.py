@@ -16,12 +16,12 @@ from relay_gym.envs.base import Info, Mask, MaskedEnv, Observation
 from relay_gym.envs.build.actions import Actions
 from relay_gym.envs.build.observation import Observer
 from relay_gym.envs.build.rewards import (
+    NEED_TVM,
     Moment,
     Passes,
     RewardSpec,
     kind_of,
     parse_reward,
-    start_reward,
 )
 from relay_gym.graph.choices import MAX_OPTIONS, Bounds, Choice
 from relay_gym.graph.construction import FINISH, Construction, get_vocabulary
@@ -98,9 +98,7 @@ class GraphBuildEnv(MaskedEnv):
             "memory_limit": memory_limit,
         }
         super().__init__(settings, benchmark, render_mode)
-        kinds = [kind_of(term) for term, _ in self._terms]
-        self.uses_tvm = any(kind.uses_tvm for kind in kinds)
-        self.reward_tolerance = 0.5 if any(kind.is_timed for kind in kinds) else 0.0
+        self.reward_tolerance = 0.5 if "compile_time" in dict(self._terms) else 0.0
         self._passes = get_backend(backend).passes
         self._layout = Actions(self._vocabulary.operators, self._passes if max_passes else ())
         self._blank = Observer(self._vocabulary, self._passes, self._max_ops)
@@ -159,7 +157,7 @@ class GraphBuildEnv(MaskedEnv):
         self._pipeline = self._plain
         self._observer = self._blank.copy()
         moment = self._moment()
-        self._rewards = [(start_reward(term, moment), weight) for term, weight in self._terms]
+        self._rewards = [(kind_of(term)(moment), weight) for term, weight in self._terms]
         self._show_progress()
         self._ask(self._construction.choice)
         return moment.info
@@ -227,4 +225,5 @@ class GraphBuildEnv(MaskedEnv):
         self._rewards = [(copy.copy(r), w) for r, w in self._rewards]
 
     def _toolchain(self) -> str:
-        return toolchain_version(self._plain.backend) if self.uses_tvm else ""
+        uses_tvm = any(term in NEED_TVM for term, _ in self._terms)
+        return toolchain_version(self._plain.backend) if uses_tvm else ""

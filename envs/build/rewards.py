@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -59,9 +60,6 @@ class Reward:
     After an ill-typed operation nothing more is paid.
     """
 
-    uses_tvm = False
-    is_timed = False
-
     def __init__(self, start: Moment) -> None:
         pass
 
@@ -111,8 +109,6 @@ class Passes(Reward):
     longer does.
     """
 
-    uses_tvm = True
-
     def __init__(self, start: Moment) -> None:
         self._all = get_backend(start.pipeline.backend).rewarded_passes
         self._given = self._rewriting(start, self._all) if start.graph.nodes else frozenset()
@@ -144,8 +140,6 @@ class Passes(Reward):
 class Compile(Reward):
     """1 if TVM compiles and runs the graph, and the result agrees with the reference."""
 
-    uses_tvm = True
-
     def at_end(self, moment: Moment) -> float:
         return float(moment.report.verdict is Verdict.OK)
 
@@ -157,8 +151,6 @@ class CompileTime(Reward):
     smallest graph would win.
     """
 
-    uses_tvm = is_timed = True
-
     def at_end(self, moment: Moment) -> float:
         stages = moment.report.seconds.items()
         seconds = sum(time for stage, time in stages if stage.startswith(("pass:", "compile")))
@@ -168,8 +160,6 @@ class CompileTime(Reward):
 
 class Faults(Reward):
     """1 for a kind of fault that this environment has not met, and little for one that it has."""
-
-    uses_tvm = True
 
     def at_end(self, moment: Moment) -> float:
         if not moment.report.verdict.is_fault:
@@ -184,19 +174,18 @@ class Faults(Reward):
 class Custom(Reward):
     """The user's function of the finished graph."""
 
-    function: RewardFunction
+    def __init__(self, function: RewardFunction, start: Moment) -> None:
+        self._function = function
 
     def at_end(self, moment: Moment) -> float:
-        score = self.function(moment.graph)
-        try:
-            if not isinstance(score, str) and math.isfinite(score):
+        score = self._function(moment.graph)
+        with contextlib.suppress(TypeError):
+            if math.isfinite(score):
                 return float(score)
-        except TypeError:
-            pass
         raise UsageError(f"a reward function must return a finite number, not {score!r:.80}")
 
 
-REWARDS: dict[str, type[Reward]] = {
+REWARDS: dict[str, Callable[[Moment], Reward]] = {
     "validity": Validity,
     "diversity": Novelty,
     "passes": Passes,
@@ -204,6 +193,7 @@ REWARDS: dict[str, type[Reward]] = {
     "compile_time": CompileTime,
     "faults": Faults,
 }
+NEED_TVM = ("passes", "compile", "compile_time", "faults")
 
 Term = tuple[str | RewardFunction, float]
 
@@ -228,12 +218,14 @@ def parse_reward(spec: RewardSpec) -> list[Term]:
     return [(term, float(weight)) for term, weight in terms]
 
 
-def kind_of(term: str | RewardFunction) -> type[Reward]:
-    return Custom if callable(term) else look_up("reward", term, REWARDS)
+def kind_of(term: str | RewardFunction) -> Callable[[Moment], Reward]:
+    return functools.partial(Custom, term) if callable(term) else look_up("reward", term, REWARDS)
 
 
-def start_reward(term: str | RewardFunction, start: Moment) -> Reward:
-    reward = kind_of(term)(start)
-    if isinstance(reward, Custom) and callable(term):
-        reward.function = term
-    return reward
+def register_reward(name: str, function: RewardFunction) -> None:
+    """Name a function of the finished graph, so that runs and states can store it as a setting."""
+    if not name.isidentifier() or isinstance(REWARDS.get(name), type):
+        raise UsageError(
+            f"a reward's name must be an identifier that is not built in, not {name!r}"
+        )
+    REWARDS[name] = kind_of(function)

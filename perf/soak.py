@@ -1,0 +1,97 @@
+"""Train and fuzz side by side for an hour, while a worker is killed every few seconds."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import random
+import signal
+import sqlite3
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+from peers import report
+
+from relay_gym.agents.runs import load_checkpoint, load_policy
+from relay_gym.fuzz.store import FILE
+
+SECONDS_BETWEEN_KILLS = 3
+KILLS_PER_NURSERY = 40  # Now and then, a nursery is killed in place of a worker.
+
+
+def start(*arguments: object) -> psutil.Popen:
+    command = [sys.executable, "-m", "relay_gym.cli", *map(str, arguments), "--json"]
+    return psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+
+
+def footprint(owners: list[psutil.Popen]) -> tuple[float, int]:
+    """Megabytes and open files of the owners and their nurseries. Workers come and go."""
+    lasting = [*owners, *(nursery for owner in owners for nursery in owner.children())]
+    return sum(p.memory_info().rss for p in lasting) / 1e6, sum(p.num_fds() for p in lasting)
+
+
+def soak(minutes: float, folder: Path) -> None:
+    fuzz = start("fuzz", "--minutes", minutes, "--workers", 1, "--out", folder / "fuzz")
+    train = start("train", "--steps", 10**9, "--workers", 1, "--out", folder / "train")
+    owners, rng = [fuzz, train], random.Random(0)
+    seen: set[psutil.Process] = set()
+    samples, kills, began = [], 0, time.monotonic()
+    try:
+        while fuzz.poll() is None and time.monotonic() - began < 60 * minutes + 600:
+            time.sleep(SECONDS_BETWEEN_KILLS)
+            with contextlib.suppress(psutil.NoSuchProcess, IndexError):
+                samples.append(footprint(owners))
+                seen.update(p for owner in owners for p in owner.children(recursive=True))
+                nursery = rng.choice(rng.choice(owners).children())
+                (
+                    rng.choice(nursery.children()) if (kills + 1) % KILLS_PER_NURSERY else nursery
+                ).kill()
+                kills += 1
+        train.send_signal(signal.SIGINT)
+        statuses = fuzz.wait(1), train.wait(120)
+    finally:
+        for owner in owners:
+            if owner.poll() is None:
+                owner.kill()
+    left = [p for p in psutil.wait_procs(seen, timeout=5)[1] if p.status() != psutil.STATUS_ZOMBIE]
+    summary = json.load(fuzz.stdout)
+    with contextlib.closing(sqlite3.connect(folder / "fuzz" / FILE)) as store:
+        numbers = [
+            number for [number] in store.execute("SELECT number FROM trials ORDER BY number")
+        ]
+    whole = numbers == list(range(summary["graphs"])) and "SIGKILL" not in str(summary["groups"])
+    progress = load_checkpoint(folder / "train", load_policy(folder / "train"))
+    report(
+        f"{minutes:g} min of training and fuzzing, {kills} kills",
+        f"{len(numbers):,} graphs ({'none' if whole else 'some'} lost), {progress.steps:,} steps,"
+        f" exit statuses {statuses}, {len(left)} processes left",
+        "no hang, loss or leftover",
+        whole and statuses == (0, 130) and not left,
+    )
+    quarter = len(samples) // 4
+    for column, name in enumerate(("megabytes", "open files")):
+        early, late = (
+            statistics.median(sample[column] for sample in part)
+            for part in (samples[quarter : 2 * quarter], samples[3 * quarter :])
+        )
+        measured = f"{early:.0f} in the second quarter, {late:.0f} in the last"
+        report(f"{name} in that run", measured, "flat (within 10%)", late <= 1.1 * early)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--minutes", type=float, default=60)
+    parser.add_argument("--quick", action="store_true", help="a short run, which proves no target")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        soak(1 if arguments.quick else arguments.minutes, Path(folder))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,68 @@
+import contextlib
+import json
+import socket
+import sqlite3
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from ray_cluster import ray_cluster
+from relay_gym.fuzz.store import FILE
+from support import cli, cli_json, wait_until
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with ray_cluster(nodes=2) as started:
+        yield started
+
+
+def count(folder):
+    address = f"{(folder / FILE).as_uri()}?mode=ro"
+    with (
+        contextlib.suppress(sqlite3.Error),
+        contextlib.closing(sqlite3.connect(address, uri=True)) as store,
+    ):
+        return store.execute("SELECT count(*) FROM trials").fetchone()[0]
+    return 0
+
+
+def test_train_and_optimize_run_on_the_cluster(cluster, tmp_path):
+    short = ["--steps", 1, "--envs", 1, "--max-ops", 1, "--episodes", 2]
+    [trained] = cli_json("train", "--ray", cluster.address, "--out", tmp_path / "run", *short)
+    assert sum(trained["sample_verdicts"].values()) == 2
+    (tmp_path / "a.relay").write_text("def @main(%x: Tensor[(64, 64), float32]) { exp(%x) }")
+    [tuned] = cli_json("optimize", tmp_path / "a.relay", "--seconds", 1, "--ray", cluster.address)
+    assert tuned["verdict"] == "ok"
+
+
+def test_a_campaign_survives_the_loss_of_a_node(cluster, tmp_path):
+    command = [sys.executable, "-m", "relay_gym.cli", "fuzz", "--json", "--out", tmp_path]
+    command += ["--ray", cluster.address, "--opset", "nn.relu,add", "--graphs", "24"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as campaign:
+        wait_until(lambda: count(tmp_path) >= 4, seconds=300)
+        for process in psutil.Process().children(recursive=True):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                for link in process.net_connections():
+                    assert all(
+                        end.ip.endswith(("127.0.0.1", "::1"))
+                        for end in (link.laddr, link.raddr)
+                        if end
+                    )
+        cluster.kill_last_node()
+        assert count(tmp_path) < 24
+        [summary] = map(json.loads, campaign.stdout)
+    assert (campaign.returncode, summary["graphs"], count(tmp_path)) == (0, 24, 24)
+    assert "crash" not in summary["verdicts"]
+
+
+def test_a_wrong_address_is_refused_at_once(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        address = f"127.0.0.1:{unused.getsockname()[1]}"
+    assert (
+        "no Ray cluster answers"
+        in cli("fuzz", "--ray", address, "--out", tmp_path, status=2).stderr
+    )
+    assert "HOST:PORT" in cli("fuzz", "--ray", "auto", "--out", tmp_path, status=2).stderr
