@@ -14,6 +14,8 @@ from relay_gym.graph.errors import UsageError
 from relay_gym.graph.ir import Array, Graph
 from relay_gym.graph.reference import bind
 
+_ATTEMPTS_IF_KILLED = 3
+
 
 def run(
     graph: Graph,
@@ -27,14 +29,16 @@ def run(
 ) -> list[Array]:
     """Compile the graph with TVM and run it. Raises `CompilerError` if TVM fails."""
     pipeline = Pipeline(backend, passes, target, opt_level)  # type: ignore[arg-type]
-    return list(execute(graph, bind(graph, {} if inputs is None else inputs), pipeline, limits).unwrap())
+    return list(
+        execute(graph, bind(graph, {} if inputs is None else inputs), pipeline, limits).unwrap()
+    )
 
 
 def execute(
     graph: Graph, arguments: Mapping[str, Array], pipeline: Pipeline, limits: Limits | None = None
 ) -> Outcome:
     """Compile and run on the arguments that `bind` returns. The value is the list of outputs."""
-    return _run(execution(graph, arguments, pipeline, limits))
+    return run_task(execution(graph, arguments, pipeline, limits))
 
 
 def execution(
@@ -55,7 +59,7 @@ def execution(
 def infer_types(graph: Graph, backend: str = "relax") -> Outcome:
     """TVM's own type inference. The value is the (shape, dtype) of each output."""
     chosen = get_backend(backend)
-    return _run(chosen.task("infer", program=chosen.encode(graph)))
+    return run_task(chosen.task("infer", program=chosen.encode(graph)))
 
 
 def rewriting_passes(
@@ -67,23 +71,28 @@ def rewriting_passes(
     """Try each pass (by default, each rewarded one) alone. The value lists those that rewrite."""
     chosen = get_backend(backend)
     names = chosen.rewarded_passes if passes is None else Pipeline(backend, tuple(passes)).passes
-    return _run(chosen.task("rewriting_passes", limits, program=chosen.encode(graph), passes=names))
+    return run_task(
+        chosen.task("rewriting_passes", limits, program=chosen.encode(graph), passes=names)
+    )
 
 
 def compiler_text(graph: Graph, backend: str = "relax", passes: Iterable[str] = ()) -> str:
     """The program as TVM itself prints it, after some passes."""
     chosen, names = get_backend(backend), Pipeline(backend, tuple(passes)).passes
-    return str(_run(chosen.task("text", program=chosen.encode(graph), passes=names)).unwrap())
+    return str(run_task(chosen.task("text", program=chosen.encode(graph), passes=names)).unwrap())
 
 
 @functools.cache
 def toolchain_version(backend: str = "relax") -> str:
     """The version of the back end's TVM."""
-    return str(_run(get_backend(backend).task("version")).unwrap())
+    return str(run_task(get_backend(backend).task("version")).unwrap())
 
 
-def _run(task: Task) -> Outcome:
-    outcome = current_pool().run(task)
+def run_task(task: Task) -> Outcome:
+    """Run a task in the current pool, and again if something else kills its worker."""
+    for _ in range(_ATTEMPTS_IF_KILLED):
+        if not (outcome := current_pool().run(task)).killed:
+            break
     if outcome.stage == "target" and outcome.message:
         raise UsageError(f"TVM refuses the target: {outcome.message:.300}")
     return outcome
