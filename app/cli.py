@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import importlib
+import importlib.util
+import os
 import pkgutil
 import sys
 import warnings
@@ -10,7 +11,9 @@ import warnings
 import typer
 
 from relay_gym import commands
-from relay_gym.graph.errors import Error, Notice
+from relay_gym.graph.errors import Error, Notice, UsageError
+
+PLUGINS = "RELAY_GYM_PLUGINS"
 
 
 def build_app() -> typer.Typer:
@@ -29,6 +32,19 @@ def build_app() -> typer.Typer:
     return app
 
 
+def load_plugins() -> None:
+    """Import the Python files in which the user registers operators, rewards and datasets."""
+    for path in filter(None, os.environ.get(PLUGINS, "").split(os.pathsep)):
+        spec = importlib.util.spec_from_file_location("relay_gym_plugin", os.path.expanduser(path))
+        if spec is None or spec.loader is None:
+            raise UsageError(f"{PLUGINS} names {path}, which is not a Python file")
+        try:
+            spec.loader.exec_module(importlib.util.module_from_spec(spec))
+        except Exception as error:
+            cause = f"{type(error).__name__}: {error}"
+            raise UsageError(f"{path}, in {PLUGINS}, failed: {cause}") from None
+
+
 def main() -> None:
     """Exit with 0 if all is fine, 1 if a checked program is not `ok`, 2 on bad usage or input."""
     usual = warnings.formatwarning
@@ -36,6 +52,7 @@ def main() -> None:
         f"notice: {message}\n" if issubclass(category, Notice) else usual(message, category, *rest)
     )
     try:
+        load_plugins()
         build_app()(prog_name="relay-gym")
     except (Error, OSError) as error:
         print(f"error: {error}", file=sys.stderr)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import difflib
 import importlib
-import importlib.util
 import os
 import pickle
 import re
@@ -20,9 +19,6 @@ from relay_gym.graph.ir import Graph
 # The module whose `datasets()` serves each scheme. It is imported when a URI needs it.
 _BUILT_IN = {"generator": "generated", "benchmark": "suites", "tpugraphs": "tpugraphs"}
 
-_SETTING = "RELAY_GYM_DATASETS"
-
-_imported: set[str] = set()
 _registered: dict[str, Dataset] = {}
 _in_memory: weakref.WeakValueDictionary[str, Benchmark] = weakref.WeakValueDictionary()
 
@@ -46,7 +42,6 @@ def register_dataset(dataset: Dataset) -> Dataset:
 
 def registered_datasets() -> list[Dataset]:
     """The users' datasets. Unpickling them in another process registers them there."""
-    _import_users_files()
     return list(_registered.values())
 
 
@@ -118,23 +113,6 @@ def _revive(content: bytes, registered: bool) -> Dataset:
     return dataset
 
 
-def _import_users_files() -> None:
-    """Import, once each, the Python files in which the user registers datasets."""
-    for entry in filter(None, os.environ.get(_SETTING, "").split(os.pathsep)):
-        path = str(local_path(entry))
-        if path in _imported:
-            continue
-        spec = importlib.util.spec_from_file_location("relay_gym_users_datasets", path)
-        if spec is None or spec.loader is None or not os.path.isfile(path):
-            raise UsageError(f"{_SETTING} names {entry}, which is not a Python file")
-        _imported.add(path)  # First, since the file may itself look datasets up.
-        try:
-            spec.loader.exec_module(importlib.util.module_from_spec(spec))
-        except Exception as error:
-            _imported.remove(path)
-            raise UsageError(f"{entry}, in {_SETTING}, failed: {error!r}") from error
-
-
 def _is_path(name: str | os.PathLike[str]) -> bool:
     if not isinstance(name, str) or name.startswith("file://"):
         return True
@@ -166,8 +144,6 @@ def _find(uri: str) -> tuple[Dataset, str]:
     if dataset is not None:
         return dataset, rest
     known = {dataset.uri: dataset for dataset in list_datasets()}
-    if root in known:  # One of the user's files has just registered it.
-        return known[root], rest
     message = f"unknown dataset {root!r}."
     if root.startswith("tpugraphs://"):
         message += " TpuGraphs must be on disk first: see `relay-gym tpugraphs --help`."

@@ -14,4 +14,4 @@ def _private_cache(tmp_path_factory):
     """Tests neither read nor fill the user's cache and data."""
     os.environ["RELAY_GYM_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     os.environ["RELAY_GYM_TPUGRAPHS"] = str(tmp_path_factory.mktemp("tpugraphs"))
-    os.environ.pop("RELAY_GYM_DATASETS", None)
+    os.environ.pop("RELAY_GYM_PLUGINS", None)

@@ -127,14 +127,14 @@ def _squashed(number: float) -> float:
     return math.copysign(size / (2 + size), number)
 
 
-@functools.lru_cache(maxsize=1 << 14)
+@functools.lru_cache(maxsize=4096)
 def _features(kind: str, shape: Shape, dtype: str) -> Array:
     dims = [0.0] * DIMS + [_squashed(dim) for dim in shape]
     flags = [kind == name for name in KINDS] + [dtype in group for group in _DTYPE_GROUPS]
     return np.array([*flags, min(len(shape) / 8, 1), *dims[-DIMS:], 0, 0, 0], np.float32)
 
 
-@functools.lru_cache(maxsize=1 << 12)
+@functools.lru_cache(maxsize=1024)
 def _option_rows(*options: Any) -> Array:
     """A row is (1, the number, 0, 0), or (1, 0, two numbers that stand for the text)."""
     rows = []

@@ -124,7 +124,7 @@ declare(
 )
 
 
-@functools.lru_cache(maxsize=1 << 14)
+@functools.lru_cache(maxsize=4096)
 def _broadcast(a: Shape, b: Shape) -> Shape | None:
     if len(a) < len(b):
         a, b = b, a

@@ -143,7 +143,13 @@ def _size(kind: str, window: Window, dim: int) -> int:
     return window.spread(dim) if kind == "transposed" else window.count(dim, kind == "ceil")
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=256)
+def _table_of(rows: tuple[Window, ...]) -> Table:
+    """Most sizes allow the same windows, and so share a table."""
+    return Table(("kernel", "stride", "dilation", "padding", "padding", "output_padding"), rows)
+
+
+@functools.lru_cache(maxsize=1024)
 def _table(
     kind: str, dim: int, room: int, kernel: int, stride: int, dilation: int, padding: int
 ) -> Table:
@@ -159,5 +165,4 @@ def _table(
     pads = [range(padding + 1)] * 2
     extra = range(stride if kind == "transposed" else 1)
     candidates = itertools.starmap(Window, itertools.product(*sizes, *pads, extra))
-    names = ("kernel", "stride", "dilation", "padding", "padding", "output_padding")
-    return Table(names, [window for window in candidates if allowed(window)])
+    return _table_of(tuple(filter(allowed, candidates)))

@@ -15,7 +15,7 @@ def test_benchmarks_lists_datasets_and_their_members(tmp_path, monkeypatch):
         "first = get_dataset('generator://random-v0')[0]\n"
         "register_dataset(NamedDataset('mine-v0', {'first': first.load}))\n"
     )
-    monkeypatch.setenv("RELAY_GYM_DATASETS", str(tmp_path / "mine.py"))
+    monkeypatch.setenv("RELAY_GYM_PLUGINS", str(tmp_path / "mine.py"))
     assert cli("benchmarks", "mine-v0").stdout == "benchmark://mine-v0/first\n"
     datasets = {record["dataset"]: record for record in cli_json("benchmarks")}
     assert datasets["generator://constrained-v0"]["size"] is None
