@@ -19,7 +19,7 @@ from relay_gym.benchmarks.tpugraphs.preprocess import (
     signed_log,
     subgraph,
 )
-from relay_gym.graph.errors import FormatError, UsageError, whole_number
+from relay_gym.graph.errors import FormatError, UsageError, unknown, whole_number
 from relay_gym.graph.ir import Array
 from relay_gym.graph.storage import (
     PathLike,
@@ -32,6 +32,7 @@ from relay_gym.graph.storage import (
 VERSION = 1
 
 _FORMAT = "relay-gym cost model"
+_DEVICES = ("cpu", "cuda")
 _STATES_AT_ONCE = 1 << 15  # Nodes times configurations.
 
 
@@ -83,6 +84,8 @@ class CostModel:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(settings.seed)
             self.network = CostNetwork(scaler, config_width, settings.width, settings.layers)
+        if device is not None and device.partition(":")[0] not in _DEVICES:
+            raise unknown("device", device, _DEVICES)
         try:
             self.device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
             self.network.to(self.device)

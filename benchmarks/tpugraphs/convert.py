@@ -31,7 +31,7 @@ def convert(npz: NpzFile, out: BinaryIO) -> tuple[str, np.dtype, Shape, dict[str
     row_times = _row_times(npz, shape[0], tile)
 
     # A node has few distinct settings, so one byte nearly always names one.
-    for dtype in (np.uint8, np.uint16, np.float32):
+    for dtype in (np.uint8, np.uint16, np.int8, np.float32):
         book = _Codebook(shape[-1], dtype)
         out.seek(0)
         out.truncate()
@@ -50,10 +50,10 @@ def convert(npz: NpzFile, out: BinaryIO) -> tuple[str, np.dtype, Shape, dict[str
 
 
 class _Codebook:
-    """Numbers the distinct settings of a node. With a float type it leaves them as they are."""
+    """Numbers the distinct settings of a node. With a signed type it only narrows them."""
 
     def __init__(self, width: int, dtype: type[np.number]) -> None:
-        self.plain = dtype is np.float32
+        self.plain = np.dtype(dtype).kind != "u"
         self.settings = np.zeros((0, width), np.float32)
         self._dtype = np.dtype(dtype)
         self._hashes = np.zeros(0, np.uint64)
@@ -62,7 +62,9 @@ class _Codebook:
     def encode(self, chunk: Array) -> Array | None:
         """The codes of (rows, nodes, width) settings, or None if the type cannot name them all."""
         if self.plain:
-            return chunk
+            with np.errstate(invalid="ignore"):
+                narrow = chunk.astype(self._dtype)
+            return narrow if np.array_equal(narrow, chunk) else None
         flat = chunk.reshape(-1, chunk.shape[-1])
         hashes, first, inverse = np.unique(
             flat.view(np.uint32) @ self._weights, return_index=True, return_inverse=True

@@ -79,7 +79,9 @@ class Measurements:
         """
         chosen: Any = indices if isinstance(indices, slice) else np.atleast_1d(indices)
         codes = self._codes[chosen][:, nodes]
-        return np.array(codes) if codes.ndim == 3 else self._settings.take(codes, axis=0)
+        return (
+            np.array(codes, np.float32) if codes.ndim == 3 else self._settings.take(codes, axis=0)
+        )
 
     def describe(self) -> dict[str, Any]:
         """The sizes, as `relay-gym tpugraphs info` prints them."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -53,7 +54,9 @@ def time_variants(
         functools.partial(machine[name], *(tensor(*source) for source in sources))
         for name, (_, sources) in zip(names, variants, strict=True)
     ]
-    return [[timing.seconds for timing in time_calls(calls, seconds)] for _ in range(_ROUNDS)]
+    # All runs on this thread, whose own clock stands still while other programs have the core.
+    rounds = [time_calls(calls, seconds, clock=time.thread_time) for _ in range(_ROUNDS)]
+    return [[timing.seconds for timing in timings] for timings in rounds]
 
 
 def _along_memory(function: Any) -> Any:

@@ -53,11 +53,11 @@ def test_widths_come_from_the_file():
     assert (graph.widths, graph.num_rows, graph.num_configs) == ((70, 10), 47712, 29905)
 
 
-@pytest.mark.parametrize("distinct", [3, 1000, 70_000])
-def test_any_number_of_distinct_settings(tmp_path, distinct):
+@pytest.mark.parametrize(("values", "unit"), [(2, 1), (9, 1), (100, 1), (100, 0.125)])
+def test_any_number_of_distinct_settings(tmp_path, values, unit):
     arrays = layout_arrays(nodes=120, configurable=100, configs=800)
-    arrays["node_config_feat"][..., 0] = np.arange(80_000).reshape(800, 100) % distinct / 8
-    arrays["node_config_feat"][..., 1] = 0
+    slots = np.random.default_rng(0).integers(values, size=(800, 100, 4))
+    arrays["node_config_feat"][..., :4] = slots * unit
     assert_reads_as_numpy_does(write(tmp_path / "g.npz", arrays))
 
 
