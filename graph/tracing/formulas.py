@@ -200,7 +200,9 @@ def position_of(op: str, x: Term, axis: int | None, shape: Shape) -> Term:
     found = PREDICATES["equal"](x, reduce(op, x, axis))
     if x.is_float:
         found |= PREDICATES["isnan"](x)
-    return reshape(reduce("min", where(found, counting(x.shape, axis), x.shape[axis]), axis), shape)
+    first = reduce("min", where(found, counting(x.shape, axis), x.shape[axis]), axis)
+    # TVM's maximum starts at the lowest finite number, so a row of infinities finds nothing.
+    return reshape(where(first < x.shape[axis], first, 0), shape)
 
 
 def scan(combine: Formula, x: Term, axis: int) -> Term:

@@ -166,9 +166,10 @@ def _softmax(op: str) -> Rule:
     return rule
 
 
-def _safe_softmax(out: Any, x: Term, dim: int, *_: Any) -> Term:
-    """A row that is masked throughout gives zeros."""
-    return where(reduce("max", x, dim).equals(-math.inf), 0, call("nn.softmax", x, axis=dim))
+def _masked_softmax(x: Term, visible: Term, axis: int) -> Term:
+    """A row with nothing visible gives zeros."""
+    weights, rows = call("nn.softmax", x, axis=axis), reduce("any", visible, axis)
+    return weights if rows.data is not None and rows.data.all() else where(rows, weights, 0)
 
 
 def _attention(
@@ -192,11 +193,16 @@ def _attention(
     scores = matmul(query, shapes.swap_axes(key))
     scores *= query.shape[-1] ** -0.5 if scale is None else scale
     if causal:
-        scores += constant(np.triu(np.full(scores.shape[-2:], -np.inf), 1), scores.dtype)
+        earlier = constant(np.tri(*scores.shape[-2:], dtype=bool))
+        if mask is None or mask.dtype == "bool":
+            mask = earlier if mask is None else mask & earlier
+        else:
+            mask = where(earlier, mask, -math.inf)
     if mask is None:
         return matmul(call("nn.softmax", scores), value)
-    scores += where(mask, 0, -math.inf, scores.dtype) if mask.dtype == "bool" else mask
-    return matmul(_safe_softmax(out, scores, -1), value)
+    if mask.dtype == "bool":
+        return matmul(_masked_softmax(where(mask, scores, -math.inf), mask, -1), value)
+    return matmul(_masked_softmax(scores + mask, mask.differs(-math.inf), -1), value)
 
 
 def _resize(method: str, out: TensorType, x: Term, size: Any, *rest: Any) -> Term:
@@ -250,7 +256,7 @@ RULES: dict[str, Rule] = {
         for name, rule in _POOLS.items()
         for n in (1, 2, 3)
     },
-    "_safe_softmax": _safe_softmax,
+    "_safe_softmax": lambda out, x, dim, *_: _masked_softmax(x, x.differs(-math.inf), dim),
     "elu": _elu,
     "gelu": _gelu,
     "group_norm": _group_norm,

@@ -233,6 +233,18 @@ def test_in_place_writes_reach_every_view():
     check(writes)
 
 
+def test_rows_that_are_masked_throughout_are_right_when_compiled():
+    def program(x):
+        mask = x[..., :5] > 1
+        return sdpa(x, x, x, mask), sdpa(x, x, x, mask.log()), mask.log().argmax(-1)
+
+    x = data(2)
+    assert not (x[..., :5] > 1).any(-1).all()
+    got = relay_gym.run(trace(program, data(1)), {"x": x.numpy()})
+    for a, b in zip(got, program(x), strict=True):
+        np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-5)
+
+
 def test_high_level_operators_stay_whole_and_parameters_keep_their_names():
     layers = nn.Conv2d(4, 3, 3), nn.BatchNorm2d(3), nn.ReLU(inplace=True), nn.MaxPool2d(2)
     module = prepared(nn.Sequential(*layers, nn.Flatten(), nn.Linear(12, 5), nn.LayerNorm(5)))
