@@ -8,7 +8,7 @@ from relay_gym.compilers.tasks import Outcome, Verdict
 
 _PARTICULARS = {
     r"Check failed: .*?( \(.* vs\. .*\)| is false) ?: (?=\S)": "",  # The words say more.
-    r"(?<=[a-z]{3})\.\s.*": "",  # Later sentences quote the program.
+    r"(?<=\w{3})\.\s.*": "",  # Later sentences quote the program.
     r"\b[RT]\.[\w.]+\(.*": "...",
     r"\[[^]]*\]|\([-\d, ]+\)": "[]",
     r"\b(b?float|u?int)\d+\b|\bbool\b": "DTYPE",

@@ -78,13 +78,8 @@ class Reducer:
                 before = self.case
                 self._shrink_passes()
                 self._shrink_operators()
-                for edits in (_bypasses, _leaves, _shapes, _attributes) if details else ():
-                    while any(map(self._accepts_edit, edits(self.case.graph))):
-                        pass
-            for usual in ({"target": "llvm"}, {"opt_level": 3}) if details else ():
-                self._accepts(pipeline=replace(self.case.pipeline, **usual))
-            if details:
-                self._accepts(seed=0)
+                if details:
+                    self._shrink_details()
         return self.case
 
     def _shrink_passes(self) -> None:
@@ -107,6 +102,14 @@ class Reducer:
 
         if blamed is None or not keeping([blamed]):
             _minimise(every, keeping)
+
+    def _shrink_details(self) -> None:
+        self._accepts(pipeline=replace(self.case.pipeline, target="llvm"))
+        self._accepts(pipeline=replace(self.case.pipeline, opt_level=3))
+        self._accepts(seed=0)
+        for edits in (_bypasses, _leaves, _shapes, _attributes):
+            while any(map(self._accepts_edit, edits(self.case.graph))):
+                pass
 
     def _accepts_edit(self, edit: Edit) -> bool:
         try:

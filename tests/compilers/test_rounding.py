@@ -1,0 +1,119 @@
+"""The comparison with the reference, with NumPy at the declared precision as the compiler."""
+
+import numpy as np
+import pytest
+
+from relay_gym.compilers.comparison import Expectation, choose_arguments, judge
+from relay_gym.compilers.rounding import trace
+from relay_gym.graph.generators import generate_graph
+from relay_gym.graph.reference import evaluate, evaluate_exactly
+from relay_gym.graph.text import parse
+
+
+def program(body, dtype="float32", shape="(4)"):
+    return parse(f"def @main(%x: Tensor[{shape}, {dtype}]) {{ {body} }}")
+
+
+def rounded_at_every_step(graph, arguments):
+    def after(node, operands, results):
+        pairs = zip(results, node.outputs, strict=True)
+        return [r.astype(value.dtype).astype(r.dtype) for r, value in pairs]
+
+    with np.errstate(all="ignore"):
+        outputs = evaluate_exactly(graph, arguments, after)
+        return [r.astype(v.dtype) for r, v in zip(outputs, graph.outputs, strict=True)]
+
+
+def test_rounding_alone_is_never_a_fault_and_most_elements_are_judged():
+    verdicts, bounded = [], []
+    for index in range(60):
+        graph = generate_graph("constrained", index)
+        expected = Expectation(graph, choose_arguments(graph))
+        verdicts.append(expected.judge(rounded_at_every_step(graph, expected.arguments)).verdict)
+        allowed = expected.bounds(2).allowed
+        bounded += [np.isfinite(allowed[value.id]).mean() for value in graph.outputs]
+    assert "wrong-result" not in verdicts
+    assert verdicts.count("ok") > 50
+    assert np.mean(bounded) > 0.8
+
+
+@pytest.mark.parametrize(
+    ("dtype", "error"), [("float16", 0.1), ("float32", 2e-5), ("float64", 1e-11)]
+)
+def test_a_small_error_in_one_element_is_a_fault(dtype, error):
+    graph = program("multiply(exp(%x), add(%x, %x))", dtype)
+    arguments = choose_arguments(graph)
+    [output] = evaluate(graph, arguments)
+    assert judge(graph, arguments, [output]).verdict == "ok"
+    output[2] *= 1 + error
+    verdict, message = judge(graph, arguments, [output])
+    assert verdict == "wrong-result"
+    assert "1 of 4 elements: at [2]" in message
+
+
+@pytest.mark.parametrize(
+    ("body", "dtype", "first"),
+    [
+        ("floor(multiply(%x, 10f))", "float32", 0.3),
+        ("round(multiply(%x, 5f))", "float32", 0.1),
+        ("cast(greater(multiply(%x, %x), 0.01f), dtype='float32')", "float32", 0.1),
+        ("cast(cast(multiply(%x, 10f), dtype='int32'), dtype='float32')", "float32", 0.3),
+        ("cast(cast(%x, dtype='int8'), dtype='float32')", "float32", 300),
+        ("tan(multiply(%x, 2f))", "float32", np.pi / 4),
+        ("divide(1f, subtract(multiply(%x, 10f), 1f))", "float32", 0.1),
+        ("subtract(add(%x, 0.25f), %x)", "float32", 1e8),
+        ("multiply(%x, %x)", "int32", 1 << 20),
+    ],
+)
+def test_a_difference_is_excused_only_in_the_element_that_is_in_doubt(body, dtype, first):
+    graph = program(body.replace("'", '"'), dtype, "(2)")
+    arguments = {"x": np.array([first, 1.234], dtype)}
+    [output] = evaluate(graph, arguments)
+    assert judge(graph, arguments, [_moved(output, 0)]).verdict == "inconclusive"
+    assert judge(graph, arguments, [_moved(output, 1)]).verdict == "wrong-result"
+
+
+def _moved(array, index):
+    moved = array.copy()
+    moved[index] += 1 + abs(moved[index]) // 2
+    return moved
+
+
+@pytest.mark.parametrize(
+    ("body", "dtype", "first"),
+    [("nn.relu(log(%x))", "float32", -1), ("divide(multiply(%x, %x), %x)", "float16", 300)],
+)
+def test_what_follows_from_a_nan_or_an_overflow_may_be_anything(body, dtype, first):
+    graph = program(body, dtype, "(2)")
+    arguments = {"x": np.array([first, 2], dtype)}
+    [output] = evaluate(graph, arguments)
+    for anything in (0, np.inf, np.nan):
+        output[0] = anything
+        assert judge(graph, arguments, [output]).verdict == "ok"
+    assert judge(graph, arguments, [_moved(output, 1)]).verdict == "wrong-result"
+
+
+def test_a_nan_where_the_reference_has_a_number_is_a_fault():
+    graph = program("exp(%x)")
+    outputs = [np.full(4, np.nan, "float32")]
+    assert judge(graph, choose_arguments(graph), outputs).verdict == "wrong-result"
+
+
+def test_nothing_finite_is_inconclusive():
+    graph = program("log(negative(exp(%x)))")
+    arguments = choose_arguments(graph)
+    assert judge(graph, arguments, evaluate(graph, arguments)).verdict == "inconclusive"
+
+
+def test_shape_dtype_and_count_are_checked():
+    graph = program("nn.relu(%x)")
+    arguments = choose_arguments(graph)
+    [right] = evaluate(graph, arguments)
+    for outputs in ([right[None]], [right.astype("float64")], [], [right, right]):
+        assert judge(graph, arguments, outputs).verdict == "wrong-result"
+
+
+def test_inputs_keep_the_graph_finite_and_have_both_signs_if_they_can():
+    graph = program("sqrt(add(%x, %x))", shape="(50)")
+    assert all(np.isfinite(x).all() for x in trace(graph, choose_arguments(graph)).values())
+    assert choose_arguments(program("nn.relu(%x)", shape="(50)"))["x"].min() < 0
