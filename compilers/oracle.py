@@ -16,7 +16,7 @@ from relay_gym.compilers.backends import Pipeline
 from relay_gym.compilers.comparison import Expectation, Judgement, choose_arguments, judge
 from relay_gym.compilers.relax_backend import BACKEND as RELAX
 from relay_gym.compilers.running import execute, toolchain_version
-from relay_gym.compilers.tasks import Limits, Outcome, ToolchainError, Verdict
+from relay_gym.compilers.tasks import CompilerError, Limits, Outcome, Verdict
 from relay_gym.graph import reference
 from relay_gym.graph.builder import main_results
 from relay_gym.graph.errors import whole_number
@@ -25,7 +25,6 @@ from relay_gym.graph.operators import OPSETS
 
 __all__ = ["Expectation", "Judgement", "Report", "check", "expectation", "judge"]
 
-_ATTEMPTS_IF_KILLED = 3
 _ATTEMPTS_IF_INCONCLUSIVE = 2
 _RAN = {Verdict.OK, Verdict.INCONCLUSIVE, Verdict.WRONG_RESULT}
 
@@ -39,7 +38,10 @@ class Report:
     """The last stage that began: "infer", "pass:NAME", "compile" or "run"."""
     message: str = ""
     signature: str = ""
-    """For a fault, the name of its kind. Programs that fail for one cause share it."""
+    """For a fault, the name of its kind. Programs that fail in one way share it.
+
+    It is empty for any other verdict, and for the `crash` of a worker that was killed from outside.
+    """
     seconds: Mapping[str, float] = field(default_factory=dict)
     """The time that TVM spent in each stage, when the verdict was first reached."""
     blamed: str = ""
@@ -48,6 +50,10 @@ class Report:
     """If an operator is blamed: its position in the graph."""
     seed: int = 0
     """The seed of the inputs that gave the verdict, for `expectation`."""
+
+
+class _Killed(CompilerError):
+    """Something else kept killing the worker, which says nothing about the program."""
 
 
 def check(
@@ -67,7 +73,10 @@ def check(
     key = _cache_key(graph, pipeline, seed, limits) if cache else None
     if key and (record := disk_cache.load(key)):
         return Report(**record | {"verdict": Verdict(record["verdict"])})
-    report = _check(graph, pipeline, seed, limits)
+    try:
+        report = _check(graph, pipeline, seed, limits)
+    except _Killed as killed:
+        return Report(Verdict.CRASH, killed.outcome.stage, killed.outcome.message, seed=seed)
     if key and report.verdict is not Verdict.TIMEOUT:
         disk_cache.store(key, dataclasses.asdict(report))
     return report
@@ -120,10 +129,9 @@ def _kind_of_difference(message: str) -> str:
 
 
 def _execute(expected: Expectation, pipeline: Pipeline, limits: Limits) -> Outcome:
-    for _ in range(_ATTEMPTS_IF_KILLED):
-        if not (outcome := execute(expected.graph, expected.arguments, pipeline, limits)).killed:
-            return outcome
-    raise ToolchainError("something keeps killing TVM's worker; the machine may lack memory")
+    if (outcome := execute(expected.graph, expected.arguments, pipeline, limits)).killed:
+        raise _Killed(outcome)
+    return outcome
 
 
 def _blame_failure(

@@ -157,7 +157,7 @@ def _unit(node: Node, fast_math: bool) -> float:
     unit = max(_UNIT[dtype], _UNIT.get(source, 0))
     if op in _RESIZES or any(isinstance(item, float) for item in node.attrs.values()):
         unit = max(unit, _UNIT["float32"])  # TVM keeps such numbers in 32 bits.
-    return max(unit, _FAST_MATH_UNIT) if fast_math and op in _APPROXIMATED else unit
+    return max(8 * unit, _FAST_MATH_UNIT) if fast_math and op in _APPROXIMATED else unit
 
 
 def _evaluate_noisily(

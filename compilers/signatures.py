@@ -18,7 +18,7 @@ _PARTICULARS = {
     r"\s+": " ",
 }
 _FRAME = re.compile(r'File "([^"]*)", line \d+, in (.*)')
-_PLUMBING = re.compile(r"ffi|segfault|backtrace|LogFatal", re.IGNORECASE)
+_PLUMBING = re.compile(r"tvm.ffi|::ffi|segfault|backtrace|LogFatal", re.IGNORECASE)
 
 
 def symptom(outcome: Outcome) -> str:
@@ -47,7 +47,8 @@ def _origin(outcome: Outcome) -> str:
     """The source file that raised an error, or the function of TVM's that crashed."""
     frames = _FRAME.findall(outcome.log)
     if outcome.verdict is not Verdict.CRASH:
-        return frames[-1][0].rpartition("/")[2].strip("<>") if frames else ""
+        files = [path for path, _ in frames if "/" in path and not _PLUMBING.search(path)]
+        return files[-1].rpartition("/")[2] if files else ""
     for _, function in frames:  # A crash prints its innermost frame first.
         name = re.search(r"(tvm|llvm)::[\w:]+", function)
         if name and not _PLUMBING.search(name[0]):

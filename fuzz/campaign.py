@@ -28,6 +28,7 @@ from relay_gym.fuzz.reproducer import write_group
 from relay_gym.fuzz.store import Store, Summary
 from relay_gym.graph.errors import UsageError, look_up, whole_number
 from relay_gym.graph.generators import GENERATORS
+from relay_gym.graph.ir import Graph
 from relay_gym.graph.operators import get_opset
 from relay_gym.graph.storage import PathLike
 
@@ -165,7 +166,7 @@ class _Sitting:
 
     def _try(self, number: int) -> None:
         graph, pipeline, seed, triggered = trial = self._explorer.draw(number)
-        report = check(graph, pipeline, seed=seed, limits=LIMITS, cache=False)
+        report = _check_afresh(graph, pipeline, seed)
         case, symptom = Case(graph, pipeline, seed, report), _symptom(report)
         self._go_on()
         seconds = self._earlier_seconds + time.monotonic() - self._began
@@ -189,15 +190,15 @@ class _Sitting:
         One cause has many symptoms, depending on what comes after it. A part of a minimal case
         that fails in some other way is the cause of the whole.
         """
-        graph, pipeline, seed, _ = case
-        if _symptom(check(graph, pipeline, seed=seed, limits=LIMITS, cache=False)) != symptom:
+        if _symptom(_check_afresh(case.graph, case.pipeline, case.seed)) != symptom:
+            self._go_on()
             self._store.add_cause(symptom, "", case, {})
             return
         reducer = Reducer(case, SECONDS_TO_REDUCE, LIMITS, lambda case: self._go_on())
         case = reducer.run(lambda report: _symptom(report) == symptom, details=False)
         elsewhere = {}
         if case.report.verdict.is_fault:
-            cause = reducer.run(lambda report: report.verdict.is_fault, details=False).report
+            cause = reducer.run(lambda report: bool(report.signature), details=False).report
             if cause.signature not in self._reduced:
                 reducer.run(lambda report: report.signature == cause.signature)
                 elsewhere = _verdicts_elsewhere(reducer.case)
@@ -211,6 +212,15 @@ class _Sitting:
     def _go_on(self) -> None:
         if self._stopped:
             raise _Stopped
+
+
+def _check_afresh(graph: Graph, pipeline: Pipeline, seed: int) -> Report:
+    """A worker that is killed from outside each time, as for want of memory, proves nothing."""
+    for _ in range(2):
+        report = check(graph, pipeline, seed=seed, limits=LIMITS, cache=False)
+        if report.signature or not report.verdict.is_fault:
+            return report
+    return replace(report, verdict=Verdict.INCONCLUSIVE)
 
 
 def _symptom(report: Report) -> str:

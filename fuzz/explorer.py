@@ -10,8 +10,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from relay_gym.compilers.backends import Pipeline, get_backend
-from relay_gym.compilers.pool import current_pool
-from relay_gym.compilers.running import rewriting_passes
+from relay_gym.compilers.running import rewriting_passes, run_task
 from relay_gym.compilers.signatures import family
 from relay_gym.compilers.tasks import Limits, Task
 from relay_gym.fuzz.editing import edited, free_attrs
@@ -145,7 +144,7 @@ class Explorer:
             passes.sort(key=share)
         target = "llvm"
         if rng.random() < 0.3:
-            target += f" -mcpu={current_pool().run(Task(backend, 'targets:host_cpu')).unwrap()}"
+            target += f" -mcpu={run_task(Task(backend, 'targets:host_cpu')).unwrap()}"
         return Pipeline(backend, tuple(passes), target, 3 * (rng.random() < _OPTIMISED_SHARE))
 
 

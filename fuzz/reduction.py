@@ -48,7 +48,7 @@ def reduce(
     Raises `UsageError` if the program shows no fault.
     """
     report = check(graph, pipeline, seed=seed, limits=limits)
-    if not report.verdict.is_fault:
+    if not report.signature:
         found = f"{report.verdict}: {report.message}" if report.message else report.verdict
         raise UsageError(f"there is no fault to reduce: the verdict is {found}")
     reducer = Reducer(Case(graph, pipeline, seed, report), seconds, limits, on_progress)

@@ -13,8 +13,7 @@ import numpy as np
 
 from relay_gym.compilers.backends import get_backend, target_config
 from relay_gym.compilers.oracle import expectation
-from relay_gym.compilers.pool import current_pool
-from relay_gym.compilers.running import toolchain_version
+from relay_gym.compilers.running import run_task, toolchain_version
 from relay_gym.compilers.tasks import Task, Verdict
 from relay_gym.fuzz.reduction import Case
 from relay_gym.fuzz.store import Group
@@ -75,7 +74,7 @@ def standalone_script(case: Case) -> str:
         "target": target_config(pipeline.target, pipeline.opt_level),
     }
     task = Task(pipeline.backend, f"{pipeline.backend}_scripts:script", arguments)
-    source, constants = current_pool().run(task).unwrap()
+    source, constants = run_task(task).unwrap()
     versions = ", ".join(_versions(pipeline.backend).values())
     header = [*textwrap.wrap(report.signature, 96), f"Seen with {versions}."]
     parts = [
@@ -127,7 +126,7 @@ def _literal(array: Array) -> str:
 
 
 def _versions(backend: str) -> dict[str, str]:
-    cpu = current_pool().run(Task(backend, "targets:host_cpu")).unwrap()
+    cpu = run_task(Task(backend, "targets:host_cpu")).unwrap()
     return {
         "tvm": toolchain_version(backend),
         "numpy": f"NumPy {np.__version__}",

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from relay_gym.compilers.worker.relay_rewrites import make_runnable
-from relay_gym.compilers.worker.relay_tasks import ARGUMENTS, BUILD_CONFIG, read
+from relay_gym.compilers.worker.relay_tasks import ARGUMENTS, BUILD_CONFIG, read, with_prerequisites
 
 _TEMPLATE = '''\
 import os
@@ -39,11 +39,14 @@ def script(
     """Source that defines `run(inputs)`. The text holds its constants, so none come beside it."""
     steps = [
         f"module = relay.transform.{step}({', '.join(map(repr, ARGUMENTS.get(step, [])))})(module)"
-        for name in passes
+        for name in with_prerequisites(passes)
         for step in (name, "InferType")
     ]
+    module = read(program)
+    runnable = make_runnable(module)
     source = _TEMPLATE.format(
-        text=make_runnable(read(program)).astext(show_meta_data=True),
+        # Our own text is exact, whereas Relay prints floats to 6 digits.
+        text=program if runnable is module else runnable.astext(show_meta_data=True),
         target=dict(target),
         passes="\n        ".join(["\n    with target:", *steps]) if steps else "",
         config=BUILD_CONFIG,

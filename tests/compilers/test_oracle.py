@@ -8,7 +8,7 @@ from relay_gym.compilers import cache
 from relay_gym.compilers.backends import Pipeline
 from relay_gym.compilers.oracle import check
 from relay_gym.compilers.signatures import without_particulars
-from relay_gym.compilers.tasks import Limits, ToolchainError
+from relay_gym.compilers.tasks import Limits
 from relay_gym.graph.errors import Notice, UsageError
 from relay_gym.graph.generators import generate
 from relay_gym.graph.text import load, parse
@@ -74,8 +74,8 @@ def test_crashes_and_hangs_are_faults_and_kills_are_not():
     assert crash.signature == "crash in pass:Abort: the worker ended with SIGABRT"
     hang = check(SUBTRACT, Pipeline(passes=["Hang"]), limits=Limits(seconds=1))
     assert (hang.verdict, hang.blamed) == ("timeout", "pass:Hang")
-    with pytest.raises(ToolchainError, match="killing"):
-        check(SUBTRACT, Pipeline(passes=["Die"]))
+    killed = check(SUBTRACT, Pipeline(passes=["Die"]))
+    assert (killed.verdict, killed.signature) == ("crash", "")
 
 
 def test_generated_graphs_raise_no_false_alarm():
@@ -86,6 +86,11 @@ def test_generated_graphs_raise_no_false_alarm():
     verdicts = [check(next(samples).graph, pipeline).verdict for _ in range(12)]
     assert set(verdicts) <= {"ok", "inconclusive"}
     assert verdicts.count("ok") > 8
+
+
+def test_fast_math_in_float16_is_allowed_its_coarse_polynomial():
+    graph = parse("def @main(%x: Tensor[(500), float16]) { erf(add(add(%x, %x), add(%x, %x))) }")
+    assert not check(graph, Pipeline(passes=["FastMathTransform"])).verdict.is_fault
 
 
 def test_a_symptom_leaves_out_what_is_particular_to_the_program():
