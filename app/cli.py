@@ -48,7 +48,7 @@ def load_plugins() -> None:
 def main() -> None:
     """Exit with 0 if all is fine, 1 if a checked program is not `ok`, 2 on bad usage or input."""
     usual = warnings.formatwarning
-    warnings.formatwarning = lambda message, category, *rest: (  # type: ignore[assignment]
+    warnings.formatwarning = lambda message, category, *rest: (
         f"notice: {message}\n" if issubclass(category, Notice) else usual(message, category, *rest)
     )
     try:
