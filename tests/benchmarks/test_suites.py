@@ -104,8 +104,11 @@ def test_no_kernel_is_repeated_and_every_split_has_all_kinds(kernels):
 
 def test_kernels_have_the_shapes_of_the_models(kernels):
     def operands(node, uri=""):
+        """The shapes without the batch, and with all the output channels."""
         data, weight = (value.shape for value in node.inputs)
-        return data, (weight[0] * (4 if uri.endswith("-quarter") else 1), *weight[1:])
+        if node.op == "nn.batch_matmul":
+            return data[1:], weight[1:]
+        return data[1:], (weight[0] * (4 if uri.endswith("-quarter") else 1), *weight[1:])
 
     graphs = [model_case(name)[0] for name in MODELS]
     real = {operands(node) for graph in graphs for node in graph.nodes if node.op in HEAVY}
