@@ -82,7 +82,7 @@ def bind(graph: Graph, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
     for name in inputs:
         if name not in declared:
             raise unknown("input", name, declared)
-    positive = _positive_operands(graph)
+    sample = _sampler(graph, 0)
     arguments = {}
     for name, value in declared.items():
         if name in inputs:
@@ -90,33 +90,39 @@ def bind(graph: Graph, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
         elif value.kind == "input":
             raise UsageError(f"the input {name!r} of type {value.type} is missing")
         else:
-            has_data = value.data is not None
-            arguments[name] = np.asarray(value.data) if has_data else _sample(value, 0, positive)
+            arguments[name] = sample(value) if value.data is None else value.data
     return arguments
 
 
 def random_inputs(graph: Graph, seed: int = 0) -> dict[str, Array]:
     """Seeded data for the inputs, and for the parameters that have none.
 
-    Each array depends only on the seed and its value's name and type, and on whether an
-    operator needs it positive. Large weights are scaled down, so that deep networks stay finite.
+    Each array depends only on the seed, on its value's name and type, and on its use: it is
+    positive where an operator needs that, and a wide layer's weight is scaled by its fan-in, so
+    that deep networks stay finite.
     """
     _check_sizes(graph)
-    positive = _positive_operands(graph)
+    sample = _sampler(graph, seed)
     wanted = [value for value in graph.inputs + graph.parameters if value.data is None]
-    return {value.name: _sample(value, seed, positive) for value in wanted}
+    return {value.name: sample(value) for value in wanted}
 
 
-def _sample(value: Value, seed: int, positive: set[int]) -> Array:
-    rng = np.random.default_rng([seed, zlib.crc32(value.name.encode(errors="replace"))])
-    data = sample_data(rng, value.shape, value.dtype, value.id in positive)
-    if value.dtype in FLOATS and value.size > 4096 and value.shape[0] > 1:
-        data *= 1 / math.sqrt(value.size // value.shape[0])
-    return data
+def _sampler(graph: Graph, seed: int) -> Callable[[Value], Array]:
+    positive = {node.inputs[i].id for node in graph.nodes for i in get_operator(node.op).positive}
+    fan_ins = {
+        node.inputs[1].id: node.inputs[1].size // made
+        for node in graph.nodes
+        if node.inputs[1:] and (made := node.attrs.get("channels") or node.attrs.get("units"))
+    }
 
+    def sample(value: Value) -> Array:
+        rng = np.random.default_rng([seed, zlib.crc32(value.name.encode(errors="replace"))])
+        data = sample_data(rng, value.shape, value.dtype, value.id in positive)
+        if value.dtype in FLOATS and fan_ins.get(value.id, 0) > 16:
+            data *= 1 / math.sqrt(fan_ins[value.id])
+        return data
 
-def _positive_operands(graph: Graph) -> set[int]:
-    return {node.inputs[i].id for node in graph.nodes for i in get_operator(node.op).positive}
+    return sample
 
 
 def _converted(given: ArrayLike, value: Value) -> Array:

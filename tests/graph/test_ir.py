@@ -95,3 +95,11 @@ def test_pictures_show_names_as_text_and_stay_bounded():
     for _ in range(1000):
         x = builder.call("nn.relu", x)
     assert len(draw(builder.build()).axes[0].texts) == MAX_DRAWN + 1
+
+
+def test_made_up_data_scales_wide_weights_and_nothing_else():
+    builder = GraphBuilder()
+    builder.call("nn.dense", builder.input("x", (100, 400)), builder.input("w", (100, 400)))
+    data = relay_gym.random_inputs(builder.build())
+    assert data["x"].std() == pytest.approx(20 * data["w"].std(), rel=0.05)
+    assert data["x"].std() > 0.5
