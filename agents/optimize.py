@@ -19,6 +19,7 @@ from relay_gym.graph.errors import UsageError
 from relay_gym.graph.storage import PathLike, write_file
 
 _WIDTH = 32
+_TYPICAL_RETURN = 3.0
 
 
 class ScheduleNetwork(nn.Module):
@@ -52,7 +53,8 @@ class ScheduleNetwork(nn.Module):
         logits = 0.5 * decision @ self.habits + torch.einsum("baf,bf->ba", candidates, tastes)
         typical = candidates.sum(1) / candidates[:, :, 0].sum(1, keepdim=True).clamp(min=1)
         graph = [self.operators(seen["operators"].long()), seen["sizes"][:, :4]]
-        return logits, self.value(torch.cat([context, seen["chosen"], typical, *graph], 1))[:, 0]
+        value = self.value(torch.cat([context, seen["chosen"], typical, *graph], 1))
+        return logits, _TYPICAL_RETURN * value[:, 0]
 
 
 class PolicyGuide:
@@ -87,16 +89,17 @@ RECIPE = Recipe(
     steps=12_000,
     benchmarks="benchmark://kernels-v0",
     n_envs=4,
-    episodes=12,
+    episodes=13,
     greedy=True,
     ppo={
         "n_steps": 128,
         "batch_size": 128,
-        "n_epochs": 8,
-        "learning_rate": 1e-2,
+        "n_epochs": 6,
+        "learning_rate": 5e-3,
         "clip_range": 0.3,
         "gamma": 1.0,
-        "gae_lambda": 0.95,
+        "gae_lambda": 0.98,
+        "ent_coef": 0.02,
     },
     showcase=showcase,
 )

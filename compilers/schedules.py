@@ -90,6 +90,11 @@ class Kernel(NamedTuple):
         return self.operations / max(self.bytes, 1)
 
     @property
+    def work(self) -> int:
+        """A rough measure of the time of all its calls, in operations."""
+        return self.calls * (self.operations + 4 * self.bytes)
+
+    @property
     def reduction(self) -> int:
         """How many terms make one element of the main stage."""
         return math.prod(loop.extent for loop in self.loops if loop.reduces)

@@ -117,8 +117,8 @@ class Workbench:
         self._answers: dict[Hashable, Any] = {}
         self._baselines: dict[str, float] = {}  # by the machine that timed them
 
-    def __deepcopy__(self, memo: object) -> Workbench:
-        return self
+    def __reduce__(self) -> tuple[Any, ...]:
+        return get_workbench, (self.graph, self.backend, self.machine)
 
     def effects(self, passes: tuple[str, ...]) -> Mapping[str, bool | str]:
         """For each pass: whether it would change the program now, or else why it fails."""
@@ -129,7 +129,10 @@ class Workbench:
                 return dict(zip(candidates, outcome.value, strict=True))
             if len(candidates) == 1 or not outcome.stage.startswith("pass"):
                 return dict.fromkeys(candidates, f"{outcome.verdict}: {outcome.message}")
-            return ask(candidates[::2]) | ask(candidates[1::2])  # One of them ends the worker.
+            # One of them ended the worker. The stage names it, or a step of it.
+            suspects = [name for name in candidates if outcome.stage == f"pass:{name}"]
+            suspects = suspects or list(candidates[::2])
+            return ask(suspects) | ask([name for name in candidates if name not in suspects])
 
         return self._remembered(("effects", passes), lambda: ask(self.passes))
 
@@ -138,7 +141,7 @@ class Workbench:
 
         def ask() -> tuple[Kernel, ...]:
             found = self._ask("kernels", plan=self._plain(unscheduled)).value or ()
-            return tuple(sorted(found, key=lambda kernel: -kernel.operations * kernel.calls))
+            return tuple(sorted(found, key=lambda kernel: -kernel.work))
 
         unscheduled = plan._replace(schedules=())
         return self._remembered(("kernels", unscheduled), ask)

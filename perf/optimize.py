@@ -1,12 +1,12 @@
-"""The targets of `Optimize-v0`: python perf/optimize.py [kernels] [policy] [resnet] [noise] [--quick]
+"""The targets of `Optimize-v0`. Each part also runs by itself: python perf/optimize.py resnet
 
-In full, `kernels` takes about 20 minutes, `policy` 20 (10 with --run), `resnet` 13 and `noise` 2.
+In full, `kernels` takes about 20 minutes, `policy` 15, `resnet` 12 and `noise` 1. `policy`
+first trains one, unless OPTIMIZE_RUN names the folder of a run. Every program gets all cores.
 The MetaSchedule peer needs the packages xgboost-cpu, psutil and tornado.
 """
 
 from __future__ import annotations
 
-import argparse
 import functools
 import json
 import math
@@ -18,7 +18,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from peers import report
+from peers import report, run_parts
 
 from relay_gym.agents.search import random_search
 from relay_gym.agents.tuning import tune
@@ -31,6 +31,7 @@ from relay_gym.compilers.workbench import get_workbench
 from relay_gym.compilers.worker.timing import time_calls
 from relay_gym.envs.optimize import OptimizeEnv
 
+THREADS = usable_cores()
 _SECONDS_TO_TIME = 2.0
 
 
@@ -52,15 +53,23 @@ def eager(graph, arrays):
         return x.mT if wanted else x
 
     calls = {
-        "nn.conv2d": lambda a, x, w: F.conv2d(x, w, None, a["strides"], a["padding"][:2], a["dilation"], a["groups"]),
-        "nn.batch_norm": lambda a, x, gamma, beta, mu, var: F.batch_norm(x, mu, var, gamma, beta, eps=a["epsilon"]),
-        "nn.layer_norm": lambda a, x, gamma, beta: F.layer_norm(x, gamma.shape, gamma, beta, a["epsilon"]),
-        "nn.max_pool2d": lambda a, x: F.max_pool2d(x, a["pool_size"], a["strides"], a["padding"][:2]),
+        "nn.conv2d": lambda a, x, w: F.conv2d(
+            x, w, None, a["strides"], a["padding"][:2], a["dilation"], a["groups"]
+        ),
+        "nn.batch_norm": lambda a, x, gamma, beta, mu, var: F.batch_norm(
+            x, mu, var, gamma, beta, eps=a["epsilon"]
+        ),
+        "nn.layer_norm": lambda a, x, gamma, beta: F.layer_norm(
+            x, gamma.shape, gamma, beta, a["epsilon"]
+        ),
+        "nn.max_pool2d": lambda a, x: F.max_pool2d(
+            x, a["pool_size"], a["strides"], a["padding"][:2]
+        ),
         "nn.batch_matmul": lambda a, x, y: flip(x, a["transpose_a"]) @ flip(y, a["transpose_b"]),
         "nn.softmax": lambda a, x: x.softmax(a["axis"]),
         "clip": lambda a, x: x.clamp(a["a_min"], a["a_max"]),
         "transpose": lambda a, x: x.permute(a["axes"]),
-    }  # fmt: skip
+    }
     plain = {"nn.dense": F.linear, "nn.bias_add": torch.add, "nn.relu": torch.relu}
     given = {v.id: torch.tensor(v.data) for v in graph.values if v.data is not None}
     given |= {v.id: torch.tensor(array) for v, array in zip(graph.inputs, arrays, strict=True)}
@@ -118,9 +127,9 @@ def time_tvm(benchmark, draft, seconds: float) -> dict:
     return json.loads(output.stdout.splitlines()[-1])
 
 
-def search(benchmark, seconds: float, threads: int, peer: bool, call=None) -> dict[str, float]:
+def search(benchmark, seconds: float, peer: bool, call=None) -> dict[str, float]:
     """One row: the seconds of each program. MetaSchedule gets the wall time that we took."""
-    env = OptimizeEnv("benchmark://kernels-v0/mlp-second", threads=threads)
+    env = OptimizeEnv("benchmark://kernels-v0/mlp-second", threads=THREADS)
     env.reset()  # TVM is imported before either clock starts.
     start = time.monotonic()
     env.reset(benchmark=benchmark)
@@ -129,7 +138,7 @@ def search(benchmark, seconds: float, threads: int, peer: bool, call=None) -> di
     ours = bench.measure_again(draft.plan, _SECONDS_TO_TIME, baseline=False)
     assert ours.verdict == "ok", ours
     row = {"ours": ours.seconds, **time_tvm(benchmark, draft, spent * peer)}
-    row |= {"pytorch": time_torch(call or eager(bench.graph, bench.arguments), threads)}
+    row |= {"pytorch": time_torch(call or eager(bench.graph, bench.arguments), THREADS)}
     row |= {"relay": time_relay(bench)}
     peers = [
         f"{name} {1e3 * row[name]:.3f} ms"
@@ -151,42 +160,43 @@ def search(benchmark, seconds: float, threads: int, peer: bool, call=None) -> di
     return row
 
 
-def kernels(options) -> None:
-    seconds = 5 if options.quick else 30
-    rows = [search(each, seconds, options.threads, peer=True) for each in test_split(options.quick)]
+def kernels(quick: bool) -> None:
+    seconds = 5 if quick else 30
+    rows = [search(each, seconds, peer=True) for each in test_split(quick)]
     for name, least in {"default": 10, "metaschedule": 1, "pytorch": None, "relay": None}.items():
         gain = mean([row[name] / row["ours"] for row in rows])
         target, met = (f"at least {least}", gain >= least) if least else ("", None)
         report(f"kernels-v0 test: speed over {name}", f"{gain:.2f}x", target, met)
 
 
-def resnet(options) -> None:
+def resnet(quick: bool) -> None:
     from relay_gym.benchmarks.suites import models
 
-    name, seconds = ("mlp", 5) if options.quick else ("resnet18", options.resnet_seconds)
+    name, seconds = ("mlp", 5) if quick else ("resnet18", 600)
     module, examples = models.build(name)
     benchmark = get_benchmark(f"benchmark://models-v0/{name}")
-    row = search(benchmark, seconds, options.threads, False, lambda: module(*examples))
+    row = search(benchmark, seconds, False, lambda: module(*examples))
     gain, lag = row["default"] / row["ours"], row["ours"] / row["pytorch"]
     report(f"{name}: speed over default", f"{gain:.1f}x", "at least 15", gain >= 15)
     report(f"{name}: time over PyTorch eager's", f"{lag:.2f}x", "at most 1.5", lag <= 1.5)
 
 
-def policy(options) -> None:
+def policy(quick: bool) -> None:
     from relay_gym.agents.evaluation import play
     from relay_gym.agents.runs import Settings, load_checkpoint, load_policy
     from relay_gym.agents.training import train
 
-    folder = options.run or Path(os.environ["RELAY_GYM_CACHE"], "run")
-    if not options.run:
-        steps, n_envs = (128, 1) if options.quick else (None, None)
+    folder = os.environ.get("OPTIMIZE_RUN")
+    if not folder:
+        folder = Path(os.environ["RELAY_GYM_CACHE"], "run")
+        steps, n_envs = (128, 1) if quick else (None, None)
         train(
-            Settings.of("optimize", steps, options={"threads": options.threads}, n_envs=n_envs),
+            Settings.of("optimize", steps, options={"threads": THREADS}, n_envs=n_envs),
             folder,
         )
     settings, agent = Settings.load(folder), load_policy(folder)
-    progress, rollouts, rows = load_checkpoint(folder, agent), 2 if options.quick else 16, []
-    for benchmark in test_split(options.quick):
+    progress, rollouts, rows = load_checkpoint(folder, agent), 2 if quick else 16, []
+    for benchmark in test_split(quick):
         (ours,) = play(settings, agent, [(0, benchmark)], greedy=True)
         env, bench = settings.make_env(), ours.draft.bench
         env.reset(benchmark=benchmark)
@@ -216,11 +226,11 @@ def policy(options) -> None:
     )
 
 
-def noise(options) -> None:
+def noise(quick: bool) -> None:
     """What the policy that changes nothing earns, timed anew each time as an episode is."""
     speedups = []
-    for benchmark in test_split(options.quick):
-        env = OptimizeEnv(benchmark, threads=options.threads)
+    for benchmark in test_split(quick):
+        env = OptimizeEnv(benchmark, threads=THREADS)
         env.reset()
         bench = env.draft.bench
         speedups += [bench.measure_again(Plan(), 0.25, baseline=False).speedup for _ in range(20)]
@@ -236,20 +246,9 @@ def noise(options) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (kernels, policy, resnet, noise)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; all by default")
-    parser.add_argument("--quick", action="store_true", help="one small benchmark, briefly")
-    parser.add_argument("--threads", type=int, default=usable_cores(), help="for every program")
-    parser.add_argument("--run", type=Path, help="a trained run, in place of training one")
-    parser.add_argument("--resnet-seconds", type=float, default=600, help="the time to search")
-    options = parser.parse_args()
-    if stray := set(options.parts) - set(parts):
-        parser.error(f"unknown part {stray.pop()!r}")
     with tempfile.TemporaryDirectory() as cache:
         os.environ["RELAY_GYM_CACHE"] = cache  # No earlier run has compiled anything for us.
-        for name in options.parts or (["kernels", "noise"] if options.quick else parts):
-            parts[name](options)
+        run_parts(__doc__, {part.__name__: part for part in (kernels, policy, resnet, noise)})
 
 
 if __name__ == "__main__":

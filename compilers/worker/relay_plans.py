@@ -20,7 +20,7 @@ from tvm.contrib import graph_executor
 
 from relay_gym.compilers.worker.protocol import OWN_STAGE, stage
 from relay_gym.compilers.worker.relay_rewrites import make_runnable
-from relay_gym.compilers.worker.relay_tasks import apply_passes, diagnostics, read
+from relay_gym.compilers.worker.relay_tasks import apply_passes, build, read
 from relay_gym.compilers.worker.timing import Timing, time_calls, with_threads
 
 _DEFAULT_LEVEL = 2
@@ -85,7 +85,7 @@ def time(
 def export(source: Any, plan: Any) -> bytes:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "library.so")
-        _build(source, _after(source, plan[0]), _DEFAULT_LEVEL).export_library(str(path))
+        build(_after(source, plan[0]), _target(source)).export_library(str(path))
         return path.read_bytes()
 
 
@@ -106,16 +106,10 @@ def _after(source: Any, passes: Sequence[str]) -> Any:
         return apply_passes(relay.transform.InferType()(tvm.IRModule.from_expr(bound)), passes)
 
 
-def _build(source: Any, module: Any, level: int) -> Any:
-    stage("compile")
-    with diagnostics(), tvm.transform.PassContext(opt_level=level):
-        return relay.build(module, target=_target(source))
-
-
 def _executor(
     source: Any, plan: Any, arguments: Sequence[Any], level: int = _DEFAULT_LEVEL
 ) -> tuple[Any, Any]:
-    library = _build(source, _after(source, plan[0]), level)
+    library = build(_after(source, plan[0]), _target(source), level)
     executor = graph_executor.GraphModule(library["default"](tvm.cpu()))
     for index, argument in enumerate(arguments):
         executor.get_input(index).copyfrom(argument)

@@ -30,12 +30,16 @@ class Timing(NamedTuple):
     samples: int
 
 
-def time_calls(calls: Sequence[Callable[[], object]], seconds: float) -> list[Timing]:
+def time_calls(
+    calls: Sequence[Callable[[], object]],
+    seconds: float,
+    clock: Callable[[], float] = time.perf_counter,
+) -> list[Timing]:
     """Warm each call up, then sample them in turn, so that all meet the same disturbances.
 
     Each gets between a fifth of `seconds` and all of it, and at least one sample.
     """
-    watches = [_Watch(call) for call in calls]
+    watches = [_Watch(call, clock) for call in calls]
     while running := [watch for watch in watches if not watch.done(seconds)]:
         for watch in running:
             watch.sample()
@@ -64,16 +68,17 @@ def with_threads(count: int, start_pool: Callable[[], object], work: Callable[[]
 
 
 class _Watch:
-    def __init__(self, call: Callable[[], object]) -> None:
+    def __init__(self, call: Callable[[], object], clock: Callable[[], float]) -> None:
+        self._clock = clock
         self._call, self._repeats, self._spent = call, 1, 0.0
         self._samples: list[float] = []
         call()
 
     def sample(self) -> None:
-        start = time.perf_counter()
+        start = self._clock()
         for _ in range(self._repeats):
             self._call()
-        elapsed = max(time.perf_counter() - start, 1e-9)
+        elapsed = max(self._clock() - start, 1e-9)
         self._spent += elapsed
         self._samples.append(elapsed / self._repeats)
         self._repeats = math.ceil(_SHORTEST_SAMPLE / self._samples[-1])

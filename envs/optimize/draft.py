@@ -7,12 +7,16 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from relay_gym.compilers.schedules import CHANNELS_LAST, Kernel, Plan, Schedule
 from relay_gym.compilers.workbench import Workbench
 from relay_gym.envs.optimize import advice, space
 
 MAX_PASSES = 16
 """The most passes with an effect in one episode."""
+
+_NEGLIGIBLE_SHARE = 0.002
 
 CHANNELS = (4, 8, 16, 32, CHANNELS_LAST)
 DECISIONS = ("pass", "channels", *space.DECISIONS)
@@ -131,7 +135,7 @@ class Draft:
             return replace(phase="channels")
         if self.phase == "channels":
             plan = plan._replace(channels=action.value or 0)
-            kernels = tuple(filter(space.vector_axes, self.bench.kernels(plan)))
+            kernels = _worth_scheduling(self.bench.kernels(plan))
             return replace(plan=plan, kernels=kernels, phase="kernels" if kernels else "done")
         if action != KEEP:
             values = (*self.values, action.value)
@@ -157,3 +161,10 @@ class Draft:
         if not any(str(layout).startswith("NC") for layout in layouts):
             return False
         return sum(kernel.calls for kernel in self.bench.kernels(self.plan)) > 1
+
+
+def _worth_scheduling(kernels: Sequence[Kernel]) -> tuple[Kernel, ...]:
+    """All but the smallest, whose work together is too little for any measurement to show."""
+    work = np.cumsum([kernel.work for kernel in reversed(kernels)])
+    count = int((work > _NEGLIGIBLE_SHARE * work.max(initial=0)).sum())
+    return tuple(kernel for kernel in kernels[:count] if space.vector_axes(kernel))

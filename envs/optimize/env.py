@@ -237,7 +237,6 @@ def _figures(result: Measurement) -> Info:
         "kernels": result.kernels,
         "memory": result.memory,
         "code_size": result.code_size,
-        "kernels_compiled": result.compiled,
         "baseline_ms": 1e3 * result.baseline_seconds,
         "ms": 1e3 * result.seconds,
         "speedup": result.speedup,

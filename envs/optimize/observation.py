@@ -122,7 +122,7 @@ def _kernel(draft: Draft) -> dict[str, Array]:
             kernel.write.contiguous == i,
         ]
     counts = kernel.intensity, kernel.operations, kernel.reduction, kernel.calls, kernel.stages
-    share = kernel.operations * kernel.calls / sum(k.operations * k.calls for k in draft.kernels)
+    share = kernel.work / sum(other.work for other in draft.kernels)
     features = [*map(_log, counts), kernel.padded, share, draft.position / len(draft.kernels)]
     return {"kernel": np.array(features), "loops": loops}
 

@@ -1,0 +1,59 @@
+import optimize_graphs as graphs
+import pytest
+
+import relay_gym
+from relay_gym.agents.optimize import PolicyGuide
+from relay_gym.agents.runs import Settings, load_checkpoint, load_policy
+from relay_gym.agents.search import greedy_search
+from relay_gym.agents.training import train
+from relay_gym.agents.tuning import finished, tune
+from relay_gym.envs.optimize import OptimizeEnv
+
+
+@pytest.fixture
+def env():
+    env = OptimizeEnv(graphs.dense(), threads=1)
+    env.reset(seed=0)
+    return env
+
+
+def test_with_no_time_the_search_plays_its_guide(env):
+    advised = env.fork()
+    graphs.play(advised, graphs.advised)
+    assert tune(env, 0).state.actions == advised.state.actions
+    assert env.state.actions == ()
+
+
+def test_the_search_improves_on_a_poor_guide():
+    def no_vectors(draft):
+        poor = {"vector_axis:0", "lanes:1", "vectors:1", "row_axis:None"}
+        return [2.0 * (str(a) in poor) for a in draft.options] if draft.kernel else draft.advice()
+
+    env, reports = OptimizeEnv(graphs.dense(64, 128, 128), threads=1), []
+    env.reset()
+    first = tune(env, 0, no_vectors)
+    best = tune(env, 4, no_vectors, report=reports.append)
+    assert best.validate() is None and "schedules" in reports[-1]
+    assert best.draft.plan != first.draft.plan
+
+
+def test_greedy_search_finds_the_passes_that_save_kernels():
+    env = OptimizeEnv(graphs.dense(), reward="kernels", dense=True, threads=1)
+    env.reset()
+    found = finished(greedy_search(env, max_steps=2, seed=0).env)
+    assert found.draft.phase == "done"
+    assert found.draft.bench.check(found.draft.plan).kernels == 1
+
+
+def test_a_trained_policy_guides_the_search(env, tmp_path):
+    dataset = tmp_path / "graphs"
+    for rows in range(1, 9):
+        relay_gym.save(graphs.dense(), dataset / f"{rows}.relay")
+    options = {"reward": "kernels", "threads": 1}
+    train(Settings.of("optimize", 128, 0, options, str(dataset), n_envs=1), tmp_path / "run")
+    assert load_checkpoint(tmp_path / "run", load_policy(tmp_path / "run")).curve
+    guide = PolicyGuide(tmp_path / "run", env)
+    assert len(set(guide(env.draft))) > 1
+    assert tune(env, 0, guide).validate() is None
+    with pytest.raises(relay_gym.Error, match="another back end"):
+        PolicyGuide(tmp_path / "run", OptimizeEnv(backend="relay"))

@@ -1,0 +1,56 @@
+import subprocess
+import sys
+
+import numpy as np
+import optimize_graphs as graphs
+import pytest
+
+import relay_gym
+from relay_gym.envs.state import load_states
+from support import cli, cli_json
+
+PLAIN_TVM = """
+import sys
+sys.modules["torch"] = sys.modules["relay_gym"] = None
+import numpy, tvm
+machine = tvm.relax.VirtualMachine(tvm.runtime.load_module("out/library.so"), tvm.cpu())
+numpy.save("y.npy", machine["main"](tvm.runtime.tensor(numpy.load("x.npy")))[0].numpy())
+"""
+
+
+def test_it_writes_a_library_that_plain_tvm_runs_and_actions_that_replay(tmp_path):
+    graph = graphs.convolutions()
+    relay_gym.save(graph, tmp_path / "net.relay")
+    arguments = "net.relay", "--seconds", 1, "--threads", 1, "--out", "out"
+    (record,) = cli_json("optimize", *arguments, cwd=tmp_path)
+    assert record["verdict"] == "ok"
+    assert record["speedup"] == pytest.approx(record["baseline_ms"] / record["best_ms"])
+    x = np.random.default_rng(5).standard_normal(graph.inputs[0].shape, np.float32)
+    np.save(tmp_path / "x.npy", x)
+    subprocess.run([sys.executable, "-c", PLAIN_TVM], cwd=tmp_path, check=True)
+    expected = relay_gym.evaluate(graph, {"x": x})[0]
+    np.testing.assert_allclose(np.load(tmp_path / "y.npy"), expected, rtol=1e-4, atol=1e-4)
+    (state,) = load_states(tmp_path / "out/actions.jsonl")
+    env = relay_gym.envs.optimize.OptimizeEnv(**state.settings)
+    assert env.apply(state)[2]
+    assert env.draft.describe() + "\n" == (tmp_path / "out/plan.txt").read_text()
+
+
+def test_weights_without_values_stay_arguments(tmp_path):
+    text = "def @main(%x: Tensor[(8, 6), float32], %w: Tensor[(9, 6), float32])"
+    (tmp_path / "dense.relay").write_text(text + " { nn.dense(%x, %w) }")
+    result = cli("optimize", tmp_path / "dense.relay", "--seconds", 0.5, "--search", "random")
+    assert "%w have no values" in result.stderr
+    assert "before" in result.stdout and "after" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["missing.relay"], "missing.relay"),
+        (["benchmark://kernels-v0/mlp-frist"], "mlp-first"),
+        (["benchmark://kernels-v0/mlp-first", "--seconds", "inf"], "finite"),
+    ],
+)
+def test_bad_input_is_named(arguments, message):
+    assert message in cli("optimize", *arguments, status=2).stderr
