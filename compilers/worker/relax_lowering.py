@@ -7,7 +7,6 @@ that a fault of the twin stays in sight.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -17,6 +16,7 @@ from tvm import relax
 from tvm.relax import op
 
 from relay_gym.compilers.worker.protocol import Unsupported
+from relay_gym.compilers.worker.relax_norms import NORM_LOWERINGS
 from relay_gym.compilers.worker.relax_spatial import SPATIAL_LOWERINGS
 from relay_gym.graph.ir import FLOATS, Graph, Node, TensorType, Value
 from relay_gym.graph.operators.indexing import slice_ranges
@@ -150,6 +150,13 @@ def _reduction(function: Lowering) -> Lowering:
     return lowering
 
 
+def _variance(node: Node, x: Expr, mean: Expr) -> Expr:
+    """Relax's own takes no mean."""
+    data, result = node.inputs[0], node.outputs[0]
+    count = data.size // result.size - node.attrs["unbiased"]
+    return _reduction(op.sum)(node, op.square(x - mean)) / _scalar(count, data)
+
+
 def _product(node: Node, a: Expr, b: Expr) -> Expr:
     def swapped(x: Expr, value: Value) -> Expr:
         rank = len(value.shape)
@@ -164,30 +171,6 @@ def _bias_add(node: Node, x: Expr, bias: Expr) -> Expr:
     rank = len(node.inputs[0].shape)
     trailing = rank - 1 - node.attrs["axis"] % rank
     return op.add(x, op.expand_dims(bias, list(range(1, 1 + trailing))) if trailing else bias)
-
-
-def _norm_attrs(node: Node) -> dict[str, Any]:
-    return {name: node.attrs[name] for name in ("epsilon", "center", "scale")}
-
-
-def _instance_norm(node: Node, *operands: Expr) -> Expr:
-    rank = len(node.inputs[0].shape)
-    channel = node.attrs["axis"] % rank
-    axes = [axis for axis in range(1, rank) if axis != channel]
-    return op.nn.instance_norm(*operands, channel, axes, **_norm_attrs(node))
-
-
-def _group_norm(node: Node, x: Expr, gamma: Expr, beta: Expr) -> Expr:
-    """Relax needs a batch axis before the channels and an axis after them."""
-    shape, groups = node.inputs[0].shape, node.attrs["num_groups"]
-    axis = node.attrs["axis"] % len(shape)
-    if axis == 1 and len(shape) > 2:
-        axes = list(range(2, len(shape)))
-        return op.nn.group_norm(x, gamma, beta, groups, 1, axes, **_norm_attrs(node))
-    folded = op.reshape(x, (math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])))
-    return op.reshape(
-        op.nn.group_norm(folded, gamma, beta, groups, 1, [2], **_norm_attrs(node)), shape
-    )
 
 
 def _take(node: Node, x: Expr, indices: Expr) -> Expr:
@@ -205,6 +188,7 @@ _SAME_NAME = """
 _LOWERINGS: dict[str, Lowering] = {
     **{name: _direct(getattr(op, name)) for name in _SAME_NAME},
     **{name: _reduction(getattr(op, name)) for name in ("sum", "mean", "max", "min")},
+    **NORM_LOWERINGS,
     **SPATIAL_LOWERINGS,
     "broadcast_to": _direct(op.broadcast_to, "shape"),
     "cast": _direct(op.astype, "dtype"),
@@ -220,19 +204,12 @@ _LOWERINGS: dict[str, Lowering] = {
     "strided_slice": _strided_slice,
     "take": _take,
     "transpose": _direct(op.permute_dims, "axes"),
+    "variance": _variance,
     "nn.batch_flatten": _reshape,
     "nn.batch_matmul": _product,
-    "nn.batch_norm": lambda node, *operands: op.nn.batch_norm(
-        *operands, node.attrs["axis"], **_norm_attrs(node), training=False
-    ),
     "nn.bias_add": _bias_add,
     "nn.dense": _product,
     "nn.dropout": _direct(op.nn.dropout, "rate"),
-    "nn.group_norm": _group_norm,
-    "nn.instance_norm": _instance_norm,
-    "nn.layer_norm": lambda node, *operands: op.nn.layer_norm(
-        *operands, node.attrs["axis"], **_norm_attrs(node)
-    ),
     "nn.leaky_relu": _direct(op.nn.leakyrelu, "alpha"),
     "nn.log_softmax": _direct(op.nn.log_softmax, "axis"),
     "nn.matmul": _product,

@@ -15,8 +15,11 @@ from relay_gym.graph.operators.registry import (
     declare,
     normal_axes,
     normal_axis,
+    require,
     same_type,
 )
+
+_ATTRS = {"axis": Ints(None), "keepdims": Flag(False), "exclude": Flag(False)}
 
 
 def reduced_axes(rank: int, axis: Shape | None, exclude: bool) -> Shape:
@@ -49,7 +52,7 @@ def _reduction(name: str, function: Callable[..., Any], dtypes: tuple[str, ...])
     declare(
         name,
         reference,
-        attrs={"axis": Ints(None), "keepdims": Flag(False), "exclude": Flag(False)},
+        attrs=_ATTRS,
         infer=_infer_reduction,
         choices=_choose_reduction,
         dtypes=NUMBERS,
@@ -61,6 +64,30 @@ _reduction("sum", np.sum, NUMBERS)
 _reduction("max", np.max, NUMBERS)
 _reduction("min", np.min, NUMBERS)
 _reduction("mean", np.mean, FLOATS)
+
+
+def _infer_variance(x: Value, mean: Value, unbiased: bool, **attrs: Any) -> TensorType:
+    kept = _infer_reduction(x, attrs["axis"], True, attrs["exclude"])
+    require(mean.shape == kept.shape, f"the mean must have the shape {kept.shape}")
+    return _infer_reduction(x, **attrs)
+
+
+def _variance(
+    x: Array, mean: Array, axis: Shape | None, keepdims: bool, exclude: bool, unbiased: bool
+) -> Any:
+    total = np.sum((x - mean) ** 2, reduced_axes(x.ndim, axis, exclude), keepdims=keepdims)
+    return total / (x.size // mean.size - unbiased)
+
+
+declare(
+    "variance",
+    _variance,
+    attrs=_ATTRS | {"unbiased": Flag(False)},
+    infer=_infer_variance,
+    choices=None,
+    operands=2,
+    dtypes=FLOATS,
+)
 
 
 def _log_softmax(x: Array, axis: int) -> Array:
