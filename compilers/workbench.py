@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import uuid
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 from relay_gym.compilers.backends import get_backend, target_config
 from relay_gym.compilers.comparison import Expectation, choose_arguments
 from relay_gym.compilers.pool import current_pool
+from relay_gym.compilers.rounding import Bounds
 from relay_gym.compilers.schedules import Kernel, Machine, Plan, Schedule
 from relay_gym.compilers.tasks import Limits, Outcome, Task, Verdict
 from relay_gym.graph.errors import UsageError
@@ -230,7 +232,9 @@ class Workbench:
     def _expectations(self) -> list[Expectation]:
         """For exact programs, and for those with fast math."""
         arguments = choose_arguments(self.graph, 0)
-        return [Expectation(self.graph, arguments, approximate) for approximate in (False, True)]
+        return [
+            _OutputExpectation(self.graph, arguments, approximate) for approximate in (False, True)
+        ]
 
     @property
     def arguments(self) -> list[Array]:
@@ -254,6 +258,17 @@ class Workbench:
         for oldest in list(self._answers)[:-_MOST_REMEMBERED]:
             self._answers.pop(oldest, None)
         return answer
+
+
+class _OutputExpectation(Expectation):
+    """Forgets the values inside the graph, which over a whole suite take gigabytes."""
+
+    def bounds(self, *runs: int) -> Bounds:  # type: ignore[override]
+        found = super().bounds(*runs)
+        inner = {value.id for value in self.graph.values} - {v.id for v in self.graph.outputs}
+        for table, number in itertools.product(found[:3], inner):
+            cast("dict[int, Array]", table).pop(number, None)
+        return found
 
 
 def _failure(outcome: Outcome) -> Measurement:

@@ -18,7 +18,6 @@ import os
 import sys
 import tempfile
 import time
-from pathlib import Path
 
 from relay_gym.benchmarks import get_benchmark
 from relay_gym.compilers.comparison import Expectation, choose_arguments
@@ -119,7 +118,7 @@ def tune(module, target, seconds: float, threads: int):
                 module,
                 {},
                 target,
-                str(Path(folder)),
+                folder,
                 max_trials_global=10**6,
                 num_trials_per_iter=8,
                 builder=Builder(),
@@ -130,8 +129,7 @@ def tune(module, target, seconds: float, threads: int):
                     ms.measure_callback.AddToDatabase(),
                     ms.measure_callback.UpdateCostModel(),
                 ],
-                strategy=os.environ.get("STRAT")
-                or ms.search_strategy.EvolutionarySearch(
+                strategy=ms.search_strategy.EvolutionarySearch(
                     population_size=32, init_min_unmeasured=16, genetic_num_iters=2
                 ),
                 seed=1,

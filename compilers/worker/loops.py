@@ -47,9 +47,12 @@ def apply_schedule(
     sch, arguments = open_function(function), function.params
     layouts = {buffer: layout for buffer, layout in zip(arguments, given, strict=True) if layout}
     if schedule:
-        layouts = _Scheduler(
-            sch, schedule, layouts, set(itertools.compress(arguments, weights))
-        ).run()
+        constants = set(itertools.compress(arguments, weights))
+        try:
+            layouts = _Scheduler(sch, schedule, layouts, constants).run()
+        except s_tir.ScheduleError:  # As where two stages write one buffer, after calls in place.
+            plainer = schedule._replace(cache_write=False) if schedule.cache_write else None
+            return apply_schedule(function, given, weights, plainer)
     for buffer, layout in layouts.items():
         _transform_layout(sch, buffer, layout)
     module = _with_short_indices(sch.mod, function)

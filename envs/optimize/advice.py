@@ -126,6 +126,8 @@ def _cycles(kernel: Kernel, schedule: Schedule, machine: Machine) -> float:
     step -= 0.01 * (schedule.row_axis or 0)  # Later axes lie closer in memory.
     if registers(schedule) > machine.registers:
         step *= 1.8
+    elif registers(schedule) > 0.75 * machine.registers:
+        step *= 1.25  # LLVM often spills such a tile, once it has unrolled the loops around it.
     if schedule.lanes.bit_count() > 1:
         step *= 2  # LLVM loads and stores such a vector in pieces.
     scattered = 2 if axis.reduces else gathers(kernel.write, schedule)
@@ -188,7 +190,7 @@ def _padding(kernel: Kernel, schedule: Schedule) -> float:
     ]
     if schedule.padding == "inline":
         whole_vectors = all(read.block for read in fed) and kernel.reduction < 32
-        return 1.0 if not kernel.padded else 0.0 if whole_vectors else -3.0
+        return 1.0 if whole_vectors or not kernel.padded else -3.0
     if schedule.padding == "outer":
         loops = other_axes(kernel, schedule)
         if schedule.width < kernel.loops[schedule.vector_axis].extent:

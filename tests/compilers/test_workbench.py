@@ -102,6 +102,17 @@ def test_ragged_tiles_keep_large_integers():
     assert bench.check(Plan(schedules=((kernel.key, Schedule(1, 4)),))).verdict == "ok"
 
 
+@pytest.mark.parametrize("schedule", [Schedule(1, 4, cache_write=True), Schedule(2, 4)])
+def test_a_schedule_that_tvm_refuses_is_no_fault(schedule):
+    bench, plan = (
+        bench_of(graphs.dense()),
+        Plan(("FoldConstant", "DataflowUseInplaceCalls", "FuseOps")),
+    )
+    (kernel,) = bench.kernels(plan)
+    assert "inplace" in kernel.name
+    assert bench.check(plan._replace(schedules=((kernel.key, schedule),))).verdict == "ok"
+
+
 def test_a_race_times_each_schedule_and_survives_one_that_fails():
     bench = bench_of(graphs.dense())
     (kernel,) = bench.kernels(Plan(FUSED))
