@@ -26,6 +26,7 @@ from relay_gym.graph.operators import OPSETS
 __all__ = ["Expectation", "Judgement", "Report", "check", "expectation", "judge"]
 
 _ATTEMPTS_IF_INCONCLUSIVE = 2
+_IN_PLACE = "DataflowUseInplaceCalls"
 _RAN = {Verdict.OK, Verdict.INCONCLUSIVE, Verdict.WRONG_RESULT}
 
 
@@ -102,9 +103,7 @@ def _check(graph: Graph, pipeline: Pipeline, seed: int, limits: Limits) -> Repor
         report = _blame_failure(report, expected, pipeline, limits)
     blamed = report.blamed or report.stage
     signature = f"{report.verdict} in {blamed}: {report.signature}"
-    if blamed.startswith("pass:") and blamed != report.stage:
-        report = replace(report, message=f"after {blamed.removeprefix('pass:')}: {report.message}")
-    return replace(report, blamed=blamed, signature=signature)
+    return replace(report, blamed=blamed, signature=signature if report.verdict.is_fault else "")
 
 
 def _observe(expected: Expectation, pipeline: Pipeline, limits: Limits) -> Report:
@@ -143,7 +142,7 @@ def _blame_failure(
         return replace(report, blamed=plain.stage)
     if report.stage.startswith("pass:") or plain.verdict not in _RAN:
         return report
-    return replace(report, blamed=_first_bad_pass(report, expected, pipeline, limits))
+    return _blame_pass(report, expected, pipeline, limits)
 
 
 def _blame_wrong_result(
@@ -154,7 +153,7 @@ def _blame_wrong_result(
         _observe(expected, plain, limits).verdict if pipeline.passes else report.verdict
     )
     if without_passes in _RAN - {Verdict.WRONG_RESULT}:
-        return replace(report, blamed=_first_bad_pass(report, expected, pipeline, limits))
+        return _blame_pass(report, expected, pipeline, limits)
     graph = expected.graph
     results = [(i, value) for i, node in enumerate(graph.nodes) for value in main_results(node)]
     exposed = replace(expected, graph=replace(graph, outputs=tuple(v for _, v in results)))
@@ -172,15 +171,20 @@ def _blame_wrong_result(
     return replace(report, blamed="compile")  # It shows only where values are not kept.
 
 
-def _first_bad_pass(
+def _blame_pass(
     report: Report, expected: Expectation, pipeline: Pipeline, limits: Limits
-) -> str:
+) -> Report:
+    """Bisect for the first pass after which the program fails."""
     good, bad = 0, len(pipeline.passes)
     while bad - good > 1:
         middle = (good + bad) // 2
         found = _observe(expected, replace(pipeline, passes=pipeline.passes[:middle]), limits)
         good, bad = (good, middle) if found.verdict is report.verdict else (middle, bad)
-    return f"pass:{pipeline.passes[good]}"
+    name = pipeline.passes[good]
+    if report.verdict is Verdict.WRONG_RESULT and _IN_PLACE in pipeline.passes[:good]:
+        message = f"{name} cannot follow {_IN_PLACE}, which overwrites values that it finds dead"
+        return replace(report, verdict=Verdict.UNSUPPORTED, message=message)
+    return replace(report, blamed=f"pass:{name}", message=f"after {name}: {report.message}")
 
 
 def _cache_key(graph: Graph, pipeline: Pipeline, seed: int, limits: Limits) -> str | None:

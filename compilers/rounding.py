@@ -24,6 +24,8 @@ MARGIN = 4.0
 """The bound, in units of the largest deviation that the noise caused."""
 
 _UNIT = {"float16": 2.0**-11, "float32": 2.0**-24, "float64": 2.0**-48}
+_TINIEST = {"float16": 2.0**-24, "float32": 2.0**-126, "float64": 2.0**-126}
+"""The error of an underflow. In float32 it may flush all subnormal numbers to 0."""
 _FAST_MATH_UNIT = 1e-5
 
 
@@ -136,7 +138,7 @@ def _terms(node: Node) -> int:
         return 16 * (max(x.shape) ** 2 if x.dtype != "float16" else 1)
     if "pool_size" in node.attrs:
         return math.prod(node.attrs["pool_size"])
-    if op in OPSETS["all"] or op in _ELEMENTWISE:
+    if op in OPSETS["all"] or op == "variance":
         return -(-x.size // result.size) * (4 if op == "nn.batch_norm" or "pool" in op else 1)
     return min(x.size, 256)
 
@@ -171,7 +173,8 @@ def _evaluate_noisily(
     def shaken(x: Array, floor: Any = 0.0) -> Array:
         if x.dtype.kind != "f":
             return x
-        return np.asarray(x + (level * np.abs(x) + floor) * rng.standard_normal(x.shape))
+        bias = 0.5 * rng.standard_normal()  # Equal numbers err alike, and a mean keeps that error.
+        return np.asarray(x + (level * np.abs(x) + floor) * rng.normal(bias, 1, x.shape))
 
     shaken_operands = 1 if _is_product(node) or node.op == "power" else len(operands)
     first, *others = evaluate_node(
@@ -182,8 +185,7 @@ def _evaluate_noisily(
     elif node.op in _STANDARDIZING:
         floor = level * _variance_sensitivity(node, operands)
     else:
-        tiniest = float(np.finfo(node.outputs[0].dtype).smallest_subnormal)
-        floor = NOISE * tiniest * math.sqrt(_terms(node)) * (first != 0)
+        floor = NOISE * _TINIEST[node.outputs[0].dtype] * math.sqrt(_terms(node)) * (first != 0)
     return [shaken(first, floor), *others]
 
 
@@ -257,6 +259,8 @@ def _near_trouble(node: Node, operands: Sequence[Array], radii: Sequence[Array])
         error = NOISE * MARGIN * _unit(node, False) * math.sqrt(_terms(node)) * square
         lost = error > square - mean**2 + node.attrs["epsilon"]
         return lost | (square * _terms(node) > largest)
+    if op == "variance":
+        return _terms(node) * np.nanmax((x - operands[1]) ** 2, initial=0) > largest
     if op == "nn.batch_norm":  # A rewrite may scale the data and the mean apart.
         x, gamma, _, mean, _ = (np.nanmax(np.abs(o), initial=1) for o in operands)
         least = np.nanmin(operands[4], initial=1) + node.attrs["epsilon"]
@@ -278,9 +282,10 @@ def _reached(node: Node, operands: Sequence[Array], lost: Sequence[Array]) -> li
         return [lost[0] | lost[-1]]
     if node.op == "where":
         return [lost[0] | np.where(operands[0], lost[1], lost[2])]
-    spills = node.op in _RESIZES and node.attrs["method"] != "nearest_neighbor"
-    if spills or (node.op.endswith("_transpose") and lost[1].any()):
-        return [True]  # A weight of 0 does not stop a NaN.
+    interpolates = node.op in _RESIZES and node.attrs["method"] != "nearest_neighbor"
+    has_holes = _is_product(node) and max(node.attrs.get("dilation", [1])) > 1
+    if interpolates or has_holes or node.op.endswith("_transpose"):
+        return [True]  # TVM may multiply by zeros that the reference skips, and 0 * NaN is NaN.
     marked = [np.where(mask, np.nan, x) for mask, x in zip(lost, operands, strict=True)]
     return [np.isnan(result) for result in _in_floats(node, marked)]
 

@@ -32,13 +32,23 @@ def hang(module):
     time.sleep(600)
 
 
+def decline(module):
+    raise NotImplementedError("only float32 is supported")
+
+
 def be_killed(module):
     import os
 
     os.kill(os.getpid(), 9)
 
 
-PASSES = {"SubtractBackwards": subtract_backwards, "Abort": abort, "Hang": hang, "Die": be_killed}
+PASSES = {
+    "SubtractBackwards": subtract_backwards,
+    "Abort": abort,
+    "Hang": hang,
+    "Decline": decline,
+    "Die": be_killed,
+}
 
 
 @contextlib.contextmanager

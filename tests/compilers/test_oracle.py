@@ -17,13 +17,6 @@ from support import shared
 SUBTRACT = parse("def @main(%x: Tensor[(3), float32]) { exp(subtract(sin(%x), %x)) }")
 
 
-def layer_norm(dtype, attrs=""):
-    return parse(
-        f"def @main(%x: Tensor[(2, 3), {dtype}], %w: Tensor[(3), {dtype}]) {{"
-        f" tanh(nn.layer_norm(exp(%x), %w, %w{attrs})) }}"
-    )
-
-
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the fault is in x86 code")
 def test_the_pooling_fault_needs_the_optimiser():
     graph = load(shared("relay/faults/avg-pool.relay"))
@@ -51,12 +44,25 @@ def test_a_wrong_pass_is_caught_and_blamed(position):
 
 
 def test_a_wrong_operator_is_blamed_and_not_a_pass_that_ran():
-    report = check(layer_norm("float32", ", center=False"), Pipeline(passes=["FuseOps"]))
+    graph = parse(
+        "def @main(%x: Tensor[(2, 3), float32], %w: Tensor[(3), float32]) {"
+        " tanh(nn.layer_norm(exp(%x), %w, %w, center=False)) }"
+    )
+    report = check(graph, Pipeline(passes=["FuseOps"]))
     assert (report.signature, report.operation) == ("wrong-result in nn.layer_norm: values", 1)
 
 
+@wrong_passes()
 def test_a_declared_gap_is_no_fault():
-    report = check(layer_norm("float64"))
+    report = check(SUBTRACT, Pipeline(passes=["Decline"]))
+    assert (report.verdict, report.signature) == ("unsupported", "")
+
+
+def test_an_order_of_passes_that_cannot_work_is_no_fault():
+    graph = parse("def @main(%x: Tensor[(1), float32]) { (subtract(exp(%x), %x), exp(%x)) }")
+    passes = ["EliminateCommonSubexpr", "DataflowUseInplaceCalls"]
+    assert check(graph, Pipeline(passes=passes)).verdict == "ok"
+    report = check(graph, Pipeline(passes=passes[::-1]))
     assert (report.verdict, report.signature) == ("unsupported", "")
 
 
@@ -91,6 +97,14 @@ def test_generated_graphs_raise_no_false_alarm():
 def test_fast_math_in_float16_is_allowed_its_coarse_polynomial():
     graph = parse("def @main(%x: Tensor[(500), float16]) { erf(add(add(%x, %x), add(%x, %x))) }")
     assert not check(graph, Pipeline(passes=["FastMathTransform"])).verdict.is_fault
+
+
+def test_a_nan_that_spreads_through_the_holes_of_a_kernel_is_no_fault():
+    graph = parse(
+        "def @main(%x: Tensor[(1, 1, 40), float32], %w: Tensor[(1, 1, 2), float32]) {"
+        " nn.conv1d_transpose(log(sin(exp(%x))), %w, strides=[2], dilation=[2]) }"
+    )
+    assert not check(graph).verdict.is_fault
 
 
 def test_a_symptom_leaves_out_what_is_particular_to_the_program():

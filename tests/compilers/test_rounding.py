@@ -93,6 +93,18 @@ def test_what_follows_from_a_nan_or_an_overflow_may_be_anything(body, dtype, fir
     assert judge(graph, arguments, [_moved(output, 1)]).verdict == "wrong-result"
 
 
+def test_a_subnormal_result_may_be_flushed_to_zero():
+    graph, arguments = program("exp(%x)", shape="(1)"), {"x": np.array([-95], "float32")}
+    assert judge(graph, arguments, [np.zeros(1, "float32")]).verdict == "ok"
+
+
+def test_errors_that_all_point_one_way_do_not_average_out():
+    graph = program("mean(subtract(exp(%x), 2.7f))", shape="(10000)")
+    arguments = {"x": np.ones(10000, "float32")}
+    rounded_up = np.nextafter(np.float32(np.e), np.float32(3)) - np.float32(2.7)
+    assert judge(graph, arguments, [np.array(rounded_up)]).verdict == "ok"
+
+
 def test_a_nan_where_the_reference_has_a_number_is_a_fault():
     graph = program("exp(%x)")
     outputs = [np.full(4, np.nan, "float32")]
