@@ -9,6 +9,7 @@ import math
 import queue
 import threading
 import time
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -20,13 +21,13 @@ from relay_gym.compilers.oracle import Report, check
 from relay_gym.compilers.pool import current_pool
 from relay_gym.compilers.running import toolchain_version
 from relay_gym.compilers.signatures import without_particulars
-from relay_gym.compilers.tasks import Limits, ToolchainError, Verdict
+from relay_gym.compilers.tasks import Limits, LoweringError, ToolchainError, Verdict
 from relay_gym.fuzz.explorer import Explorer, Sampler, Trial
 from relay_gym.fuzz.page import write_page
 from relay_gym.fuzz.reduction import Case, Reducer
 from relay_gym.fuzz.reproducer import write_group
 from relay_gym.fuzz.store import Store, Summary
-from relay_gym.graph.errors import UsageError, look_up, whole_number
+from relay_gym.graph.errors import Notice, UsageError, look_up, whole_number
 from relay_gym.graph.generators import GENERATORS
 from relay_gym.graph.ir import Graph
 from relay_gym.graph.operators import get_opset
@@ -165,8 +166,12 @@ class _Sitting:
             yield job
 
     def _try(self, number: int) -> None:
-        graph, pipeline, seed, triggered = trial = self._explorer.draw(number)
-        report = _check_afresh(graph, pipeline, seed)
+        try:
+            graph, pipeline, seed, triggered = trial = self._explorer.draw(number)
+            report = _check_afresh(graph, pipeline, seed)
+        except LoweringError as error:  # It is our mistake, and no reason to lose the sitting.
+            warnings.warn(f"graph {number} is left out: {error}", Notice, stacklevel=1)
+            return
         case, symptom = Case(graph, pipeline, seed, report), _symptom(report)
         self._go_on()
         seconds = self._earlier_seconds + time.monotonic() - self._began

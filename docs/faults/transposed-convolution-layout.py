@@ -1,0 +1,33 @@
+# compile-error in compile: CodeGenVM cannot emit this Relax operator directly [nn.conv_transpose]
+# [codegen_vm.cc]
+# Seen with apache-tvm 0.27.0.post1, NumPy 2.4.6, Python 3.11.7, Linux x86_64 (znver3).
+import numpy as np
+import tvm
+from tvm import relax
+from tvm.script import ir as I
+from tvm.script import relax as R
+
+
+@I.ir_module
+class Module:
+    @R.function
+    def main(x0: R.Tensor((1, 1, 1, 1), dtype="float32"), x1: R.Tensor((1, 1, 1, 1), dtype="float32")) -> R.Tuple(R.Tensor((1, 1, 1, 1), dtype="float32")):
+        with R.dataflow():
+            lv: R.Tensor((1, 1, 1, 1), dtype="float32") = R.nn.conv2d_transpose(x0, x1, strides=[1, 1], padding=[0, 0, 0, 0], output_padding=[0, 0], dilation=[1, 1], groups=1, data_layout="NCHW", kernel_layout="HWOI", out_layout="NCHW", out_dtype=None)
+            gv: R.Tuple(R.Tensor((1, 1, 1, 1), dtype="float32")) = (lv,)
+            R.output(gv)
+        return gv
+
+
+def run(inputs):
+    module = Module
+    target = tvm.target.Target({'kind': 'llvm'})
+    main = relax.VirtualMachine(tvm.compile(module, target), tvm.cpu())["main"]
+    return [output.numpy() for output in main(*map(tvm.runtime.tensor, inputs))]
+
+
+inputs = [
+    np.array([-1.054788], "float32").reshape((1, 1, 1, 1)),
+    np.array([-0.9212688], "float32").reshape((1, 1, 1, 1)),
+]
+run(inputs)
