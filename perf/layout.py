@@ -32,7 +32,7 @@ REAL_GRAPHS = (
     "npz/layout/xla/default/valid/unet_3d.4x4.bf16.npz",
 )
 ONE_GRAPH = cost_model.Settings(width=16, layers=1, steps=800)
-RIDGE_PENALTIES = (0.01, 0.1, 1.0, 10.0)
+RIDGE_PENALTIES = (1e-6, 1e-4, 0.01, 0.1, 1.0, 10.0)
 
 PLAY = """
 import re, sys, time, gymnasium, relay_gym
@@ -59,10 +59,11 @@ def one_hot_layouts(graph: Measurements) -> Array:
 
 
 def ridge_taus(features: Array, runtimes: Array, seen: Array, unseen: Array) -> list[float]:
-    """The held-out tau for each penalty, regressing on ranks and on logarithms."""
+    """The held-out tau for each penalty, regressing on ranks, on logarithms and on times."""
     centred = features[seen] - features[seen].mean(0)
     taus = []
-    for target in (rankdata(runtimes[seen]), np.log(runtimes[seen])):
+    times = runtimes[seen] / runtimes[seen].min()
+    for target in (rankdata(times), np.log(times), times):
         for penalty in RIDGE_PENALTIES:
             gram = centred.T @ centred + penalty * np.eye(centred.shape[1])
             weights = np.linalg.solve(gram, centred.T @ (target - target.mean()))
@@ -71,7 +72,7 @@ def ridge_taus(features: Array, runtimes: Array, seen: Array, unseen: Array) -> 
 
 
 def against_ridge(path: Path, splits: int) -> None:
-    """Ridge gets its best variant in hindsight. The model never sees a held-out run time."""
+    """Ridge gets its best penalty in hindsight. The model never sees a held-out run time."""
     graph = tpugraphs.read(path)
     features = one_hot_layouts(graph)
     ours, theirs = [], []
@@ -85,14 +86,16 @@ def against_ridge(path: Path, splits: int) -> None:
         )
         ours.append(kendall_tau(model.scores(graph, unseen), graph.runtimes[unseen]))
         theirs.append(ridge_taus(features, graph.runtimes, seen, unseen))
-    ridge = np.array(theirs)[:, np.mean(theirs, axis=0).argmax()]
-    report(
-        f"cost model on {path.stem} (TPU), {splits} splits",
-        f"tau {np.mean(ours):.3f}, ahead in {(ours > ridge).sum()}",
-        "above ridge",
-        bool(np.mean(ours) > ridge.mean()),
-        f"ridge {ridge.mean():.3f}",
-    )
+    on_ranks, on_times = np.split(np.array(theirs), [len(RIDGE_PENALTIES)], axis=1)
+    for name, variants in ("ranks", on_ranks), ("run times", on_times):
+        ridge = variants[:, variants.mean(0).argmax()]
+        report(
+            f"cost model on {path.stem} (TPU), {splits} splits",
+            f"tau {np.mean(ours):.3f}, ahead in {(ours > ridge).sum()}",
+            f"above ridge on {name}",
+            bool(np.mean(ours) > ridge.mean()),
+            f"ridge on {name} {ridge.mean():.3f}",
+        )
 
 
 def on_unseen_graphs(folder: Path, seeds: int, quick: bool) -> None:
