@@ -263,7 +263,7 @@ class Workbench:
 class _OutputExpectation(Expectation):
     """Forgets the values inside the graph, which over a whole suite take gigabytes."""
 
-    def bounds(self, *runs: int) -> Bounds:  # type: ignore[override]
+    def bounds(self, *runs: int) -> Bounds:
         found = super().bounds(*runs)
         inner = {value.id for value in self.graph.values} - {v.id for v in self.graph.outputs}
         for table, number in itertools.product(found[:3], inner):

@@ -19,7 +19,7 @@ from relay_gym.envs.replay import replay
 from relay_gym.envs.state import load_states
 from relay_gym.graph.builder import GraphBuilder
 from relay_gym.graph.generators import generate
-from support import require
+from support import require, shared
 
 
 def started(graph, **settings):
@@ -159,12 +159,10 @@ def test_a_wrong_program_is_penalised_and_saved(wrong_pass, tmp_path):
     assert replay(*load_states(folder / "actions.jsonl")).reproduced
 
 
-def test_nothing_is_paid_where_the_default_fails():
-    builder = GraphBuilder()  # apache-tvm has no float64 layer norm.
-    operands = [builder.input(name, (4,), "float64") for name in ("x", "gamma", "beta")]
-    builder.call("nn.layer_norm", *operands)
-    rewards, infos = play(started(builder.build()), unchanged)
-    assert sum(rewards) == 0 and infos[-1]["default_verdict"] == "unsupported"
+def test_nothing_is_paid_where_the_default_fails(tmp_path):
+    env = started(shared("relay/faults/avg-pool.relay"), target="llvm", fault_dir=tmp_path)
+    rewards, infos = play(env, unchanged)
+    assert sum(rewards) == 0 and infos[-1]["default_verdict"].is_fault
 
 
 def test_on_relay_the_actions_are_its_passes():
