@@ -189,7 +189,7 @@ def policy(quick: bool) -> None:
     folder = os.environ.get("OPTIMIZE_RUN")
     if not folder:
         folder = Path(os.environ["RELAY_GYM_CACHE"], "run")
-        steps, n_envs = (128, 1) if quick else (None, None)
+        steps, n_envs = (256, 1) if quick else (None, None)
         train(
             Settings.of("optimize", steps, options={"threads": THREADS}, n_envs=n_envs),
             folder,
