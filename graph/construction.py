@@ -108,7 +108,7 @@ class Construction:
         Choices with a single option are taken at once.
         """
         if self.operator is None:
-            if option is FINISH:
+            if option == FINISH:
                 self.choice = None
                 return None
             self.operator = option

@@ -191,7 +191,7 @@ class GraphBuildEnv(MaskedEnv):
         if name != "pass":
             self._pipeline = dataclasses.replace(self._pipeline, **{name: option})
             return Choice("opt_level", (0, 3)) if name == "target" else None
-        if option is not FINISH:
+        if option != FINISH:
             passes = (*self._pipeline.passes, option)
             self._pipeline = dataclasses.replace(self._pipeline, passes=passes)
             self._observer.show_passes(1, passes)

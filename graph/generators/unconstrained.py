@@ -15,5 +15,5 @@ class RandomGenerator(Generator):
         construction = Construction(self.vocabulary, self.max_ops, typed=False)
         while construction.choice is not None:
             options = construction.choice.options
-            construction.take(self.pick(options[1:] if options[0] is FINISH else options))
+            construction.take(self.pick(options[1:] if options[0] == FINISH else options))
         return Sample(construction.graph(), construction.error)

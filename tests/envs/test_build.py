@@ -150,6 +150,16 @@ def test_a_copy_at_any_step_goes_on_alike(seed, steps, pickled):
     assert twin.graph == env.graph
 
 
+def test_a_pickled_environment_can_finish():
+    env = make(max_passes=1)
+    env.reset(seed=0)
+    script(env, "nn.relu")
+    for _ in range(2):
+        env = pickle.loads(pickle.dumps(env))
+        env.step(0)
+    assert (env.choice, env.pipeline.passes) == ("opt_level", ())
+
+
 def test_a_benchmark_is_extended_and_replayed():
     env = make(max_ops=3)
     _, info = env.reset(options={"benchmark": "generator://constrained-v0/7"})
