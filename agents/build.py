@@ -149,7 +149,7 @@ def showcase(envs: Sequence[GraphBuildEnv], folder: Path) -> dict[str, Any]:
 RECIPE = Recipe(
     "relay_gym/GraphBuild-v0",
     GraphNetwork,
-    steps=100_000,
+    steps=65_536,
     options={"reward": "passes", "max_ops": 16},
     episodes=200,
     ppo={
