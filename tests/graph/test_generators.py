@@ -70,8 +70,14 @@ def test_common_has_the_sizes_of_gencog():
     sizes = {op.name: op.configurations for op in get_opset("common") if op.configurations != 1024}
     assert sizes == {
         **dict.fromkeys(("add", "subtract", "multiply", "maximum", "minimum", "concatenate"), 2048),
-        "reshape": 9216, "nn.conv1d": 576, "nn.conv2d": 4608, "nn.max_pool2d": 3840,
-        "nn.avg_pool2d": 4096, "nn.pad": 512, "nn.batch_norm": 3072, "nn.dense": 48,
+        "reshape": 9216,
+        "nn.conv1d": 576,
+        "nn.conv2d": 4608,
+        "nn.max_pool2d": 3840,
+        "nn.avg_pool2d": 4096,
+        "nn.pad": 512,
+        "nn.batch_norm": 3072,
+        "nn.dense": 48,
     }
 
 
