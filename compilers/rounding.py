@@ -183,10 +183,15 @@ def _evaluate_noisily(
     if node.op in _SATURATING:
         floor: Any = NOISE * unit
     elif node.op in _STANDARDIZING:
-        floor = level * _variance_sensitivity(node, operands)
+        floor = level + _variance_noise(node) * _variance_sensitivity(node, operands)
     else:
         floor = NOISE * _TINIEST[node.outputs[0].dtype] * math.sqrt(_terms(node)) * (first != 0)
     return [shaken(first, floor), *others]
+
+
+def _variance_noise(node: Node) -> float:
+    """Where TVM takes E[x²] - E[x]² for the variance, it does so in float32, even for float16."""
+    return NOISE * _UNIT["float32"] * math.sqrt(_terms(node))
 
 
 def _variance_sensitivity(node: Node, operands: Sequence[Array]) -> Array:
@@ -256,7 +261,7 @@ def _near_trouble(node: Node, operands: Sequence[Array], radii: Sequence[Array])
     largest = float(np.finfo(dtype).max) if dtype in FLOATS else math.inf
     if op in _STANDARDIZING:
         mean, square = _moments(node, x)
-        error = NOISE * MARGIN * _unit(node, False) * math.sqrt(_terms(node)) * square
+        error = MARGIN * _variance_noise(node) * square
         lost = error > square - mean**2 + node.attrs["epsilon"]
         return lost | (square * _terms(node) > largest)
     if op == "variance":

@@ -105,6 +105,12 @@ def test_errors_that_all_point_one_way_do_not_average_out():
     assert judge(graph, arguments, [np.array(rounded_up)]).verdict == "ok"
 
 
+def test_a_float16_normalisation_of_one_element_is_still_judged():
+    graph = program("nn.layer_norm(%x, %x, %x, center=False)", "float16", "(1)")
+    arguments = {"x": np.array([1.2], "float16")}
+    assert judge(graph, arguments, [arguments["x"]]).verdict == "wrong-result"
+
+
 def test_a_nan_where_the_reference_has_a_number_is_a_fault():
     graph = program("exp(%x)")
     outputs = [np.full(4, np.nan, "float32")]
