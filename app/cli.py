@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.util
 import os
 import pkgutil
+import signal
 import sys
 import warnings
 
@@ -47,6 +48,9 @@ def load_plugins() -> None:
 
 def main() -> None:
     """Exit with 0 if all is fine, 1 if a checked program is not `ok`, 2 on bad usage or input."""
+    # A scheduler's SIGTERM stops a run as gently as Ctrl-C, and so does SIGINT in a background job.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
     usual = warnings.formatwarning
     warnings.formatwarning = lambda message, category, *rest: (
         f"notice: {message}\n" if issubclass(category, Notice) else usual(message, category, *rest)

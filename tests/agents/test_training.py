@@ -63,8 +63,10 @@ def test_a_damaged_run_is_named(run, tmp_path, name, damage):
 
 
 def test_ctrl_c_saves_and_the_run_resumes(tmp_path):
+    """It starts with SIGINT ignored, as a shell's background job does."""
     options = ["--reward", "validity", "--max-ops", "2", "--envs", "2", "--steps", "10000000"]
-    command = [sys.executable, "-m", "relay_gym.cli", "train", "--out", tmp_path, *options]
+    command = ["sh", "-c", 'trap "" INT; exec "$@"', "sh", sys.executable, "-m", "relay_gym.cli"]
+    command += ["train", "--out", tmp_path, *options]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         assert "episodes" in process.stderr.readline()
         process.send_signal(signal.SIGINT)
