@@ -7,6 +7,7 @@ PIP := $(BIN)/python -m pip --disable-pip-version-check --quiet
 INSTALL := $(PIP) install --constraint constraints.txt
 # mypy and editors can follow only a strict editable install, which is a tree of links.
 EDITABLE := --config-settings editable_mode=strict --editable
+BYTECODE := $(BIN)/python -m compileall -q build
 LAYERS := app fuzz agents wrappers envs benchmarks compilers graph
 FILES := $(shell find $(LAYERS) -type f -not -name '*.pyc' | sort | cksum | cut -d' ' -f1)
 
@@ -47,11 +48,12 @@ constraints: ## Pin what the virtual environment holds now in constraints.txt
 $(VENV)/.base: setup.cfg constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(INSTALL) $(EDITABLE) .
+	$(BYTECODE)
 	touch $@ $(VENV)/.files-$(FILES)
 
 # The tree of links is made again whenever a file is added or removed.
 $(VENV)/.files-$(FILES): | $(VENV)/.base
-	@if [ ! -e $@ ]; then rm -f $(VENV)/.files-*; $(INSTALL) --no-deps $(EDITABLE) . && touch $@; fi
+	@if [ ! -e $@ ]; then rm -f $(VENV)/.files-*; $(INSTALL) --no-deps $(EDITABLE) . && $(BYTECODE) && touch $@; fi
 
 $(VENV)/.compilergym: $(VENV)/.base
 	$(INSTALL) $(EDITABLE) '.[compilergym]'
@@ -60,4 +62,5 @@ $(VENV)/.compilergym: $(VENV)/.base
 
 $(VENV)/.dev: $(VENV)/.compilergym
 	$(INSTALL) $(EDITABLE) '.[dev,pyg,ray,tensorboard]'
+	$(BYTECODE)
 	touch $@

@@ -2,7 +2,6 @@ import platform
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from wrong_passes import wrong_passes
 
 from relay_gym.compilers import cache
 from relay_gym.compilers.backends import Pipeline
@@ -13,6 +12,7 @@ from relay_gym.graph.errors import Notice, UsageError
 from relay_gym.graph.generators import generate
 from relay_gym.graph.text import load, parse
 from support import shared
+from wrong_passes import wrong_passes
 
 SUBTRACT = parse("def @main(%x: Tensor[(3), float32]) { exp(subtract(sin(%x), %x)) }")
 

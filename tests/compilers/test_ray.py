@@ -1,5 +1,6 @@
 import contextlib
 import json
+import signal
 import socket
 import sqlite3
 import subprocess
@@ -41,8 +42,13 @@ def test_train_and_optimize_run_on_the_cluster(cluster, tmp_path):
 def test_a_campaign_survives_the_loss_of_a_node(cluster, tmp_path):
     command = [sys.executable, "-m", "relay_gym.cli", "fuzz", "--json", "--out", tmp_path]
     command += ["--ray", cluster.address, "--opset", "nn.relu,add", "--graphs", "24"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as campaign:
+    with (
+        subprocess.Popen(command, stdout=subprocess.PIPE) as campaign,
+        contextlib.ExitStack() as stack,
+    ):
+        stack.callback(campaign.kill)
         wait_until(lambda: count(tmp_path) >= 4, seconds=300)
+        campaign.send_signal(signal.SIGSTOP)  # It must not finish before the node is lost.
         for process in psutil.Process().children(recursive=True):
             with contextlib.suppress(psutil.NoSuchProcess):
                 for link in process.net_connections():
@@ -53,7 +59,9 @@ def test_a_campaign_survives_the_loss_of_a_node(cluster, tmp_path):
                     )
         cluster.kill_last_node()
         assert count(tmp_path) < 24
+        campaign.send_signal(signal.SIGCONT)
         [summary] = map(json.loads, campaign.stdout)
+        campaign.wait()
     assert (campaign.returncode, summary["graphs"], count(tmp_path)) == (0, 24, 24)
     assert "crash" not in summary["verdicts"]
 

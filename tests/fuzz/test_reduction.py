@@ -3,7 +3,6 @@ import subprocess
 import sys
 
 import pytest
-from wrong_passes import wrong_passes
 
 from relay_gym.compilers import toolchain
 from relay_gym.compilers.backends import Pipeline
@@ -16,6 +15,7 @@ from relay_gym.graph.errors import UsageError
 from relay_gym.graph.generators import generate_graph
 from relay_gym.graph.text import load, parse, to_relay
 from support import require, shared
+from wrong_passes import wrong_passes
 
 
 def buried(graph):
