@@ -149,9 +149,9 @@ def showcase(envs: Sequence[GraphBuildEnv], folder: Path) -> dict[str, Any]:
 RECIPE = Recipe(
     "relay_gym/GraphBuild-v0",
     GraphNetwork,
-    steps=65_536,
-    options={"reward": "passes", "max_ops": 16},
-    episodes=200,
+    steps=49_152,
+    # TVM gets a float16 batch norm wrong, and `passes` pays for a batch norm in every graph.
+    options={"reward": "passes", "max_ops": 16, "bounds": {"dtypes": ["float32"]}},
     ppo={
         "n_steps": 128,
         "batch_size": 256,
