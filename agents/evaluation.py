@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import io
 import itertools
 import statistics
 from collections.abc import Callable, Sequence
@@ -21,6 +20,7 @@ from relay_gym.benchmarks import get_dataset
 from relay_gym.envs.base import MaskedEnv
 from relay_gym.envs.state import save_states
 from relay_gym.graph.errors import UsageError, whole_number
+from relay_gym.graph.picture import png_of
 from relay_gym.graph.storage import PathLike, write_file, write_record
 
 _UNSEEN = 1 << 40  # Training's seeds are all below 2**31.
@@ -123,6 +123,4 @@ def _curve_picture(progress: Progress, results: dict[str, Any]) -> bytes:
             value, color=colour, linestyle="--", label=f"{name}, unseen seeds: {value:.2f}"
         )
     axes.legend(loc="lower right")
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format="png")
-    return buffer.getvalue()
+    return png_of(figure)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import base64
-import io
 from importlib import resources
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from matplotlib.ticker import MaxNLocator
 
 from relay_gym.fuzz.reproducer import group_folder
 from relay_gym.fuzz.store import Summary
+from relay_gym.graph.picture import png_of
 from relay_gym.graph.storage import storage_errors, write_file
 
 FILE = "index.html"
@@ -49,6 +49,4 @@ def _timeline(summary: Summary) -> bytes:
         )
     axes.yaxis.set_major_locator(MaxNLocator(integer=True))
     axes.spines[["top", "right"]].set_visible(False)
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format="png")
-    return buffer.getvalue()
+    return png_of(figure)

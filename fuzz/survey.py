@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import concurrent.futures
-import io
 import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -72,6 +71,8 @@ class Survey:
         """A PNG of diversity against operators generated."""
         from matplotlib.figure import Figure
 
+        from relay_gym.graph.picture import png_of
+
         figure = Figure(figsize=(7, 4), dpi=100, layout="constrained")
         axes = figure.add_subplot(xlabel="operators generated", ylabel="diversity")
         operators, vertex, edge = zip(*self._curve, strict=True)
@@ -80,9 +81,7 @@ class Survey:
         axes.set_title(title, parse_math=False)
         axes.set_ylim(bottom=0)
         axes.legend()
-        buffer = io.BytesIO()
-        figure.savefig(buffer, format="png")
-        return buffer.getvalue()
+        return png_of(figure)
 
     def _passes(self, sample: Sample) -> bool:
         """An ill-typed program has no lowering to Relax, so only real Relay gets to judge one."""

@@ -60,8 +60,12 @@ def draw(graph: Graph, marked: Collection[int] = ()) -> Figure:
 
 
 def to_png(graph: Graph, marked: Collection[int] = ()) -> bytes:
+    return png_of(draw(graph, marked))
+
+
+def png_of(figure: Figure) -> bytes:
     buffer = io.BytesIO()
-    draw(graph, marked).savefig(buffer, format="png")
+    figure.savefig(buffer, format="png")
     return buffer.getvalue()
 
 

@@ -7,7 +7,6 @@ Ours are those of GraphBuild in the middle of an episode, under a wrapper.
 
 from __future__ import annotations
 
-import argparse
 import gc
 import importlib
 import os
@@ -20,7 +19,7 @@ from typing import Any
 
 import gymnasium
 import numpy as np
-from peers import median_seconds, report
+from peers import median_seconds, report, run_parts
 
 import relay_gym
 from relay_gym.benchmarks import get_dataset
@@ -137,12 +136,13 @@ def memory(episodes: int) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="Run for under a minute.")
-    quick = parser.parse_args().quick
-    memory(1000 if quick else 100_000)  # First, while no freed memory can hide growth.
-    many_forks(10_000 if quick else 100_000)
-    compare(quick)
+    parts = {
+        # Memory comes first, while no freed memory can hide growth.
+        "memory": lambda quick: memory(1000 if quick else 100_000),
+        "forks": lambda quick: many_forks(10_000 if quick else 100_000),
+        "speed": compare,
+    }
+    run_parts(__doc__, parts)
 
 
 if __name__ == "__main__":

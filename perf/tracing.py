@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import argparse
 import functools
 import statistics
 from typing import Any
 
 import numpy as np
 import torch
-from peers import median_seconds, report
+from peers import median_seconds, report, run_parts
 
 import relay_gym
 from relay_gym.benchmarks import get_dataset
@@ -67,12 +66,12 @@ def kernel_times(every: int) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="a run of under a minute")
-    quick = parser.parse_args().quick
-    beside_export(1 if quick else 7)
-    growth((200, 2_000) if quick else (500, 5_000, 50_000), 1 if quick else 3)
-    kernel_times(16 if quick else 1)
+    parts = {
+        "export": lambda quick: beside_export(1 if quick else 7),
+        "growth": lambda quick: growth((200, 2000) if quick else (500, 5000, 50_000), 3),
+        "kernels": lambda quick: kernel_times(16 if quick else 1),
+    }
+    run_parts(__doc__, parts)
 
 
 if __name__ == "__main__":
