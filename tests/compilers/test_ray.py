@@ -1,5 +1,6 @@
 import contextlib
 import json
+import re
 import signal
 import socket
 import sqlite3
@@ -11,23 +12,13 @@ import pytest
 
 from ray_cluster import ray_cluster
 from relay_gym.fuzz.store import FILE
-from support import cli, cli_json, wait_until
+from support import cli, cli_json
 
 
 @pytest.fixture(scope="module")
 def cluster():
     with ray_cluster(nodes=2) as started:
         yield started
-
-
-def count(folder):
-    address = f"{(folder / FILE).as_uri()}?mode=ro"
-    with (
-        contextlib.suppress(sqlite3.Error),
-        contextlib.closing(sqlite3.connect(address, uri=True)) as store,
-    ):
-        return store.execute("SELECT count(*) FROM trials").fetchone()[0]
-    return 0
 
 
 def test_train_and_optimize_run_on_the_cluster(cluster, tmp_path):
@@ -39,31 +30,31 @@ def test_train_and_optimize_run_on_the_cluster(cluster, tmp_path):
     assert tuned["verdict"] == "ok"
 
 
+def addresses_in_use():
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for link in process.net_connections():
+                yield from (end.ip for end in (link.laddr, link.raddr) if end)
+
+
 def test_a_campaign_survives_the_loss_of_a_node(cluster, tmp_path):
     command = [sys.executable, "-m", "relay_gym.cli", "fuzz", "--json", "--out", tmp_path]
     command += ["--ray", cluster.address, "--opset", "nn.relu,add", "--graphs", "24"]
-    with (
-        subprocess.Popen(command, stdout=subprocess.PIPE) as campaign,
-        contextlib.ExitStack() as stack,
-    ):
-        stack.callback(campaign.kill)
-        wait_until(lambda: count(tmp_path) >= 4, seconds=300)
+    campaign = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    try:
+        first = next(line for line in campaign.stderr if line.startswith("fuzzing"))
         campaign.send_signal(signal.SIGSTOP)  # It must not finish before the node is lost.
-        for process in psutil.Process().children(recursive=True):
-            with contextlib.suppress(psutil.NoSuchProcess):
-                for link in process.net_connections():
-                    assert all(
-                        end.ip.endswith(("127.0.0.1", "::1"))
-                        for end in (link.laddr, link.raddr)
-                        if end
-                    )
+        assert int(re.search(r"(\d+) graphs", first)[1]) < 20
+        assert {ip.removeprefix("::ffff:") for ip in addresses_in_use()} - {"::1"} == {"127.0.0.1"}
         cluster.kill_last_node()
-        assert count(tmp_path) < 24
         campaign.send_signal(signal.SIGCONT)
-        [summary] = map(json.loads, campaign.stdout)
-        campaign.wait()
-    assert (campaign.returncode, summary["graphs"], count(tmp_path)) == (0, 24, 24)
-    assert "crash" not in summary["verdicts"]
+        [summary] = map(json.loads, campaign.communicate()[0].splitlines())
+    finally:
+        campaign.kill()
+    assert (campaign.returncode, summary["graphs"], summary["faults"]) == (0, 24, 0)
+    with contextlib.closing(sqlite3.connect(tmp_path / FILE)) as store:
+        numbers = [number for [number] in store.execute("SELECT number FROM trials")]
+    assert sorted(numbers) == list(range(24))
 
 
 def test_a_wrong_address_is_refused_at_once(tmp_path):
