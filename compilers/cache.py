@@ -50,9 +50,15 @@ def store(key: str, record: Any) -> None:
         partial.replace(path)
     except OSError as error:
         _tell_once(f"verdicts are not cached: cannot write to {cache_dir()}: {error.strerror}")
+        with contextlib.suppress(OSError):
+            partial.unlink()
+    evict(path.parent)
+
+
+def evict(shard: Path) -> None:
+    """Remove the files of a full shard that were touched longest ago."""
     with contextlib.suppress(OSError):  # Another process may be evicting too.
-        partial.unlink(missing_ok=True)
-        if len(entries := list(path.parent.iterdir())) > ENTRIES_PER_SHARD:
+        if len(entries := list(shard.iterdir())) > ENTRIES_PER_SHARD:
             for entry in sorted(entries, key=lambda e: e.stat().st_mtime_ns)[:-ENTRIES_PER_SHARD]:
                 entry.unlink()
 

@@ -14,7 +14,7 @@ from relay_gym.compilers.tasks import Verdict
 from relay_gym.graph.ir import FLOATS, Array, Graph, TensorType
 from relay_gym.graph.reference import bind, random_inputs
 
-_QUICK_RUNS, _THOROUGH_RUNS = 2, 24
+_THOROUGH_RUNS = 24
 _ORDINARY = {"float16": 0.05, "float32": 1e-3, "float64": 1e-3}
 """A difference within the bounds is `ok` up to this size, relative or absolute."""
 
@@ -43,13 +43,19 @@ class Expectation:
             self._bounds[runs] = error_bounds(self.graph, self.arguments, runs, self.fast_math)
         return self._bounds[runs]
 
+    @property
+    def _quick_runs(self) -> int:
+        """Each run leaves under a tenth as many bounds too narrow, and one such costs all runs."""
+        elements = sum(value.size for value in self.graph.outputs)
+        return max(2, math.ceil(math.log10(elements + 1)))
+
     def judge(self, outputs: Sequence[Array]) -> Judgement:
         if len(outputs) != len(self.graph.outputs):
             counts = f"{len(outputs)} outputs, not {len(self.graph.outputs)}"
             return Judgement(Verdict.WRONG_RESULT, f"there are {counts}")
         if wrong := next(self.wrong_outputs(outputs), None):
             return Judgement(Verdict.WRONG_RESULT, f"output {wrong[0]} {wrong[1]}")
-        exact, _, undefined, _ = self.bounds(_QUICK_RUNS)
+        exact, _, undefined, _ = self.bounds(self._quick_runs)
         judged = differing = 0
         for value, got in zip(self.graph.outputs, outputs, strict=True):
             defined = np.broadcast_to(~undefined[value.id], value.shape)
@@ -72,7 +78,7 @@ class Expectation:
             if (found := TensorType(got.shape, got.dtype.name)) != value.type:
                 yield index, f"has the type {found}, not {value.type}"
                 continue
-            for runs in (_QUICK_RUNS, _THOROUGH_RUNS):
+            for runs in (self._quick_runs, _THOROUGH_RUNS):
                 exact, allowed, *_ = self.bounds(runs)
                 wrong = ~_within(got, exact[value.id], allowed[value.id])
                 if not wrong.any():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -26,6 +27,7 @@ from relay_gym.compilers.tasks import (
     verdict_of_error,
 )
 from relay_gym.compilers.worker import protocol
+from relay_gym.graph.errors import StorageError
 
 _SERVER = Path(protocol.__file__).with_name("server.py")
 _START_SECONDS = 300
@@ -34,6 +36,10 @@ _ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",
     "PYTHONHASHSEED": "0",
 }
+_CANNOT_STORE = re.compile(
+    r"StorageError: (.*)|(.{0,200}(?:No space left on device|Disk quota exceeded"
+    r"|No usable temporary directory).{0,200})"
+)
 
 
 class WorkerLost(Exception):
@@ -164,6 +170,7 @@ class Worker:
             return {"verdict": Verdict.OK, "value": content}
         if kind == "failed":
             declared, message, log = content
+            _blame_the_disk(message)
             if stage == protocol.OWN_STAGE and not declared:
                 raise LoweringError(f"cannot translate the graph for {task.backend}: {message}")
             verdict = Verdict.UNSUPPORTED if declared else verdict_of_error(stage, message)
@@ -174,13 +181,20 @@ class Worker:
                 "verdict": Verdict.TIMEOUT,
                 "message": f"no result in {task.limits.seconds:g} s",
             }
+        _blame_the_disk(log := _tail(self._log))
         cause = signal.Signals(-status).name if status < 0 else f"exit status {status}"
         return {
             "verdict": Verdict.CRASH,
             "message": f"the worker ended with {cause}",
-            "log": _tail(self._log),
+            "log": log,
             "killed": -status in (signal.SIGKILL, signal.SIGTERM),
         }
+
+
+def _blame_the_disk(text: str) -> None:
+    """A worker that could not write a file has met no fault of TVM's, so it gets no verdict."""
+    if found := _CANNOT_STORE.search(text):
+        raise StorageError(found[1] or f"TVM cannot write a file: {found[2].strip()}")
 
 
 def _log_file() -> IO[bytes]:

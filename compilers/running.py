@@ -93,6 +93,6 @@ def run_task(task: Task) -> Outcome:
     for _ in range(_ATTEMPTS_IF_KILLED):
         if not (outcome := current_pool().run(task)).killed:
             break
-    if outcome.stage == "target" and outcome.message:
+    if outcome.stage == "target" and outcome.message and not outcome.killed:
         raise UsageError(f"TVM refuses the target: {outcome.message:.300}")
     return outcome

@@ -14,9 +14,9 @@ from relay_gym.compilers.backends import get_backend, target_config
 from relay_gym.compilers.comparison import Expectation, choose_arguments
 from relay_gym.compilers.pool import current_pool
 from relay_gym.compilers.rounding import Bounds
+from relay_gym.compilers.running import run_task
 from relay_gym.compilers.schedules import Kernel, Machine, Plan, Schedule
 from relay_gym.compilers.tasks import Limits, Outcome, Task, Verdict
-from relay_gym.graph.errors import UsageError
 from relay_gym.graph.ir import Array, Graph
 
 T = TypeVar("T")
@@ -72,10 +72,7 @@ class Measurement(NamedTuple):
 def find_machine(target: str, threads: int) -> Machine:
     config = None if target == NATIVE else target_config(target, 3)
     arguments = {"target": config, "threads": threads}
-    outcome = current_pool().run(Task("relax", "kernels:find_machine", arguments))
-    if outcome.verdict is not Verdict.OK:
-        raise UsageError(f"TVM refuses the target {target!r}: {outcome.message:.300}")
-    machine: Machine = outcome.value
+    machine: Machine = run_task(Task("relax", "kernels:find_machine", arguments)).unwrap()
     return machine
 
 
@@ -181,17 +178,17 @@ class Workbench:
 
         The time is infinite for a schedule that fails, or whose results differ from the first's.
         """
-        pool, setting = current_pool(), {"kernel": kernel, "machine": self.machine}
+        setting = {"kernel": kernel, "machine": self.machine}
 
         def builds(schedule: Schedule | None) -> bool:
             task = Task("relax", "kernels:build", {"schedule": schedule, **setting}, _KERNEL_LIMITS)
-            return pool.run(task).verdict is Verdict.OK
+            return run_task(task).verdict is Verdict.OK
 
-        with ThreadPoolExecutor(pool.size) as threads:
+        with ThreadPoolExecutor(current_pool().size) as threads:
             built = list(threads.map(builds, schedules[1:]))
         runners = [schedules[0], *(s for s, ok in zip(schedules[1:], built, strict=True) if ok)]
         arguments = {"schedules": runners, "seconds": _SECONDS_PER_KERNEL, **setting}
-        outcome = pool.run(Task("relax", "kernels:race", arguments, _KERNEL_LIMITS, exclusive=True))
+        outcome = run_task(Task("relax", "kernels:race", arguments, _KERNEL_LIMITS, exclusive=True))
         times = dict(zip(runners, outcome.value or (), strict=False))
         return [times.get(schedule, math.inf) for schedule in schedules]
 
@@ -200,7 +197,7 @@ class Workbench:
 
     def kernel_text(self, kernel: Kernel, schedule: Schedule | None) -> str:
         task = Task("relax", "kernels:text", {"kernel": kernel, "schedule": schedule})
-        return str(current_pool().run(task).unwrap())
+        return str(run_task(task).unwrap())
 
     def library(self, plan: Plan) -> bytes:
         """The plan's program, with its weights, as a shared library that plain TVM loads."""
@@ -248,9 +245,7 @@ class Workbench:
 
     def _ask(self, name: str, exclusive: bool = False, **arguments: Any) -> Outcome:
         function, arguments = f"{self.backend}_plans:{name}", {"source": self.source, **arguments}
-        task = Task(self.backend, function, arguments, _LIMITS, exclusive)
-        outcome = current_pool().run(task)
-        return current_pool().run(task) if outcome.killed else outcome
+        return run_task(Task(self.backend, function, arguments, _LIMITS, exclusive))
 
     def _remembered(self, key: Hashable, ask: Callable[[], T]) -> T:
         answer: T | None = self._answers.pop(key, None)

@@ -47,6 +47,10 @@ class MaskedEnv(gymnasium.Env[Observation, int], abc.ABC):
     env_id: ClassVar[str]
     views: ClassVar[Mapping[str, Callable[[Any], Any]]] = {}
     """The named observations of `observe`, each a function of the environment."""
+    reward_tolerance = 0.0
+    """By what share a replayed return may differ, where the reward measures time."""
+    reward_margin = 0.0
+    """The same as an amount. Either is enough."""
 
     def __init__(
         self, settings: Mapping[str, Any], benchmark: object, render_mode: str | None

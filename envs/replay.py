@@ -32,7 +32,7 @@ def replay(state: EnvState, tolerance: float | None = None) -> Replay:
     with _make(state) as env:
         env.apply(state)
         again = env.state
-        relative, margin = (getattr(env, f"reward_{name}", 0.0) for name in ("tolerance", "margin"))
+        relative, margin = env.reward_tolerance, env.reward_margin
     if tolerance is not None:
         relative, margin = tolerance, 0.0
     close = math.isclose(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
 import dataclasses
 import os
 import subprocess
@@ -14,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from peers import median_seconds, report
+from peers import median_seconds, report, run_parts
 from scipy.stats import rankdata
 
 from relay_gym.agents import cost_model, runs
@@ -177,19 +176,23 @@ def on_a_large_file(path: Path, configs: int) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="a small run, which proves no target")
-    quick = parser.parse_args().quick
-    torch.set_num_threads(1)
-    with tempfile.TemporaryDirectory() as scratch:
-        os.environ["RELAY_GYM_CACHE"] = scratch
+    def large(quick: bool) -> None:
         on_a_large_file(Path(scratch, "large.npz"), 1000 if quick else 10_760)
+
+    def unseen(quick: bool) -> None:
         on_unseen_graphs(Path(scratch), 1 if quick else 3, quick)
+
+    def ridge(quick: bool) -> None:
         for name in REAL_GRAPHS[1:2] if quick else REAL_GRAPHS:
             if (SHARED / name).exists():
                 against_ridge(SHARED / name, 1 if quick else 10)
             else:
                 report(f"cost model on {name}", "the file is absent", "above ridge", None)
+
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["RELAY_GYM_CACHE"] = scratch
+        run_parts(__doc__, {part.__name__: part for part in (large, unseen, ridge)})
 
 
 if __name__ == "__main__":

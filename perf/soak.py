@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
 import contextlib
 import json
 import random
@@ -16,7 +15,7 @@ import time
 from pathlib import Path
 
 import psutil
-from peers import report
+from peers import report, run_parts
 
 from relay_gym.agents.runs import load_checkpoint, load_policy
 from relay_gym.fuzz.store import FILE
@@ -84,14 +83,10 @@ def soak(minutes: float, folder: Path) -> None:
         report(f"{name} in that run", measured, "flat (within 10%)", late <= 1.1 * early)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--minutes", type=float, default=60)
-    parser.add_argument("--quick", action="store_true", help="a short run, which proves no target")
-    arguments = parser.parse_args()
+def hour(quick: bool) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        soak(1 if arguments.quick else arguments.minutes, Path(folder))
+        soak(1 if quick else 60, Path(folder))
 
 
 if __name__ == "__main__":
-    main()
+    run_parts(__doc__, {"hour": hour})

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import platform
+import shutil
 import sys
 from typing import Annotated
 
@@ -14,6 +15,7 @@ from relay_gym.graph.errors import Error, unknown
 
 _PACKAGES = ("relay-gym", "numpy", "gymnasium", "torch", "stable-baselines3", "sb3-contrib")
 _EXTRAS = ("ray", "torch-geometric", "compiler-gym")
+_C_COMPILERS = ("g++", "gcc", "clang++", "clang", "c++", "cc")  # as TVM looks for them
 
 
 def register(app: typer.Typer) -> None:
@@ -71,6 +73,9 @@ def doctor(as_json: Json = False) -> None:
             show(backend, True, _describe(backend))
         except Error as error:
             show(backend, False, str(error))
+    names = [os.environ.get("CXX", ""), os.environ.get("CC", ""), *_C_COMPILERS]
+    compiler = next(filter(None, map(shutil.which, names)), "")
+    show("c-compiler", bool(compiler), compiler or "not found: Optimize-v0 links kernels with one")
     show("cache", cache_dir().exists(), str(cache_dir()))
 
 

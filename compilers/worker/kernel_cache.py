@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
+import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,6 +15,7 @@ import tvm
 import tvm_ffi
 from tvm.support import cc
 
+from relay_gym.compilers.cache import evict
 from relay_gym.compilers.worker.protocol import Unsupported
 from relay_gym.graph.storage import cache_dir, write_file
 
@@ -39,8 +41,12 @@ def compile_kernel(function: Any, target: Any, symbol: str | None = None) -> Com
     """Compile `function`, unless the cache has it."""
     identity = (tvm_ffi.structural_hash(function), str(target), symbol, tvm.__version__)
     name = hashlib.sha256(repr(identity).encode()).hexdigest()[:24]
-    found = Compiled(symbol or f"kernel_{name}", cache_dir() / _FOLDER / f"{name}.so", False)
+    shard = cache_dir() / _FOLDER / name[:2]
+    found = Compiled(symbol or f"kernel_{name}", shard / f"{name}.so", False)
     if found.library.exists() and found.object_file.exists():
+        with contextlib.suppress(OSError):
+            os.utime(found.library)
+            os.utime(found.object_file)
         return found
     if cc.get_cc() is None:
         raise Unsupported("kernels are linked by a C compiler, and neither gcc nor clang was found")
@@ -51,6 +57,7 @@ def compile_kernel(function: Any, target: Any, symbol: str | None = None) -> Com
         cc.create_shared(str(library), [str(object_file)])
         write_file(found.object_file, object_file.read_bytes())
         write_file(found.library, library.read_bytes())
+    evict(shard)
     return found._replace(is_new=True)
 
 

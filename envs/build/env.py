@@ -15,14 +15,8 @@ from relay_gym.compilers.tasks import Limits, Verdict
 from relay_gym.envs.base import Info, Mask, MaskedEnv, Observation
 from relay_gym.envs.build.actions import Actions
 from relay_gym.envs.build.observation import Observer
-from relay_gym.envs.build.rewards import (
-    NEED_TVM,
-    Moment,
-    Passes,
-    RewardSpec,
-    kind_of,
-    parse_reward,
-)
+from relay_gym.envs.build.rewards import NEED_TVM, REWARDS, Moment, Passes, RewardSpec, kind_of
+from relay_gym.envs.reward_mix import weighted_terms
 from relay_gym.graph.choices import MAX_OPTIONS, Bounds, Choice
 from relay_gym.graph.construction import FINISH, Construction, get_vocabulary
 from relay_gym.graph.errors import UsageError, whole_number
@@ -76,7 +70,8 @@ class GraphBuildEnv(MaskedEnv):
         self._vocabulary = get_vocabulary(opset, bounds)
         self._max_ops = whole_number("max_ops", max_ops, 1, 100_000)
         self._max_passes = whole_number("max_passes", max_passes, 0)
-        self._terms = parse_reward(reward)
+        self._weights = weighted_terms(reward, REWARDS)
+        self._kinds = [(kind_of(term), weight) for term, weight in self._weights.items()]
         self._typed = bool(type_masks)
         self._targets = (targets,) if isinstance(targets, str) else tuple(targets)
         if not 1 <= len(self._targets) <= MAX_OPTIONS:
@@ -87,7 +82,7 @@ class GraphBuildEnv(MaskedEnv):
         settings = {
             "opset": opset,
             "max_ops": self._max_ops,
-            "reward": reward if isinstance(reward, str) else self._terms,
+            "reward": reward if isinstance(reward, str) else list(self._weights.items()),
             "bounds": dataclasses.asdict(self._vocabulary.bounds),
             "type_masks": self._typed,
             "backend": backend,
@@ -98,7 +93,8 @@ class GraphBuildEnv(MaskedEnv):
             "memory_limit": memory_limit,
         }
         super().__init__(settings, benchmark, render_mode)
-        self.reward_tolerance = 0.5 if "compile_time" in dict(self._terms) else 0.0
+        self._timed = "compile_time" in self._weights
+        self.reward_tolerance = 0.5 * self._timed
         self._passes = get_backend(backend).passes
         self._layout = Actions(self._vocabulary.operators, self._passes if max_passes else ())
         self._blank = Observer(self._vocabulary, self._passes, self._max_ops)
@@ -157,7 +153,7 @@ class GraphBuildEnv(MaskedEnv):
         self._pipeline = self._plain
         self._observer = self._blank.copy()
         moment = self._moment()
-        self._rewards = [(kind_of(term)(moment), weight) for term, weight in self._terms]
+        self._rewards = [(kind(moment), weight) for kind, weight in self._kinds]
         self._show_progress()
         self._ask(self._construction.choice)
         return moment.info
@@ -205,8 +201,7 @@ class GraphBuildEnv(MaskedEnv):
 
     def _moment(self) -> Moment:
         faults = self._known_faults + self._memory
-        cache = not self.reward_tolerance
-        return Moment(self._construction, self._pipeline, self._limits, faults, cache)
+        return Moment(self._construction, self._pipeline, self._limits, faults, not self._timed)
 
     def _show_progress(self) -> None:
         self._observer.show_graph(self._construction)
@@ -225,5 +220,5 @@ class GraphBuildEnv(MaskedEnv):
         self._rewards = [(copy.copy(r), w) for r, w in self._rewards]
 
     def _toolchain(self) -> str:
-        uses_tvm = any(term in NEED_TVM for term, _ in self._terms)
+        uses_tvm = any(term in NEED_TVM for term in self._weights)
         return toolchain_version(self._plain.backend) if uses_tvm else ""

@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 import functools
 import math
-import numbers
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -194,28 +193,6 @@ REWARDS: dict[str, Callable[[Moment], Reward]] = {
     "faults": Faults,
 }
 NEED_TVM = ("passes", "compile", "compile_time", "faults")
-
-Term = tuple[str | RewardFunction, float]
-
-
-def parse_reward(spec: RewardSpec) -> list[Term]:
-    """The weighted terms of a name, a function, a mapping, or text like "passes,diversity=0.1"."""
-    given: Any = [(spec, 1.0)] if callable(spec) else spec
-    try:
-        if isinstance(spec, str):
-            parts = (part.partition("=") for part in spec.split(","))
-            given = [(name.strip(), float(weight or 1)) for name, _, weight in parts]
-        terms = list(dict(given).items())
-    except (TypeError, ValueError):
-        terms = []
-    if not terms or not all(isinstance(w, numbers.Real) and math.isfinite(w) for _, w in terms):
-        raise UsageError(
-            f"a reward is a name, a function, or a mapping from those to weights, not {spec!r}."
-            f" Valid names: {', '.join(REWARDS)}"
-        )
-    for term, _ in terms:
-        kind_of(term)
-    return [(term, float(weight)) for term, weight in terms]
 
 
 def kind_of(term: str | RewardFunction) -> Callable[[Moment], Reward]:

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import hashlib
 import math
-import numbers
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
@@ -29,6 +27,7 @@ from relay_gym.compilers.workbench import (
 from relay_gym.envs.base import Info, Mask, MaskedEnv, Observation
 from relay_gym.envs.optimize.draft import Action, Draft, all_actions
 from relay_gym.envs.optimize.observation import observation_space, observe
+from relay_gym.envs.reward_mix import weighted_terms
 from relay_gym.graph.errors import UsageError, look_up, whole_number
 from relay_gym.graph.networks import to_networkx
 from relay_gym.graph.storage import PathLike, cache_dir, write_record
@@ -84,7 +83,9 @@ class OptimizeEnv(MaskedEnv):
         **unexpected: Any,
     ) -> None:
         self._refuse(unexpected)
-        self._weights = _weights_of(reward)
+        self._weights = weighted_terms(reward, REWARDS)
+        for name in self._weights:
+            look_up("reward", name, REWARDS)
         threads = whole_number(
             "threads", usable_cores() if threads is None else threads, 1, MAX_THREADS
         )
@@ -206,21 +207,6 @@ class OptimizeEnv(MaskedEnv):
         return self.draft.bench.kernel_text(
             kernel, dict(self.draft.completed().schedules).get(kernel.key)
         )
-
-
-def _weights_of(reward: str | Mapping[str, float]) -> dict[str, float]:
-    """The weights in a name, a mapping, or text such as "speedup,memory=0.1"."""
-    weights: dict[str, Any] = dict(reward) if isinstance(reward, Mapping) else {}
-    for part in () if weights else str(reward).split(","):
-        name, _, weight = part.partition("=")
-        weights[name.strip()] = weight
-        with contextlib.suppress(ValueError):
-            weights[name.strip()] = float(weight or 1)
-    for name, weight in weights.items():
-        look_up("reward", name, REWARDS)
-        if not isinstance(weight, numbers.Real) or not math.isfinite(weight):
-            raise UsageError(f"the weight of the reward {name!r} must be a number, not {weight!r}")
-    return weights
 
 
 def _effect(draft: Draft, choice: Action) -> Info:

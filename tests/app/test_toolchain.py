@@ -29,6 +29,11 @@ def test_doctor_says_how_to_get_relay(bare):
     assert "relay-gym toolchain install relay" in report["relay"]["detail"]
 
 
+def test_doctor_looks_for_a_c_compiler(bare):
+    assert doctor(bare)["c-compiler"]["found"]
+    assert not doctor(bare | {"PATH": "", "CC": "", "CXX": ""})["c-compiler"]["found"]
+
+
 def test_the_setting_names_another_interpreter(bare):
     require_relay()
     relay = doctor(bare | {toolchain.SETTING: toolchain.relay_interpreter()})["relay"]

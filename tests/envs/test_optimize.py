@@ -180,8 +180,8 @@ def test_on_relay_the_actions_are_its_passes():
     ("settings", "message"),
     [
         ({"reward": "sped"}, "speedup, kernels, memory, code_size"),
-        ({"reward": {"memory": math.nan}}, "must be a number"),
-        ({"reward": "memory=much"}, "must be a number"),
+        ({"reward": {"memory": math.nan}}, "finite numbers"),
+        ({"reward": "memory=much"}, "finite numbers"),
         ({"threads": 0}, "threads must be a whole number"),
         ({"backend": "xla"}, "relax, relay"),
         ({"target": "cuda"}, "unknown target kind"),
