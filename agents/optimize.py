@@ -13,28 +13,33 @@ from torch import Tensor, nn
 from relay_gym.agents.recipe import Recipe
 from relay_gym.agents.runs import Settings, load_policy
 from relay_gym.envs.optimize import OptimizeEnv
-from relay_gym.envs.optimize.draft import Draft, all_actions
+from relay_gym.envs.optimize.draft import DECISIONS, Draft, all_actions
 from relay_gym.envs.optimize.observation import MAX_OPERATORS, observe
 from relay_gym.graph.errors import UsageError
 from relay_gym.graph.storage import PathLike, write_file
 
 _WIDTH = 32
 _TYPICAL_RETURN = 3.0
+_NAMED = ("pass", "channels", "pack", "padding")
+"""The decisions whose options are names. A loop's number means nothing in another kernel."""
 
 
 class ScheduleNetwork(nn.Module):
-    """Scores each action by a linear function of what it would mean, one for each decision.
+    """Scores each action by a linear function of what it would mean.
 
     A measurement costs a second, so there are few to learn from. Such a function needs few, and
-    carries over to kernels that it has not seen. A small correction depends on the kernel.
+    carries over to kernels that it has not seen. Smaller terms depend on the decision and on
+    the kernel.
     """
 
     def __init__(self, space: spaces.Dict, actions: int) -> None:
         super().__init__()
         size = {name: box.shape[-1] for name, box in space.items() if box.shape}
         context = size["decision"] + size["kernel"]
-        self.habits = nn.Parameter(torch.zeros(size["decision"], actions))
+        self.habits = nn.Parameter(torch.zeros(len(_NAMED), actions))
         self.tastes = nn.Parameter(torch.zeros(size["decision"], size["candidates"]))
+        self.common_tastes = nn.Parameter(torch.zeros(size["candidates"]))
+        self.named = [index for index, name in enumerate(DECISIONS) if name in _NAMED]
         self.correction = nn.Sequential(
             nn.Linear(context, _WIDTH), nn.Tanh(), nn.Linear(_WIDTH, size["candidates"])
         )
@@ -49,8 +54,9 @@ class ScheduleNetwork(nn.Module):
     def forward(self, seen: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
         decision, candidates = seen["decision"], seen["candidates"]
         context = torch.cat([decision, seen["kernel"]], 1)
-        tastes = decision @ self.tastes + 0.05 * self.correction(context)
-        logits = 0.5 * decision @ self.habits + torch.einsum("baf,bf->ba", candidates, tastes)
+        tastes = self.common_tastes + 0.3 * decision @ self.tastes + 0.05 * self.correction(context)
+        habits = 0.3 * decision[:, self.named] @ self.habits
+        logits = habits + torch.einsum("baf,bf->ba", candidates, tastes)
         typical = candidates.sum(1) / candidates[:, :, 0].sum(1, keepdim=True).clamp(min=1)
         graph = [self.operators(seen["operators"].long()), seen["sizes"][:, :4]]
         value = self.value(torch.cat([context, seen["chosen"], typical, *graph], 1))
@@ -86,13 +92,13 @@ def showcase(envs: Sequence[OptimizeEnv], folder: Path) -> dict[str, Any]:
 RECIPE = Recipe(
     "relay_gym/Optimize-v0",
     ScheduleNetwork,
-    steps=12_000,
+    steps=10_000,
     benchmarks="benchmark://kernels-v0",
     n_envs=4,
     episodes=13,
     greedy=True,
     ppo={
-        "n_steps": 256,
+        "n_steps": 192,
         "batch_size": 256,
         "n_epochs": 6,
         "learning_rate": 1e-2,

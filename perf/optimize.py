@@ -16,6 +16,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from peers import report, run_parts
@@ -181,6 +182,13 @@ def resnet(quick: bool) -> None:
     report(f"{name}: time over PyTorch eager's", f"{lag:.2f}x", "at most 1.5", lag <= 1.5)
 
 
+def best_random(env, seeds):
+    """The best of one uniform rollout for each seed. They compile side by side."""
+    with ThreadPoolExecutor(current_pool().size) as threads:
+        rollouts = threads.map(lambda seed: random_search(env, 1, seed=seed), seeds)
+        return max(rollouts, key=lambda rollout: rollout.reward).env
+
+
 def policy(quick: bool) -> None:
     from relay_gym.agents.evaluation import play
     from relay_gym.agents.runs import Settings, load_checkpoint, load_policy
@@ -200,24 +208,27 @@ def policy(quick: bool) -> None:
         (ours,) = play(settings, agent, [(0, benchmark)], greedy=True)
         env, bench = settings.make_env(), ours.draft.bench
         env.reset(benchmark=benchmark)
-        theirs = random_search(env, rollouts, seed=len(rows)).env
+        theirs = best_random(env, range(len(rows) * rollouts, (len(rows) + 1) * rollouts))
         times = [
-            bench.measure_again(e.draft.plan, _SECONDS_TO_TIME / 2).seconds for e in (ours, theirs)
+            bench.measure_again(each.draft.plan, _SECONDS_TO_TIME / 2, baseline=False).seconds
+            for each in (ours, theirs, tune(env, seconds=0))
         ]
         default = bench.measure(Plan()).baseline_seconds
         times = [default if math.isnan(seconds) else seconds for seconds in times]
-        rows.append((default / times[0], times[1] / times[0]))
+        rows.append([seconds / times[0] for seconds in (default, *times[1:])])
         peers = {
             f"best of {rollouts} random": times[1],
+            "rules of thumb": times[2],
             "default": default,
             "relay": time_relay(bench),
         }
         peers["pytorch"] = time_torch(eager(bench.graph, bench.arguments), bench.machine.threads)
         text = ", ".join(f"{name} {1e3 * seconds:.3f} ms" for name, seconds in peers.items())
         report(benchmark.uri.rsplit("/")[-1], f"{1e3 * times[0]:.3f} ms", "", None, text)
-    over_default, over_random = (mean(column) for column in zip(*rows, strict=True))
+    over_default, over_random, over_rules = (mean(column) for column in zip(*rows, strict=True))
     training = f"after {len(progress.curve)} episodes in {progress.seconds:.0f} s"
     report(f"policy {training}: speed over default", f"{over_default:.1f}x", "", None)
+    report("policy: speed over the rules of thumb alone", f"{over_rules:.2f}x", "", None)
     report(
         f"policy: speed over the best of {rollouts} random rollouts",
         f"{over_random:.2f}x",

@@ -1,7 +1,7 @@
 """Rules of thumb: a score for each option, from a rough count of cycles. Nothing is measured.
 
-A score is a logit. The search tries high scores first, and a dense reward completes a half-made
-schedule with them. They are not part of the observation.
+A score is a logit. The search tries high scores first, a dense reward completes a half-made
+schedule with them, and the observation shows them.
 """
 
 from __future__ import annotations

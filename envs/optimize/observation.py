@@ -24,6 +24,7 @@ MAX_NODES = 128
 MAX_OPERANDS = 3
 MAX_OPERATORS = 256
 _LARGEST = 8.0
+_WORST_ADVICE = -8.0
 
 KERNEL_FEATURES = (
     "intensity",
@@ -48,7 +49,7 @@ CANDIDATE_FEATURES = (
     "axis_reduces", "axis_extent", "writes_in_order", "reads_broadcast", "reads_gathered",
     "gathers_weight", "gathers_tensor", "register_filled", "odd_lanes", "ragged_vectors",
     "row_extent", "rows_share_vectors", "ragged_rows", "registers_used", "spills", "loads_per_sum",
-    "unrolled",
+    "unrolled", "advice",
 )  # fmt: skip
 
 
@@ -75,8 +76,9 @@ def observe(draft: Draft, actions: Mapping[Action, int]) -> Observation:
     flags = np.zeros(len(actions))
     flags[[actions[action] for action in chosen]] = 1
     candidates = np.zeros((len(actions), len(CANDIDATE_FEATURES)))
-    for action in draft.options:
-        features = _candidate(draft, action)
+    scores = np.array(draft.advice())
+    for action, score in zip(draft.options, scores - scores.max(), strict=True):
+        features = _candidate(draft, action) | {"advice": max(score, _WORST_ADVICE) / 2}
         candidates[actions[action]] = [features.get(name, 0) for name in CANDIDATE_FEATURES]
     numbers = {
         "decision": np.array([name == draft.decision for name in DECISIONS]),
