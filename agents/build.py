@@ -19,6 +19,8 @@ from relay_gym.compilers.backends import Pipeline
 from relay_gym.compilers.oracle import check
 from relay_gym.envs.build import GraphBuildEnv
 from relay_gym.envs.build.observation import CHOICES, OPTION_FEATURES, VALUE_FEATURES
+from relay_gym.envs.build.rewards import SHOW_PASSES
+from relay_gym.envs.reward_mix import weighted_terms
 from relay_gym.graph.choices import MAX_OPTIONS
 from relay_gym.graph.construction import WINDOW
 from relay_gym.graph.errors import UsageError
@@ -118,8 +120,9 @@ class PolicySampler:
         if settings.env != "build":
             raise UsageError(f"{folder} holds an agent for {settings.env}, which builds no graphs")
         self._policy = load_policy(folder)
-        # Only the `passes` reward shows in the observation, so no other needs to be paid for.
-        reward = "passes" if "passes" in str(settings.options.get("reward")) else "validity"
+        # Nothing needs to be paid for but what shows in the observation.
+        terms = weighted_terms(settings.options["reward"], ())
+        reward = "passes" if terms.keys() & SHOW_PASSES else "validity"
         self._settings = dataclasses.replace(
             settings, options={**settings.options, "reward": reward}
         )

@@ -50,6 +50,7 @@ _HOMES = {
     "trace": "graph.tracing",
 }
 _LAYERS = ("agents", "benchmarks", "compilers", "envs", "fuzz", "graph", "wrappers")
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

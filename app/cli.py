@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-import importlib.util
+import importlib
 import os
 import pkgutil
+import runpy
 import signal
 import sys
 import warnings
+from pathlib import Path
 
 import typer
 
@@ -34,13 +36,12 @@ def build_app() -> typer.Typer:
 
 
 def load_plugins() -> None:
-    """Import the Python files in which the user registers operators, rewards and datasets."""
+    """Run the Python files in which the user registers operators, rewards and datasets."""
     for path in filter(None, os.environ.get(PLUGINS, "").split(os.pathsep)):
-        spec = importlib.util.spec_from_file_location("relay_gym_plugin", os.path.expanduser(path))
-        if spec is None or spec.loader is None:
-            raise UsageError(f"{PLUGINS} names {path}, which is not a Python file")
+        file = Path(path).expanduser().resolve()
+        sys.path.append(str(file.parent))  # As a script can, it may import the files beside it.
         try:
-            spec.loader.exec_module(importlib.util.module_from_spec(spec))
+            runpy.run_path(str(file), run_name="relay_gym_plugin")
         except Exception as error:
             cause = f"{type(error).__name__}: {error}"
             raise UsageError(f"{path}, in {PLUGINS}, failed: {cause}") from None

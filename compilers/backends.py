@@ -54,21 +54,21 @@ class Backend(abc.ABC):
         return Task(self.name, f"{self.tasks}:{function}", arguments, limits or Limits())
 
 
-_BACKENDS: dict[str, Backend | str] = {
+BACKENDS: dict[str, Backend | str] = {
     "relax": "relay_gym.compilers.relax_backend",
     "relay": "relay_gym.compilers.relay_backend",
 }
 
 
 def get_backend(name: str) -> Backend:
-    entry = look_up("back end", name, _BACKENDS)
+    entry = look_up("back end", name, BACKENDS)
     backend: Backend = importlib.import_module(entry).BACKEND if isinstance(entry, str) else entry
     return backend
 
 
 def register_backend(backend: Backend) -> None:
     """Add a back end under its name."""
-    _BACKENDS[backend.name] = backend
+    BACKENDS[backend.name] = backend
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,7 @@ _ENVIRONMENT = {
 }
 _CANNOT_STORE = re.compile(
     r"StorageError: (.*)|(.{0,200}(?:No space left on device|Disk quota exceeded"
-    r"|No usable temporary directory).{0,200})"
+    r"|File too large|No usable temporary directory).{0,200})"
 )
 
 

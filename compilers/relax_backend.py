@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import cloudpickle
 
@@ -69,10 +69,9 @@ class Program(NamedTuple):
 class RelaxBackend(Backend):
     name = "relax"
     tasks = "relax_tasks"
-
-    def __init__(self) -> None:
-        self.user_lowerings: dict[str, bytes] = {}
-        self.user_passes: dict[str, bytes] = {}
+    user_lowerings: ClassVar[dict[str, bytes]] = {}
+    user_passes: ClassVar[dict[str, bytes]] = {}
+    """Subclasses share both."""
 
     @property
     def passes(self) -> tuple[str, ...]:

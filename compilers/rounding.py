@@ -105,9 +105,12 @@ def error_bounds(
         near = hazard | _near_trouble(node, operands, radii)
         unbounded = _reached(node, operands, [np.isinf(radius) for radius in radii])
         spoilt = _reached(node, operands, [undefined[value.id] for value in node.inputs])
+        # An approximation scales by a power of 2, which may overflow before its result does.
+        headroom = 2 if fast_math and node.op in _APPROXIMATED else 1
         for index, value in enumerate(node.outputs):
             radius = allowed[value.id]
-            lost = _overflows(value, np.abs(exact[value.id]) + radius) | near | unbounded[index]
+            reach = headroom * np.abs(exact[value.id]) + radius
+            lost = _overflows(value, reach) | near | unbounded[index]
             allowed[value.id] = np.where(lost, np.inf, radius)
             if value.dtype not in FLOATS:
                 allowed[value.id] = np.where(allowed[value.id] == 0, 0, np.inf)

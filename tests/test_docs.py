@@ -1,3 +1,4 @@
+import importlib
 import re
 import subprocess
 import sys
@@ -31,3 +32,19 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def public_names():
+    rows = re.findall(r"^\| `(\S+)` \| (.*?) \|", (ROOT / "docs/api.md").read_text(), re.M)
+    for name, cell in rows:
+        module = importlib.import_module(name)
+        for member in module.__all__ if "__all__" in cell else re.findall(r"`(\w+)`", cell):
+            assert hasattr(module, member), f"{name}.{member}"
+            yield from (name, f"{name}.{member}")
+
+
+def test_the_public_names_exist_and_the_examples_import_no_others():
+    text = "\n".join(page.read_text() for page in [*PAGES, *ROOT.glob("notebooks/*.ipynb")])
+    imports = re.findall(r"from (relay_gym[\w.]*) import ([\w, ]+)", text)
+    used = {f"{module}.{name}" for module, names in imports for name in names.split(", ")}
+    assert used - set(public_names()) == set()

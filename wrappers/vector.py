@@ -12,8 +12,7 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorWrapper
 
-from relay_gym.benchmarks import Dataset, get_benchmark
-from relay_gym.benchmarks.registry import registered_datasets
+from relay_gym.benchmarks import get_benchmark
 from relay_gym.envs.base import Mask, MaskedEnv
 from relay_gym.graph.errors import UsageError, unknown, whole_number
 from relay_gym.wrappers.benchmark_order import (
@@ -23,6 +22,7 @@ from relay_gym.wrappers.benchmark_order import (
 )
 from relay_gym.wrappers.cursors import ArgumentError, Suite, listed, size_of
 from relay_gym.wrappers.forking import Env
+from relay_gym.wrappers.registrations import Registrations
 
 if TYPE_CHECKING:
     from stable_baselines3.common.vec_env import VecEnv
@@ -122,7 +122,7 @@ def _makers(
         wrappers = [functools.partial(RandomOrderBenchmarks, benchmarks=suite)] * n_envs
     elif suite is not None:
         wrappers = [_share(suite, worker, n_envs) for worker in range(n_envs)]
-    return [functools.partial(_make, make, wrap, registered_datasets()) for wrap in wrappers]
+    return [functools.partial(_make, make, wrap, Registrations()) for wrap in wrappers]
 
 
 def _rehearse(make: Callable[[], Env], suite: Suite | None) -> None:
@@ -150,7 +150,7 @@ def _share(suite: Suite, worker: int, n_envs: int) -> Callable[[Env], Env]:
 
 
 def _make(
-    make: Callable[[], Env], wrap: Callable[[Env], Env] | None, datasets: list[Dataset]
+    make: Callable[[], Env], wrap: Callable[[Env], Env] | None, registrations: Registrations
 ) -> Env:
-    """`datasets` are here to be unpickled, which registers them in the worker."""
+    """`registrations` are here to be unpickled in the worker."""
     return wrap(make()) if wrap else make()

@@ -178,7 +178,7 @@ class GraphBuildEnv(MaskedEnv):
         for reward, weight in self._rewards:
             total += weight * reward.after_operation(moment, node) if node else 0.0
             total += weight * reward.at_end(moment) if choice is None else 0.0
-        self._memory = moment.faults[len(self._known_faults) :]
+        self._memory = moment.memory
         self._show_progress()
         return total, choice is None, moment.info
 
@@ -200,8 +200,8 @@ class GraphBuildEnv(MaskedEnv):
         self._offered, self._allowed = self._layout.offer(choice)
 
     def _moment(self) -> Moment:
-        faults = self._known_faults + self._memory
-        return Moment(self._construction, self._pipeline, self._limits, faults, not self._timed)
+        known = self._known_faults, self._memory
+        return Moment(self._construction, self._pipeline, self._limits, *known, not self._timed)
 
     def _show_progress(self) -> None:
         self._observer.show_graph(self._construction)

@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import math
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -25,17 +26,19 @@ RewardFunction = Callable[[Graph], float]
 RewardSpec = str | RewardFunction | Mapping[Any, float] | Iterable[tuple[Any, float]]
 
 KNOWN_FAULT_REWARD = 0.05
+RECENT_GRAPHS = 8
 
 
 @dataclasses.dataclass
 class Moment:
-    """The episode as the rewards of one step see it. They may add to `info` and `faults`."""
+    """The episode as the rewards of one step see it. They may change `info` and `memory`."""
 
     construction: Construction
     pipeline: Pipeline
     limits: Limits
-    faults: tuple[str, ...]
-    """The kinds of fault that are known."""
+    known_faults: tuple[str, ...]
+    memory: tuple[str, ...]
+    """What rewards keep for later episodes."""
     cache: bool
     info: Info = dataclasses.field(default_factory=dict)
 
@@ -118,13 +121,16 @@ class Passes(Reward):
             return 0.0
         new = self._rewriting(moment, [name for name in self._all if name not in self.triggered])
         self.triggered |= new
-        return float(len(new))
+        return self._worth(new)
 
     def at_end(self, moment: Moment) -> float:
-        paid = len(self.triggered - self._given)
+        paid = self._worth(self.triggered - self._given)
         self.triggered = self._rewriting(moment, self._all)
         moment.info["passes"] = sorted(self.triggered)
-        return float(len(self.triggered - self._given) - paid)
+        return self._worth(self.triggered - self._given) - paid
+
+    def _worth(self, passes: frozenset[str]) -> float:
+        return float(len(passes))
 
     @staticmethod
     def _rewriting(moment: Moment, names: Iterable[str]) -> frozenset[str]:
@@ -134,6 +140,40 @@ class Passes(Reward):
                 verdict=str(outcome.verdict), stage=outcome.stage, message=outcome.message
             )
         return frozenset(outcome.value or ())
+
+
+class Coverage(Passes):
+    """Pays for a graph's passes, operators and dtypes, the more the fewer recent graphs had them.
+
+    The best policy for `Passes` builds one graph over and over, which finds few faults.
+    """
+
+    _NOTE = "covered "
+    """How an entry of the memory starts that lists what one graph had."""
+
+    def __init__(self, start: Moment) -> None:
+        super().__init__(start)
+        self._recent = [entry for entry in start.memory if entry.startswith(self._NOTE)]
+        self._counts = Counter(name for entry in self._recent for name in entry.split()[1:])
+        self._parts: frozenset[str] = frozenset()
+
+    def after_operation(self, moment: Moment, node: Node) -> float:
+        new = {node.op, node.inputs[0].dtype} - self._parts
+        self._parts |= new
+        return 0.5 * self._rarity(new) + super().after_operation(moment, node)
+
+    def at_end(self, moment: Moment) -> float:
+        reward = super().at_end(moment)
+        others = [entry for entry in moment.memory if not entry.startswith(self._NOTE)]
+        note = self._NOTE + " ".join(sorted(self._parts | self.triggered))
+        moment.memory = (*others, *[*self._recent, note][-RECENT_GRAPHS:])
+        return reward
+
+    def _worth(self, passes: frozenset[str]) -> float:
+        return 4 * self._rarity(passes)
+
+    def _rarity(self, names: Iterable[str]) -> float:
+        return math.fsum(1 / (1 + self._counts[name]) for name in names)
 
 
 class Compile(Reward):
@@ -164,9 +204,9 @@ class Faults(Reward):
         if not moment.report.verdict.is_fault:
             return 0.0
         kind = moment.info["fault"] = moment.report.signature
-        if kind in moment.faults:
+        if kind in moment.known_faults + moment.memory:
             return KNOWN_FAULT_REWARD
-        moment.faults += (kind,)
+        moment.memory += (kind,)
         return 1.0
 
 
@@ -188,11 +228,14 @@ REWARDS: dict[str, Callable[[Moment], Reward]] = {
     "validity": Validity,
     "diversity": Novelty,
     "passes": Passes,
+    "coverage": Coverage,
     "compile": Compile,
     "compile_time": CompileTime,
     "faults": Faults,
 }
-NEED_TVM = ("passes", "compile", "compile_time", "faults")
+SHOW_PASSES = ("passes", "coverage")
+"""The rewards that fill in the observation's triggered passes."""
+NEED_TVM = (*SHOW_PASSES, "compile", "compile_time", "faults")
 
 
 def kind_of(term: str | RewardFunction) -> Callable[[Moment], Reward]:

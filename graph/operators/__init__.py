@@ -23,6 +23,7 @@ from relay_gym.graph.operators.registry import (
 )
 
 OPSETS["all"] = tuple(sorted(name for name, op in OPERATORS.items() if op.choices is not None))
+BUILT_IN = frozenset(OPERATORS)
 
 __all__ = [
     "OPERATORS",

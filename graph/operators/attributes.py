@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import math
 import numbers
 from collections.abc import Sequence
@@ -12,7 +13,14 @@ import numpy as np
 
 from relay_gym.graph.choices import Bounds, Choice, Choices, among, flag
 
-REQUIRED: Any = type("Required", (), {"__repr__": lambda self: "REQUIRED"})()
+
+class _Default(enum.Enum):
+    """A member of an enum keeps its identity when it is pickled."""
+
+    REQUIRED = enum.auto()
+
+
+REQUIRED: Any = _Default.REQUIRED
 """The default of an attribute that must be given."""
 
 

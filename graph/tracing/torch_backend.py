@@ -74,6 +74,8 @@ class TorchTracer(TorchDispatchMode):
     def __init__(self, program: Callable[..., Any]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.inputs: list[Term] = []
+        self.moved_an_example = False
+        """Whether an example's elements lie otherwise in memory than those of its copy."""
         self._traced: WeakKeyDictionary[Any, Memory] = WeakKeyDictionary()
         """The inputs, and what the graph computes."""
         self._constants: WeakKeyDictionary[Any, View] = WeakKeyDictionary()
@@ -96,6 +98,7 @@ class TorchTracer(TorchDispatchMode):
             return example
         _storage(example)
         self.inputs.append(leaf("input", name, _array(example, name)))
+        self.moved_an_example |= bool(example.storage_offset()) or not example.is_contiguous()
         tensor = example.detach().clone(memory_format=torch.contiguous_format)
         self._traced[_storage(tensor)] = Memory(_view(tensor), self.inputs[-1])
         return tensor
@@ -341,6 +344,9 @@ class _Guard(TorchFunctionMode):
             lists = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, list | tuple)]
             if self._varies(lists):
                 raise errors.data_dependent(f"{name}() of a list of tensors", "Use torch.stack.")
+        if "as_strided" in name and self._tracer.moved_an_example and self._varies(args):
+            why = "an example is a view, and a graph's inputs are not. Pass a contiguous copy"
+            raise errors.unsupported(name, why)
         if name == "tensor_split" and self._varies((args[1:], kwargs)):
             raise errors.data_dependent(name)
         return function(*args, **kwargs)

@@ -28,6 +28,19 @@ def test_benchmarks_lists_datasets_and_their_members(tmp_path, monkeypatch):
     assert "ZeroDivisionError" in cli("benchmarks", status=2).stderr
 
 
+def test_a_plugin_runs_as_a_script_does(tmp_path, monkeypatch):
+    (tmp_path / "beside.py").write_text("NAME = 'mine-v0'")
+    (tmp_path / "mine.py").write_text(
+        "from __future__ import annotations\n"
+        "import beside, dataclasses\n"
+        "from relay_gym.benchmarks import NumberedDataset, register_dataset\n"
+        "@dataclasses.dataclass\nclass Maker:\n    size: int\n"
+        "register_dataset(NumberedDataset(beside.NAME, Maker))\n"
+    )
+    monkeypatch.setenv("RELAY_GYM_PLUGINS", str(tmp_path / "mine.py"))
+    assert cli("benchmarks", "mine-v0", "-n", 1).stdout == "benchmark://mine-v0/0\n"
+
+
 @pytest.fixture(scope="module")
 def states():
     env, states = gymnasium.make("relay_gym/GraphBuild-v0", max_ops=3), []

@@ -99,6 +99,11 @@ def test_fast_math_in_float16_is_allowed_its_coarse_polynomial():
     assert not check(graph, Pipeline(passes=["FastMathTransform"])).verdict.is_fault
 
 
+def test_a_fast_exponential_may_overflow_a_little_early():
+    graph = parse("def @main(%x: Tensor[(50), float32]) { exp(add(multiply(%x, 0.05f), 88.5f)) }")
+    assert check(graph, Pipeline(passes=["FastMathTransform"])).verdict == "inconclusive"
+
+
 def test_a_nan_that_spreads_through_the_holes_of_a_kernel_is_no_fault():
     graph = parse(
         "def @main(%x: Tensor[(1, 1, 40), float32], %w: Tensor[(1, 1, 2), float32]) {"

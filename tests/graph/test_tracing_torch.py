@@ -364,3 +364,9 @@ def test_a_wrong_shape_or_dtype_fails_at_the_users_line(layer):
     with pytest.raises(TraceError, match="fails on the examples") as caught:
         trace(program, data(0))
     assert str(caught.value).startswith(f"{__file__}:{inspect.getsourcelines(program)[1] + 1}: ")
+
+
+@pytest.mark.parametrize("example", [torch.ones(5, 6)[1:], torch.ones(6, 4).T])
+def test_strides_into_an_example_that_is_a_view_are_refused(example):
+    with pytest.raises(TraceError, match="an example is a view"):
+        trace(lambda x: (x + 1).as_strided((2, 2), (6, 1), 1), example)

@@ -1,4 +1,6 @@
 import itertools
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -40,6 +42,39 @@ def test_registered_datasets_reach_subprocesses(monkeypatch):
         assert evaluated(envs, 3) == uris
     finally:
         envs.close()
+
+
+OWN_PARTS = """
+import relay_gym
+from relay_gym.compilers.backends import register_backend
+from relay_gym.compilers.relax_backend import RelaxBackend, register_lowering, register_pass
+from relay_gym.envs.build import register_reward
+from relay_gym.graph.operators import Operator, register_operator
+from relay_gym.wrappers import make_vector_env
+
+class Mine(RelaxBackend):
+    name = "mine"
+
+register_backend(Mine())
+register_operator(Operator("twice", reference=lambda x: 2 * x, dtypes=["float32"]))
+register_lowering("twice", lambda op, x: x + x)
+register_pass("Nothing", lambda module: module)
+register_reward("ten", lambda graph: 10)
+options = {"opset": "twice", "reward": "ten,compile", "max_ops": 1, "max_passes": 1}
+options["backend"] = "mine"
+envs = make_vector_env("relay_gym/GraphBuild-v0", 1, subprocess=True, env_kwargs=options)
+envs.reset(seed=0)
+over = False
+while not over:
+    _, [reward], [over], *_ = envs.step([envs.action_masks()[0].nonzero()[0][-1]])
+print(reward, *envs.call("pipeline")[0].passes)
+envs.close()
+"""
+
+
+def test_all_that_a_notebook_registers_reaches_subprocesses():
+    output = subprocess.check_output([sys.executable, "-c", OWN_PARTS], text=True)
+    assert output.split() == ["11.0", "Nothing"]
 
 
 @pytest.mark.parametrize("subprocess", [False, True])
