@@ -1,11 +1,13 @@
-"""Finding faults: the oracle's soundness and speed, an hour's harvest, and a policy's worth.
+"""Finding faults: the oracle's soundness and speed, a campaign's harvest, and a policy's worth.
 
 Campaigns are left in the folder `perf-faults` of the cache, where a later run replaces them.
+`policy` first trains one, unless FAULTS_RUN names the folder of a run.
 """
 
 from __future__ import annotations
 
 import itertools
+import os
 import shutil
 import statistics
 import subprocess
@@ -73,15 +75,24 @@ def confirm(folder: Path, summary: Summary) -> list[Case]:
     return confirmed
 
 
-def soundness(quick: bool) -> None:
-    folder = new_folder("soundness")
-    summary = run_campaign(folder, minutes=0.3 if quick else 600, graphs=5000)
+def campaign(quick: bool) -> None:
+    """5,000 graphs, or an hour if they take longer."""
+    folder = new_folder("campaign")
+    summary = run_campaign(folder, minutes=0.3 if quick else 60, graphs=5000)
+    confirmed = confirm(folder, summary)
     wrong = sum(group.case.report.verdict == "wrong-result" for group in summary.groups)
-    true = sum(case.report.verdict == "wrong-result" for case in confirm(folder, summary))
-    name = f"wrong-result groups in {summary.graphs} graphs that script and PyTorch confirm"
+    true = sum(case.report.verdict == "wrong-result" for case in confirmed)
+    effort = f"{summary.seconds / 60:.0f} min, {current_pool().size} cores, {summary.graphs} graphs"
+    found, met = f"{len(confirmed)} of {len(summary.groups)} groups", len(confirmed) >= 8 and true > 0
+    report(f"confirmed faults ({effort})", found, "8 in an hour, with 1 wrong result", met)
+    name = "wrong-result groups that script and PyTorch confirm"
     report(name, f"{true} of {wrong}", "all", true == wrong)
     share = summary.verdicts["inconclusive"] / summary.graphs
     report("inconclusive in that campaign", f"{share:.2%}", "under 5%", share < 0.05)
+
+
+def inconclusive(quick: bool) -> None:
+    """Without a campaign's small graphs and its steering."""
 
     def verdict(index: int) -> str:
         return check(generate_graph("constrained", index), FAST, cache=False).verdict
@@ -94,34 +105,25 @@ def soundness(quick: bool) -> None:
     report(name, f"{share:.2%}", "under 5%", share < 0.05)
 
 
-def hour(quick: bool) -> None:
-    folder = new_folder("hour")
-    summary = run_campaign(folder, minutes=0.4 if quick else 60)
-    confirmed = confirm(folder, summary)
-    wrong = sum(case.report.verdict == "wrong-result" for case in confirmed)
-    effort = f"{summary.seconds / 60:.0f} min, {current_pool().size} cores, {summary.graphs} graphs"
-    found = f"{len(confirmed)} of {len(summary.groups)} groups; {wrong} wrong results"
-    met = len(confirmed) >= 8 and wrong >= 1
-    report(f"confirmed faults ({effort})", found, "8, with 1 wrong result", met)
-
-
 def policy(quick: bool) -> None:
     """Every source gets the same campaign, with its choice of passes and its steering."""
-    from relay_gym.agents.runs import Settings
+    import torch
+
+    from relay_gym.agents.runs import Settings, load_checkpoint, load_policy
     from relay_gym.agents.training import train
 
-    began, run = time.monotonic(), new_folder("agent")
-    options = {"opset": "all", "reward": "passes,diversity=0.5", "max_ops": 12}
-    train(Settings.of("build", 256 if quick else 100_000, options=options), run)
-    training = f"trained for {(time.monotonic() - began) / 60:.1f} min"
-    minutes, seeds = (0.03, [0]) if quick else (3, [0, 1, 2])
-    results = {}
-    for source in ("policy", *GENERATORS):
+    torch.set_num_threads(1)
+    if not (run := os.environ.get("FAULTS_RUN")):
+        options = {"opset": "all", "reward": "coverage", "max_ops": 12, "bounds": {}}
+        settings = Settings.of("build", 256 if quick else 100_000, options=options)
+        train(settings, run := new_folder("agent"))
+    training = f"trained for {load_checkpoint(run, load_policy(run)).seconds / 60:.1f} min"
+    minutes, seeds = (0.03, [0]) if quick else (1.5, [0, 1, 2])
+    results = {source: [] for source in ("policy", *GENERATORS)}
+    for seed, source in itertools.product(seeds, results):
         chosen = {"policy": run} if source == "policy" else {"generator": source}
-        results[source] = [
-            run_campaign(new_folder(f"{source}-{seed}"), minutes=minutes, seed=seed, **chosen)
-            for seed in seeds
-        ]
+        folder = new_folder(f"{source}-{seed}")
+        results[source].append(run_campaign(folder, minutes=minutes, seed=seed, **chosen))
     measures = {
         "distinct faults": lambda summary: len(summary.groups),
         "distinct passes triggered": lambda summary: len(summary.triggered),
@@ -171,7 +173,7 @@ def speed(quick: bool) -> None:
 
 
 def main() -> None:
-    run_parts(__doc__, {part.__name__: part for part in (speed, soundness, hour, policy)})
+    run_parts(__doc__, {part.__name__: part for part in (speed, campaign, inconclusive, policy)})
 
 
 if __name__ == "__main__":

@@ -246,6 +246,21 @@ def test_the_agent_chooses_the_pipeline_and_a_known_fault_pays_little():
     assert rewards == [1, 0.05, 1]
 
 
+def test_coverage_pays_less_for_what_recent_graphs_had():
+    env, rewards = make(reward="coverage"), []
+    for seed, second in [(0, "nn.relu"), (None, "nn.relu"), (None, "sigmoid"), (0, "nn.relu")]:
+        env.reset(seed=seed)
+        *_, info = script(env, "nn.relu", second, 1, "finish", dtype="float32")
+        rewards.append(env.episode_reward)
+        assert env.fork().apply(env.state)[1] == pytest.approx(rewards[-1])
+    first = 0.5 * len({"nn.relu", "float32"}) + 4 * len(info["passes"])
+    assert rewards == pytest.approx([first, first / 2, first / 3 + 0.5, first])
+    for _ in range(12):
+        env.reset()
+        script(env, "nn.relu", "finish")
+    assert len(env.state.memory) == 8
+
+
 def test_rendering_and_named_observations():
     text, picture = make(render_mode="ansi"), make(render_mode="rgb_array")
     for env in (text, picture):
