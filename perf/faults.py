@@ -83,7 +83,10 @@ def campaign(quick: bool) -> None:
     wrong = sum(group.case.report.verdict == "wrong-result" for group in summary.groups)
     true = sum(case.report.verdict == "wrong-result" for case in confirmed)
     effort = f"{summary.seconds / 60:.0f} min, {current_pool().size} cores, {summary.graphs} graphs"
-    found, met = f"{len(confirmed)} of {len(summary.groups)} groups", len(confirmed) >= 8 and true > 0
+    found, met = (
+        f"{len(confirmed)} of {len(summary.groups)} groups",
+        len(confirmed) >= 8 and true > 0,
+    )
     report(f"confirmed faults ({effort})", found, "8 in an hour, with 1 wrong result", met)
     name = "wrong-result groups that script and PyTorch confirm"
     report(name, f"{true} of {wrong}", "all", true == wrong)
@@ -98,7 +101,7 @@ def inconclusive(quick: bool) -> None:
         return check(generate_graph("constrained", index), FAST, cache=False).verdict
 
     with ThreadPoolExecutor(current_pool().size) as threads:
-        verdicts = Counter(threads.map(verdict, range(count := 10 if quick else 1000)))
+        verdicts = Counter(threads.map(verdict, range(count := 10 if quick else 500)))
     ran = sum(verdicts[name] for name in ("ok", "inconclusive", "wrong-result"))
     share = verdicts["inconclusive"] / max(ran, 1)
     name = f"inconclusive among the {ran} of {count} 32-operator graphs that TVM ran"

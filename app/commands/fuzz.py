@@ -16,6 +16,7 @@ from relay_gym.commands._shared import (
     progress,
     say,
     split_names,
+    use_one_torch_thread,
     workers,
 )
 
@@ -47,6 +48,8 @@ def fuzz(
     from relay_gym.fuzz import page
     from relay_gym.fuzz.campaign import Progress, run_campaign
 
+    if policy:
+        use_one_torch_thread()
     with workers(ray, count), progress("fuzzing", 60 * minutes) as update:
 
         def show(now: Progress) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,6 +16,7 @@ from relay_gym.commands._shared import (
     progress,
     say,
     settings_of,
+    use_one_torch_thread,
     workers,
 )
 
@@ -54,7 +54,7 @@ def train(
     as_json: Json = False,
 ) -> None:
     """Train an agent with MaskablePPO, and compare it with the uniform policy."""
-    _use_one_thread()
+    use_one_torch_thread()
     from relay_gym.agents import training
     from relay_gym.agents.runs import SETTINGS, Settings
 
@@ -83,7 +83,7 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Compare a trained agent with the uniform policy, on seeds that training never uses."""
-    _use_one_thread()
+    use_one_torch_thread()
     _report(folder, episodes, seed, as_json, write=False)
 
 
@@ -93,11 +93,3 @@ def _report(folder: Path, episodes: int | None, seed: int, as_json: bool, write:
     with progress("evaluating", 1) as update:
         results = evaluate_run(folder, episodes, seed, listener=update, write=write)
     emit(results, as_json)
-
-
-def _use_one_thread() -> None:
-    """The networks are small, and PyTorch's idle threads would spin on the cores that TVM needs."""
-    import torch
-
-    if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(1)
