@@ -30,6 +30,8 @@ from relay_gym.graph.storage import PathLike, write_file
 from relay_gym.graph.text import to_relay
 
 SHOWCASE_GRAPHS = 8
+_TEMPERATURES = (1, 2, 3, 5)
+"""A policy settles on a few operators, and a campaign also needs the graphs around those."""
 
 
 class GraphNetwork(nn.Module):
@@ -129,8 +131,9 @@ class PolicySampler:
 
     def sample(self, seed: int) -> tuple[Graph, Pipeline | None]:
         """A well-typed graph, and its pipeline if the agent chooses one."""
+        temperature = _TEMPERATURES[seed % len(_TEMPERATURES)]
         for attempt in range(1000):
-            [env] = play(self._settings, self._policy, [(seed * 1000 + attempt, None)])
+            [env] = play(self._settings, self._policy, [(seed * 1000 + attempt, None)], temperature)
             assert isinstance(env, GraphBuildEnv)
             if env.is_well_typed:
                 return env.graph, env.pipeline if env.settings["max_passes"] else None

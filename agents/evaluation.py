@@ -46,10 +46,11 @@ def evaluate_run(
     seeds = range(_UNSEEN * (seed + 1), _UNSEEN * (seed + 1) + count)
     starts = list(zip(seeds, itertools.cycle(_test_benchmarks(settings, count)), strict=False))
     played: list[MaskedEnv] = []
+    temperature = 0 if recipe.greedy else 1
     for player, name in ((policy, "the agent"), (None, "the uniform policy")):
         for first in range(0, count, _BATCH):
             listener(len(played) / (2 * count), f"playing {name}")
-            played += play(settings, player, starts[first : first + _BATCH], recipe.greedy)
+            played += play(settings, player, starts[first : first + _BATCH], temperature)
     agent, uniform = played[:count], played[count:]
     progress = load_checkpoint(folder, policy)
     results: dict[str, Any] = {
@@ -74,9 +75,12 @@ def play(
     settings: Settings,
     policy: ScoringPolicy | None,
     starts: Sequence[tuple[int, object]],
-    greedy: bool = False,
+    temperature: float = 1.0,
 ) -> list[MaskedEnv]:
-    """One finished environment for each (seed, benchmark). No policy is the uniform one."""
+    """One finished environment for each (seed, benchmark). No policy is the uniform one.
+
+    At temperature 0 the policy takes its best action, and above 1 it strays more than in training.
+    """
     envs: list[Any] = [settings.make_env().unwrapped for _ in starts]
     rngs = [np.random.default_rng([seed, 1]) for seed, _ in starts]
     with contextlib.closing(Threads()) as threads:
@@ -85,8 +89,9 @@ def play(
         while pending:
             masks = np.stack([envs[index].action_masks() for index in pending])
             scores = np.zeros(masks.shape) if policy is None else policy.logits([*pending.values()])
-            if policy is None or not greedy:  # The best score under Gumbel noise is a sample.
-                scores = scores + [rngs[index].gumbel(size=masks.shape[1]) for index in pending]
+            # The best score under Gumbel noise is a sample.
+            noise = np.stack([rngs[index].gumbel(size=masks.shape[1]) for index in pending])
+            scores = scores + noise * (1 if policy is None else temperature)
             actions = np.where(masks, scores, -np.inf).argmax(1).tolist()
             steps = threads.map(lambda index, action: envs[index].step(action), pending, actions)
             pending = {i: s[0] for i, s in zip(pending, steps, strict=True) if not (s[2] or s[3])}

@@ -83,10 +83,8 @@ def campaign(quick: bool) -> None:
     wrong = sum(group.case.report.verdict == "wrong-result" for group in summary.groups)
     true = sum(case.report.verdict == "wrong-result" for case in confirmed)
     effort = f"{summary.seconds / 60:.0f} min, {current_pool().size} cores, {summary.graphs} graphs"
-    found, met = (
-        f"{len(confirmed)} of {len(summary.groups)} groups",
-        len(confirmed) >= 8 and true > 0,
-    )
+    found = f"{len(confirmed)} of {len(summary.groups)} groups"
+    met = len(confirmed) >= 8 and true > 0
     report(f"confirmed faults ({effort})", found, "8 in an hour, with 1 wrong result", met)
     name = "wrong-result groups that script and PyTorch confirm"
     report(name, f"{true} of {wrong}", "all", true == wrong)

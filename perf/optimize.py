@@ -205,7 +205,7 @@ def policy(quick: bool) -> None:
     settings, agent = Settings.load(folder), load_policy(folder)
     progress, rollouts, rows = load_checkpoint(folder, agent), 2 if quick else 16, []
     for benchmark in test_split(quick):
-        (ours,) = play(settings, agent, [(0, benchmark)], greedy=True)
+        (ours,) = play(settings, agent, [(0, benchmark)], temperature=0)
         env, bench = settings.make_env(), ours.draft.bench
         env.reset(benchmark=benchmark)
         theirs = best_random(env, range(len(rows) * rollouts, (len(rows) + 1) * rollouts))
