@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import Protocol
 
 from relay_gym.compilers.backends import get_backend
-from relay_gym.compilers.processes import Nursery, Worker, WorkerLost
+from relay_gym.compilers.processes import Nursery, WaitCutShort, Worker, WorkerLost
 from relay_gym.compilers.tasks import Outcome, Task, ToolchainError, Verdict
 from relay_gym.graph.errors import whole_number
 
@@ -47,11 +47,14 @@ class LocalPool:
 
     def run(self, task: Task) -> Outcome:
         with self._slots:
-            for _ in range(_ATTEMPTS):
+            failures = 0
+            while failures < _ATTEMPTS:
                 try:
                     return self._run(task)
+                except WaitCutShort:
+                    failures = 0
                 except WorkerLost as error:
-                    cause = str(error)
+                    failures, cause = failures + 1, str(error)
         raise ToolchainError(f"the {task.backend} back end cannot start a worker: {cause}")
 
     def start(self, backend: str) -> Nursery:

@@ -46,6 +46,10 @@ class WorkerLost(Exception):
     """A process died before it began a task, which another may therefore take."""
 
 
+class WaitCutShort(WorkerLost):
+    """A sound worker was killed while it waited for its turn on the machine."""
+
+
 class Nursery:
     """A process that has imported TVM, and forks workers within milliseconds.
 
@@ -128,11 +132,14 @@ class Worker:
             int(task.limits.megabytes * 2**20),
             task.exclusive,
         )
+        loss = WorkerLost
         try:
             protocol.send(self._connection, request)
+            protocol.receive(self._connection)  # It has the task, and waits.
+            loss = WaitCutShort
             kind, content = protocol.receive(self._connection)
         except (EOFError, OSError):
-            raise WorkerLost(_tail(self._log)[-500:] or "it was killed") from None
+            raise loss(_tail(self._log)[-500:] or "it was killed") from None
         seconds: dict[str, float] = defaultdict(float)
         now = time.monotonic()
         deadline = now + task.limits.seconds

@@ -18,6 +18,7 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 from peers import report, run_parts
 
@@ -29,7 +30,7 @@ from relay_gym.compilers.schedules import Plan
 from relay_gym.compilers.tasks import Limits, Task
 from relay_gym.compilers.toolchain import relay_installed
 from relay_gym.compilers.workbench import get_workbench
-from relay_gym.compilers.worker.timing import time_calls
+from relay_gym.compilers.worker.timing import time_calls, with_threads
 from relay_gym.envs.optimize import OptimizeEnv
 
 THREADS = usable_cores()
@@ -94,11 +95,16 @@ def eager(graph, arrays):
 
 
 def time_torch(call, threads: int) -> float:
+    """Its threads are placed as TVM's are. Left on one core, they take 50 times as long."""
     import torch
 
-    torch.set_num_threads(threads)
-    with torch.inference_mode():
-        return time_calls([call], _SECONDS_TO_TIME * 2)[0].seconds
+    def start_pool():
+        torch.set_num_threads(threads)
+        torch.ones(1 << 20).exp()
+
+    with mock.patch.dict(os.environ):  # The settings for TVM must not reach MetaSchedule.
+        timed = torch.inference_mode()(lambda: time_calls([call], _SECONDS_TO_TIME * 2))
+        return with_threads(threads, start_pool, timed)[0].seconds
 
 
 def time_relay(bench) -> float:

@@ -25,8 +25,9 @@ KILLS_PER_NURSERY = 40  # Now and then, a nursery is killed in place of a worker
 
 
 def start(*arguments: object) -> psutil.Popen:
+    """Its progress and its errors show on our stderr."""
     command = [sys.executable, "-m", "relay_gym.cli", *map(str, arguments), "--json"]
-    return psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+    return psutil.Popen(command, stdout=subprocess.PIPE)
 
 
 def footprint(owners: list[psutil.Popen]) -> tuple[float, int]:
@@ -80,7 +81,9 @@ def soak(minutes: float, folder: Path) -> None:
             for part in (samples[quarter : 2 * quarter], samples[3 * quarter :])
         )
         measured = f"{early:.0f} in the second quarter, {late:.0f} in the last"
-        report(f"{name} in that run", measured, "flat (within 10%)", late <= 1.1 * early)
+        report(
+            f"{name} in that run", measured, "flat (within 10%)", abs(late - early) <= 0.1 * early
+        )
 
 
 def hour(quick: bool) -> None:

@@ -98,6 +98,7 @@ def _serve_tasks(connection: Connection) -> None:
     while True:
         _limit_memory(None)
         function, arguments, memory, exclusive = protocol.receive(connection)
+        protocol.send(connection, ("waiting", None))
         with _machine(exclusive):
             protocol.stage(protocol.OWN_STAGE)
             try:

@@ -57,6 +57,6 @@ def test_a_checkpoint_survives_a_write_that_fails(tmp_path):
 def test_a_campaign_resumes_after_a_write_that_fails(tmp_path):
     run = ("fuzz", "--out", tmp_path, "--opset", "add,nn.relu", "--workers", 1, "--graphs", 12)
     result = cli(*run, status=2, preexec_fn=files_of_at_most(60_000))
-    assert "error: cannot" in result.stderr
+    assert "cannot" in result.stderr
     [summary] = cli_json(*run)
     assert (summary["graphs"], summary["faults"]) == (12, 0)

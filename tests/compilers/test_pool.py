@@ -10,7 +10,7 @@ import pytest
 
 import relay_gym
 from relay_gym.compilers.backends import Pipeline
-from relay_gym.compilers.pool import current_pool
+from relay_gym.compilers.pool import LocalPool, current_pool
 from relay_gym.compilers.relax_backend import BACKEND, register_pass
 from relay_gym.compilers.running import execute
 from relay_gym.compilers.tasks import CompilerError, Limits, Task
@@ -114,6 +114,28 @@ def test_an_exclusive_task_has_the_machine_to_itself(tmp_path):
             o.verdict for o in threads.map(current_pool().run, [task, alone, alone, alone])
         } == {"ok"}
     assert (tmp_path / "log").read_text() == "()" * 4
+
+
+def test_a_task_outlasts_any_number_of_kills_while_it_waits_for_its_turn(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    pool, killed = LocalPool(1), set()
+
+    def waiting():
+        with open("/proc/locks") as locks:
+            blocked = {int(line.split()[5]) for line in locks if "->" in line}
+        return blocked & set(pool.pids) - killed
+
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        with open(tmp_path / f"relay-gym-{os.getuid()}.room", "a") as room:
+            fcntl.flock(room, fcntl.LOCK_EX)
+            future = thread.submit(pool.run, BACKEND.task("version"))
+            for _ in range(6):
+                wait_until(lambda: future.done() or waiting())
+                for pid in waiting():
+                    killed.add(pid)
+                    os.kill(pid, signal.SIGKILL)
+        assert (future.result().verdict, len(killed)) == ("ok", 6)
+    pool.close()
 
 
 def test_a_worker_loads_no_pytorch():

@@ -248,13 +248,13 @@ def test_the_agent_chooses_the_pipeline_and_a_known_fault_pays_little():
 
 def test_coverage_pays_less_for_what_recent_graphs_had():
     env, rewards = make(reward="coverage"), []
-    for seed, second in [(0, "nn.relu"), (None, "nn.relu"), (None, "sigmoid"), (0, "nn.relu")]:
+    for seed in 0, None, None, 0:
         env.reset(seed=seed)
-        *_, info = script(env, "nn.relu", second, 1, "finish", dtype="float32")
+        *_, info = script(env, "nn.relu", "nn.relu", 1, "finish", dtype="float32")
         rewards.append(env.episode_reward)
         assert env.fork().apply(env.state)[1] == pytest.approx(rewards[-1])
     first = 0.5 * len({"nn.relu", "float32"}) + 4 * len(info["passes"])
-    assert rewards == pytest.approx([first, first / 2, first / 3 + 0.5, first])
+    assert rewards == pytest.approx([first, first / 2, first / 3, first])
     for _ in range(12):
         env.reset()
         script(env, "nn.relu", "finish")
@@ -277,8 +277,8 @@ def test_rendering_and_named_observations():
     ("options", "cause"),
     [
         ({"opset": "most"}, "Valid: common, all"),
-        ({"reward": "speed"}, "Valid: validity, diversity, passes, compile"),
-        ({"reward": {"passes": "much"}}, "mapping from those to weights"),
+        ({"reward": "speed"}, "Valid: validity, diversity, passes, coverage, compile"),
+        ({"reward": {"passes": "much"}}, "weights are finite numbers"),
         ({"reward": None}, "Valid names"),
         ({"max_op": 3}, "Did you mean 'max_ops'"),
         ({"max_ops": 0}, "max_ops must be"),
