@@ -1,6 +1,6 @@
 """The targets of `Optimize-v0`. Each part also runs by itself: python perf/optimize.py resnet
 
-In full, `kernels` takes about 20 minutes, `policy` 15, `resnet` 12 and `noise` 1. `policy`
+In full, `kernels` takes about 30 minutes, `policy` 25, `resnet` 13 and `noise` 1. `policy`
 first trains one, unless OPTIMIZE_RUN names the folder of a run. Every program gets all cores.
 The MetaSchedule peer needs the packages xgboost-cpu, psutil and tornado.
 """
@@ -95,7 +95,10 @@ def eager(graph, arrays):
 
 
 def time_torch(call, threads: int) -> float:
-    """Its threads are placed as TVM's are. Left on one core, they take 50 times as long."""
+    """The better of two: as the system places the threads, and placed as TVM's are.
+
+    The system sometimes leaves them on one core, where they take 50 times as long.
+    """
     import torch
 
     def start_pool():
@@ -104,7 +107,9 @@ def time_torch(call, threads: int) -> float:
 
     with mock.patch.dict(os.environ):  # The settings for TVM must not reach MetaSchedule.
         timed = torch.inference_mode()(lambda: time_calls([call], _SECONDS_TO_TIME * 2))
-        return with_threads(threads, start_pool, timed)[0].seconds
+        placed = with_threads(threads, start_pool, timed)
+    start_pool()
+    return min(placed[0].seconds, timed()[0].seconds)
 
 
 def time_relay(bench) -> float:

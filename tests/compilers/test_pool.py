@@ -1,4 +1,5 @@
 import concurrent.futures
+import fcntl
 import os
 import signal
 import subprocess
