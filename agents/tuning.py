@@ -61,8 +61,10 @@ def tune(
 
     head = _best_head(env, guide, lambda share: elapsed() < share * seconds, report)
     tuners = [_KernelTuner(head.draft, i, guide, rng) for i in range(len(head.draft.kernels))]
+    # Most variations compile within a second, but LLVM needs a minute for a few.
+    patience = min(max(seconds / 50, 5), 60)
     while elapsed() < seconds and any(tuner.promise for tuner in tuners):
-        max(tuners, key=lambda tuner: tuner.promise).race()
+        max(tuners, key=lambda tuner: tuner.promise).race(patience)
         report(_status(tuners))
     tuned = head.actions + tuple(action for tuner in tuners for action in tuner.best.actions)
     for actions in (tuned, _follow(head, guide).actions, _follow(head, _keeping).actions):
@@ -170,12 +172,13 @@ class _KernelTuner:
             else self.kernel.calls * self.seconds / (1 + self._races_since_gain) ** 1.5
         )
 
-    def race(self) -> None:
+    def race(self, patience: float) -> None:
         """The first race starts with the unscheduled kernel, against which results are checked."""
         paths = [self.best, *self._variations(min(2 * current_pool().size, 8))]
         if self.seconds == math.inf:
             paths.insert(0, self._start.then(KEEP))
-        times = self._start.draft.bench.race(self.kernel, [self._schedule(path) for path in paths])
+        schedules = [self._schedule(path) for path in paths]
+        times = self._start.draft.bench.race(self.kernel, schedules, patience)
         winner = int(np.argmin([times[0] * _CLEAR_WIN, *times[1:]]))
         self._races_since_gain = (
             self._races_since_gain / 2 if winner else self._races_since_gain + 1

@@ -173,15 +173,18 @@ class Workbench:
         times = {plan: timing.seconds for plan, timing in zip(runners, timings, strict=False)}
         return [times.get(plan, math.inf) for plan in plans]
 
-    def race(self, kernel: Kernel, schedules: Sequence[Schedule | None]) -> list[float]:
+    def race(
+        self, kernel: Kernel, schedules: Sequence[Schedule | None], patience: float = 60
+    ) -> list[float]:
         """The time of a kernel alone under each schedule. They are compiled side by side.
 
-        The time is infinite for a schedule that fails, or whose results differ from the first's.
+        The time is infinite for a later schedule that fails, takes more than `patience` seconds
+        to compile, or gives other results than the first.
         """
-        setting = {"kernel": kernel, "machine": self.machine}
+        setting, limits = {"kernel": kernel, "machine": self.machine}, Limits(patience)
 
         def builds(schedule: Schedule | None) -> bool:
-            task = Task("relax", "kernels:build", {"schedule": schedule, **setting}, _KERNEL_LIMITS)
+            task = Task("relax", "kernels:build", {"schedule": schedule, **setting}, limits)
             return run_task(task).verdict is Verdict.OK
 
         with ThreadPoolExecutor(current_pool().size) as threads:

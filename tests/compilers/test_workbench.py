@@ -122,6 +122,13 @@ def test_a_race_times_each_schedule_and_survives_one_that_fails():
     assert 0 < plain < 1 and 0 < packed < 1 and impossible == math.inf
 
 
+def test_a_race_drops_a_schedule_that_is_slow_to_compile():
+    bench = bench_of(graphs.dense())
+    (kernel,) = bench.kernels(Plan(FUSED))
+    plain, hurried = bench.race(kernel, [None, Schedule(1, 2, 3, "everything")], patience=0.001)
+    assert 0 < plain < 1 and hurried == math.inf
+
+
 def test_a_pass_that_ends_the_worker_does_not_hide_the_others():
     effects = bench_of(graphs.convolutions()).effects(("FoldBatchnormToConv2D",))
     assert effects["ConvertLayout"].startswith("crash")  # apache-tvm 0.27 on the folded epsilon
