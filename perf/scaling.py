@@ -5,6 +5,8 @@ from __future__ import annotations
 import concurrent.futures
 import functools
 import importlib
+import itertools
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -23,33 +25,41 @@ from relay_gym.compilers.oracle import check
 from relay_gym.compilers.pool import LocalPool, Pool, use_pool
 from relay_gym.compilers.ray_pool import RayPool
 from relay_gym.compilers.tasks import Outcome, Task
-from relay_gym.graph.generators import generate, generate_graph
+from relay_gym.graph.generators import generate
+from relay_gym.graph.ir import Graph
 from relay_gym.graph.reference import random_inputs
 
 
-def graphs_per_second(pool: Pool, count: int) -> float:
-    """The full check of the same 32-operator graphs, once every worker has started."""
-    graphs = [generate_graph("constrained", index) for index in range(count)]
+def graphs_per_second(pool: Pool, graphs: list[Graph]) -> float:
+    """The full check of each graph, once every worker has started."""
     checker = functools.partial(check, cache=False)
     with use_pool(pool), concurrent.futures.ThreadPoolExecutor(pool.size) as threads:
         list(threads.map(checker, graphs[:4]))
         began = time.perf_counter()
         list(threads.map(checker, graphs))
-        return count / (time.perf_counter() - began)
+        return len(graphs) / (time.perf_counter() - began)
 
 
 def workers(quick: bool) -> None:
-    count = 8 if quick else 80
-    one, two = (graphs_per_second(LocalPool(size), count) for size in (1, 2))
-    measured = f"{two:.2f} graphs/s, {two / one:.2f} times"
-    report("two workers", measured, "1.8 times", two >= 1.8 * one, f"one worker {one:.2f}")
+    """The pools take turns on the same 8-operator graphs, since a shared machine's speed drifts.
+
+    Ray runs only during its own turns.
+    """
     sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
-    with importlib.import_module("ray_cluster").ray_cluster(nodes=2) as cluster:
-        on_ray = graphs_per_second(RayPool(cluster.address), count)
-    measured, peer = (
-        f"{on_ray:.2f} graphs/s, {two / on_ray - 1:+.1%} time",
-        f"two local workers {two:.2f}",
-    )
+    ray_cluster = importlib.import_module("ray_cluster").ray_cluster
+    graphs = [sample.graph for sample in itertools.islice(generate(max_ops=8), 8 if quick else 60)]
+    rounds = []
+    for _ in range(1 if quick else 3):
+        local = [graphs_per_second(LocalPool(size), graphs) for size in (1, 2)]
+        with ray_cluster(nodes=2) as cluster:
+            rounds.append((*local, graphs_per_second(RayPool(cluster.address), graphs)))
+    one, two, on_ray = map(statistics.harmonic_mean, zip(*rounds, strict=True))
+    each = ", ".join(f"{b / a:.2f}" for a, b, _ in rounds)
+    measured = f"{two:.2f} graphs/s, {two / one:.2f} times ({each})"
+    report("two workers", measured, "1.8 times", two >= 1.8 * one, f"one worker {one:.2f}")
+    each = ", ".join(f"{b / c - 1:+.1%}" for _, b, c in rounds)
+    measured = f"{on_ray:.2f} graphs/s, {two / on_ray - 1:+.1%} time ({each})"
+    peer = f"two local workers {two:.2f}"
     report("two Ray nodes of one CPU", measured, "under +10%", two / on_ray < 1.1, peer)
 
 
