@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,20 @@ from torch import Tensor, nn
 from relay_gym.graph.ir import Array
 
 Network = Callable[[spaces.Dict, int], nn.Module]
+
+
+@contextlib.contextmanager
+def one_torch_thread() -> Iterator[None]:
+    """The networks are small, and PyTorch's idle threads would spin on the cores that TVM needs."""
+    threads = torch.get_num_threads()
+    if threads == 1 or "OMP_NUM_THREADS" in os.environ:
+        yield
+        return
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 class ScoringPolicy(MaskableMultiInputActorCriticPolicy):
@@ -50,7 +66,7 @@ class ScoringPolicy(MaskableMultiInputActorCriticPolicy):
             )
             for name in observations[0]
         }
-        with torch.no_grad():
+        with torch.no_grad(), one_torch_thread():
             scores = self.extract_features(batch)
         assert isinstance(scores, Tensor)
         return scores[:, :-1].cpu().numpy()

@@ -18,7 +18,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger, TensorBoardOutputFormat
 from stable_baselines3.common.monitor import Monitor
 
-from relay_gym.agents.policy import ScoringPolicy
+from relay_gym.agents.policy import ScoringPolicy, one_torch_thread
 from relay_gym.agents.recipe import get_recipe
 from relay_gym.agents.runs import (
     CHECKPOINT,
@@ -40,6 +40,7 @@ Listener = Callable[[float, str], None]
 """Is told how much is done, and a line about it."""
 
 
+@one_torch_thread()
 def train(
     settings: Settings,
     folder: PathLike,

@@ -108,12 +108,9 @@ def inconclusive(quick: bool) -> None:
 
 def policy(quick: bool) -> None:
     """Every source gets the same campaign, with its choice of passes and its steering."""
-    import torch
-
     from relay_gym.agents.runs import Settings, load_checkpoint, load_policy
     from relay_gym.agents.training import train
 
-    torch.set_num_threads(1)
     if not (run := os.environ.get("FAULTS_RUN")):
         options = {"opset": "all", "reward": "coverage", "max_ops": 12, "bounds": {}}
         settings = Settings.of("build", 256 if quick else 100_000, options=options)

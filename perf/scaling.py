@@ -65,8 +65,6 @@ def workers(quick: bool) -> None:
 
 def profile(quick: bool) -> None:
     """Ours is the CPU time of the environments' threads, and of handing steps to them."""
-    import torch
-
     from relay_gym.agents.runs import Settings
     from relay_gym.agents.threaded import ThreadedVecEnv
     from relay_gym.agents.training import train
@@ -87,7 +85,6 @@ def profile(quick: bool) -> None:
         seconds["dispatch"] += time.thread_time() - began
         return result
 
-    torch.set_num_threads(1)
     ThreadedVecEnv.step_wait = timed_step
     with tempfile.TemporaryDirectory() as folder, use_pool(CountingPool()):
         process, main = time.process_time(), time.thread_time()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import json
 import math
-import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -47,14 +46,6 @@ def workers(ray: str | None, count: int | None = None) -> Iterator[None]:
             yield
     finally:
         _result_streams.pop()
-
-
-def use_one_torch_thread() -> None:
-    """The networks are small, and PyTorch's idle threads would spin on the cores that TVM needs."""
-    import torch
-
-    if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(1)
 
 
 def split_names(text: str) -> tuple[str, ...]:

@@ -16,7 +16,6 @@ from relay_gym.commands._shared import (
     progress,
     say,
     split_names,
-    use_one_torch_thread,
     workers,
 )
 
@@ -48,8 +47,6 @@ def fuzz(
     from relay_gym.fuzz import page
     from relay_gym.fuzz.campaign import Progress, run_campaign
 
-    if policy:
-        use_one_torch_thread()
     with workers(ray, count), progress("fuzzing", 60 * minutes) as update:
 
         def show(now: Progress) -> None:

@@ -98,7 +98,6 @@ def _search(
     if policy:
         from relay_gym.agents.optimize import PolicyGuide
 
-        _shared.use_one_torch_thread()
         guide = PolicyGuide(policy, env)
         limits["prior"] = lambda observation, mask: guide.policy.logits([observation])[0]
     with _shared.progress("searching", seconds or None) as update:

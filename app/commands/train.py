@@ -16,7 +16,6 @@ from relay_gym.commands._shared import (
     progress,
     say,
     settings_of,
-    use_one_torch_thread,
     workers,
 )
 
@@ -54,7 +53,6 @@ def train(
     as_json: Json = False,
 ) -> None:
     """Train an agent with MaskablePPO, and compare it with the uniform policy."""
-    use_one_torch_thread()
     from relay_gym.agents import training
     from relay_gym.agents.runs import SETTINGS, Settings
 
@@ -83,7 +81,6 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Compare a trained agent with the uniform policy, on seeds that training never uses."""
-    use_one_torch_thread()
     _report(folder, episodes, seed, as_json, write=False)
 
 

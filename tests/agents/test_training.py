@@ -6,6 +6,7 @@ import sys
 import gymnasium
 import numpy as np
 import pytest
+import torch
 from sb3_contrib import MaskablePPO
 from stable_baselines3 import PPO
 
@@ -43,6 +44,21 @@ def test_the_agent_learns_and_the_run_is_written(run):
 def test_a_sampler_is_a_function_of_its_seed(run):
     sampler = PolicySampler(run)
     assert sampler.sample(1) == sampler.sample(1) != sampler.sample(2)
+
+
+def test_networks_run_on_one_thread_and_leave_the_setting_alone(tmp_path, monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    before, seen = torch.get_num_threads(), set()
+    torch.set_num_threads(2)
+    try:
+        with torch.nn.modules.module.register_module_forward_hook(
+            lambda *_: seen.add(torch.get_num_threads())
+        ):
+            train(Settings.of(steps=128, n_envs=1, options={"reward": "diversity"}), tmp_path)
+            PolicySampler(tmp_path).sample(0)
+        assert seen == {1} and torch.get_num_threads() == 2
+    finally:
+        torch.set_num_threads(before)
 
 
 def test_another_run_is_not_overwritten(run):
