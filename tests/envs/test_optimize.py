@@ -89,7 +89,7 @@ def test_dense_rewards_come_early_and_add_up_to_the_same():
 
 
 def test_the_observation_shows_the_kernel_and_the_choices():
-    env = started(graphs.dense(), render_mode="ansi")
+    env = started(graphs.dense(), target="llvm", render_mode="ansi")  # Lanes depend on the CPU.
     take(env, "pass:FoldConstant", "pass:FuseOps", "keep", "vector_axis:1")
     observation, *_ = env.step(env.action_names.index("lanes:4"))
     chosen = {env.action_names[i] for i in np.flatnonzero(observation["chosen"])}
