@@ -85,6 +85,13 @@ def _round(node: Node, x: Expr) -> Expr:
     return op.where(is_tie, x + op.sign(x) * half, op.round(x))
 
 
+def _where(node: Node, condition: Expr, a: Expr, b: Expr) -> Expr:
+    """Relay takes a condition of any dtype, in which all but 0 is true."""
+    if node.inputs[0].dtype != "bool":
+        condition = op.logical_not(op.equal(condition, _scalar(0, node.inputs[0])))
+    return op.where(condition, a, b)
+
+
 def _clip(node: Node, x: Expr) -> Expr:
     low, high, dtype = node.attrs["a_min"], node.attrs["a_max"], node.inputs[0].dtype
     if dtype not in FLOATS:
@@ -182,7 +189,7 @@ def _take(node: Node, x: Expr, indices: Expr) -> Expr:
 _SAME_NAME = """
     abs add ceil cos divide equal erf exp floor greater greater_equal less less_equal log
     logical_and logical_not logical_or maximum minimum multiply negative not_equal power rsqrt
-    sigmoid sign sin sqrt subtract tan tanh trunc where
+    sigmoid sign sin sqrt subtract tan tanh trunc
 """.split()  # noqa: SIM905
 
 _LOWERINGS: dict[str, Lowering] = {
@@ -205,6 +212,7 @@ _LOWERINGS: dict[str, Lowering] = {
     "take": _take,
     "transpose": _direct(op.permute_dims, "axes"),
     "variance": _variance,
+    "where": _where,
     "nn.batch_flatten": _reshape,
     "nn.batch_matmul": _product,
     "nn.bias_add": _bias_add,

@@ -10,6 +10,7 @@ import numpy as np
 from tvm import relax
 from tvm.relax import op
 
+from relay_gym.compilers.worker.protocol import Unsupported
 from relay_gym.graph.ir import Node, Value
 from relay_gym.graph.operators.pooling import spatial_axes
 from relay_gym.graph.operators.resizing import as_resize
@@ -25,6 +26,8 @@ def _twin(node: Node) -> Callable[..., Expr]:
 
 def _convolution(node: Node, x: Expr, weight: Expr) -> Expr:
     attrs = {k: v or None for k, v in node.attrs.items() if k not in ("channels", "kernel_size")}
+    if np.any(np.greater_equal(attrs.get("output_padding", 0), attrs["strides"])):
+        raise Unsupported("Relax takes only an output_padding that is less than the stride")
     return _twin(node)(x, weight, **attrs)
 
 

@@ -15,7 +15,7 @@ from relay_gym.graph.construction import Vocabulary
 from relay_gym.graph.errors import UsageError, look_up
 from relay_gym.graph.generators.base import Generator, Sample, T
 from relay_gym.graph.ir import Shape, Value
-from relay_gym.graph.operators import Operator
+from relay_gym.graph.operators import Operator, get_operator
 
 Edges = list[tuple[int, int]]
 
@@ -91,6 +91,7 @@ class GraphFuzzGenerator(Generator):
         """A binary operator for two operands, or a concatenation for any number."""
         shape = list(first.shape or (1,))
         joins = [name for name in _JOINS if name in self.vocabulary.index and len(others) == 1]
+        joins = [name for name in joins if first.dtype in get_operator(name).dtypes]
         name = self.pick([*joins, "concatenate"])
         while name == "concatenate" and max(shape) > 1 and self._too_large(shape, len(others) + 1):
             shape[shape.index(max(shape))] //= 2

@@ -1,10 +1,14 @@
 """The lowerings that are composed from other operators, where generated graphs do not reach."""
 
+import itertools
+
 import numpy as np
 import pytest
 
 import relay_gym
+from relay_gym.compilers.running import infer_types
 from relay_gym.compilers.tasks import LoweringError
+from relay_gym.graph.generators import generate
 
 F32, F64 = "float32", "float64"
 CEIL = {"pool_size": 1, "strides": 3, "padding": (0, 0, 1, 1), "ceil_mode": True}
@@ -23,8 +27,17 @@ CASES = [
     ("strided_slice", F32, [(3, 4)], {"begin": [9], "end": [-9], "strides": [-2]}),
     ("sum", F32, [(3, 4)], {"axis": (0, 1), "exclude": True}),
     ("clip", "int8", [(9,)], {"a_min": 1, "a_max": 1000}),
+    ("where", "int8", [(9,), (9,), (2, 9)], {}),
+    ("where", F32, [(3, 1), (4,), ()], {}),
     ("round", F32, [(4,)], {}),
 ]
+
+
+def test_what_is_well_typed_by_chance_is_lowered():
+    """These have operands and attributes that the typed generator never chooses."""
+    samples = generate("random", max_ops=1, bounds={"dtypes": [F32, "int32"]})
+    for graph in itertools.islice((s.graph for s in samples if not s.error), 600):
+        assert infer_types(graph).verdict in ("ok", "unsupported"), relay_gym.to_relay(graph)
 
 
 def test_composed_lowerings_agree_with_the_reference():
@@ -42,6 +55,13 @@ def test_composed_lowerings_agree_with_the_reference():
         np.testing.assert_allclose(
             got, wanted, rtol=1e-5, atol=1e-6, strict=True, err_msg=str(case)
         )
+
+
+def test_a_gap_of_relax_is_unsupported():
+    graph = relay_gym.parse("""def @main(%x: Tensor[(1, 1, 3), float32]) {
+      nn.conv1d_transpose(%x, %x, padding=[1], output_padding=[1])
+    }""")
+    assert relay_gym.check(graph).verdict == "unsupported"
 
 
 def test_a_mistake_in_a_lowering_is_our_error_and_no_verdict():

@@ -55,6 +55,13 @@ def test_graphfuzz_mends_shapes(model, max_ops):
     assert {node.op for graph in graphs for node in graph.nodes} <= set(OPSETS["common"])
 
 
+@pytest.mark.parametrize("name", GENERATORS)
+@pytest.mark.parametrize("dtype", ["float16", "int32"])
+def test_every_generator_works_in_every_dtype(name, dtype):
+    samples = first(60, name, max_ops=12, bounds={"dtypes": [dtype]})
+    assert {sample.graph.inputs[0].dtype for sample in samples} == {dtype}
+
+
 def test_the_measures_follow_their_definitions():
     builder = GraphBuilder()
     x = builder.input("x", (2, 3))
