@@ -26,7 +26,7 @@ def _twin(node: Node) -> Callable[..., Expr]:
 
 def _convolution(node: Node, x: Expr, weight: Expr) -> Expr:
     attrs = {k: v or None for k, v in node.attrs.items() if k not in ("channels", "kernel_size")}
-    if np.any(np.greater_equal(attrs.get("output_padding", 0), attrs["strides"])):
+    if np.any(np.greater_equal(node.attrs.get("output_padding", 0), node.attrs["strides"])):
         raise Unsupported("Relax takes only an output_padding that is less than the stride")
     return _twin(node)(x, weight, **attrs)
 
