@@ -30,7 +30,7 @@ MAX_STEPS = 2_000_000
 Weights = Callable[[str, TensorType], Array | None]
 """Gives the data of a parameter, from its name and type."""
 
-_MARKS = re.compile(r'\s*(parameter\b)?\s*(?:name=("(?:[^"\\]|\\.)*+"))?\s*')
+_MARKS = re.compile(r'\s*(parameter\b)?\s*(?:name=("(?>[^"\\]|\\.)*+"))?\s*')
 
 
 class Closure(NamedTuple):

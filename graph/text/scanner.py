@@ -15,16 +15,18 @@ class UnsupportedConstruct(FormatError):
 
 
 # TVM prints names as its importers made them: %input.1, %aten::linear_0.bias, %dense/kernel:0.
+# A possessive group must be atomic too, `(?>...)*+`: before 3.11.5, Python keeps the characters
+# that the last, failed repetition of `(?:...)*+` has read.
 _TOKEN = re.compile(
     r"""[\s\ufeff\u200b\x1a]*+(?:
-      (?P<variable> %\w(?:\w|::|:(?=\d)|[./-](?=\w))*+ )
+      (?P<variable> %\w(?>\w|::|:(?=\d)|[./-](?=\w))*+ )
     | (?P<number> (?:\d++(?:\.\d*+)?(?:[eE][-+]?\d++)?(?:[fi]\d*+)? | (?:inf|nan)f\d*+)(?!\w) )
     | (?P<ignored> //[^\n]*+ | ```\w*+ | \#\[version[^\]\n]{0,40}\] | v0\.0\.\d\b )
     | (?P<word> \w[\w.]*+ )
     | (?P<comment> /\* )
     | (?P<field> \.\d++ )
     | (?P<function> @[\w.]++ )
-    | (?P<string> "(?:[^"\\\n]|\\.)*+"? )
+    | (?P<string> "(?>[^"\\\n]|\\.)*+"? )
     | (?P<metadata> \#\[metadata\]\s*+ )
     | (?P<symbol> -> | [=!<>:]= | \S )
     | (?P<end> \Z )
