@@ -10,6 +10,8 @@ EDITABLE := --config-settings editable_mode=strict --editable
 BYTECODE := $(BIN)/python -m compileall -q build
 LAYERS := app fuzz agents wrappers envs benchmarks compilers graph
 FILES := $(shell find $(LAYERS) -type f -not -name '*.pyc' | sort | cksum | cut -d' ' -f1)
+# CompilerGym has no wheel for other processors, such as aarch64. Its tests are skipped there.
+HAS_COMPILERGYM := $(filter x86_64,$(shell uname -m))
 
 .PHONY: help install train test lint perf compilergym relay check-install constraints
 
@@ -60,7 +62,7 @@ $(VENV)/.compilergym: $(VENV)/.base
 	$(PIP) install --no-deps compiler_gym==0.2.5 gym==0.26.2
 	touch $@
 
-$(VENV)/.dev: $(VENV)/.compilergym
+$(VENV)/.dev: $(VENV)/.base $(if $(HAS_COMPILERGYM),$(VENV)/.compilergym)
 	$(INSTALL) $(EDITABLE) '.[dev,pyg,ray,tensorboard]'
 	$(BYTECODE)
 	touch $@

@@ -1,4 +1,5 @@
 import importlib.util
+import platform
 import subprocess
 import sys
 
@@ -15,6 +16,8 @@ from relay_gym.wrappers import FromCompilerGym, ToCompilerGym, compilergym
 from support import ROOT, require
 from toy_env import URIS, Digits
 
+if platform.machine() != "x86_64":
+    pytest.skip("CompilerGym has wheels for x86-64 only", allow_module_level=True)
 require(importlib.util.find_spec("compiler_gym"), f"run: {compilergym.INSTALL_COMMAND}")
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:compiler_gym")
