@@ -1,0 +1,85 @@
+"""A program written against the first release keeps working."""
+
+import importlib
+
+import gymnasium
+import pytest
+
+import manual
+from release import pinning
+from release.pinning import FIXTURES, fixture
+from support import ROOT
+
+
+def look_up(path):
+    module, name = path.split(":")
+    return getattr(importlib.import_module(module), name)
+
+
+def breaks(then, now, place):
+    """What is lost or changed. Anything may be added but a parameter that must be given."""
+    if not (isinstance(then, dict) and isinstance(now, dict)):
+        yield from [f"{place} was {then!r}, and is {now!r}"] * (then != now)
+        return
+    for key, value in then.items():
+        if key not in now:
+            yield f"{place} has lost {key}"
+        elif key == "positional":
+            yield from breaks(value, now[key][: len(value)], f"the order in {place}")
+        else:
+            yield from breaks(value, now[key], f"{place} {key}")
+    for name, record in now.get("parameters", {}).items() if "positional" in then else ():
+        if name not in then["parameters"] and "default" not in record:
+            yield f"{place} now needs {name}"
+
+
+@pytest.mark.parametrize(
+    ("now", "broken"),
+    [
+        (lambda a, b=1, *, c=2: 0, False),
+        (lambda a=0, b=1, new=3, c=2: 0, False),
+        (lambda a, b=1, *, c=2, new: 0, True),
+        (lambda a, new=3, b=1, *, c=2: 0, True),
+        (lambda a, *, b=1, c=2: 0, True),
+        (lambda a, /, b=1, *, c=2: 0, True),
+        (lambda a, b, *, c=2: 0, True),
+        (lambda a, b=1, *, c=3: 0, True),
+        (lambda a, b=1: 0, True),
+    ],
+)
+def test_what_counts_as_a_break(now, broken):
+    then = pinning.parameters(lambda a, b=1, *, c=2: 0)
+    assert any(breaks(then, pinning.parameters(now), "f")) == broken
+
+
+def test_every_public_name_keeps_its_parameters_and_members():
+    found = [
+        problem
+        for path, then in fixture("names").items()
+        for problem in breaks(then, pinning.described(look_up(path)), path)
+    ]
+    assert found == []
+
+
+def test_every_other_import_path_leads_to_the_same_object():
+    for path, home in fixture("paths").items():
+        assert look_up(path) is look_up(home), path
+
+
+@pytest.mark.parametrize(("name", "then"), fixture("attributes").items())
+def test_an_environment_keeps_its_attributes_and_named_observations(name, then):
+    env = gymnasium.make(name)
+    assert set(then["attributes"]) - set(dir(env)) == set()
+    assert set(then["views"]) - set(env.views) == set()
+
+
+def test_every_command_keeps_its_flags():
+    assert list(breaks(fixture("commands"), pinning.commands(), "")) == []
+
+
+@pytest.mark.parametrize("path", sorted(FIXTURES.glob("manual/*.py")), ids=lambda path: path.stem)
+def test_the_examples_of_the_manual_still_run(path, tmp_path):
+    program = path.read_text()
+    if any(manual.examples(page).startswith(program) for page in manual.pages(ROOT)):
+        pytest.skip("today's manual has the same examples, and test_docs.py runs them")
+    manual.run_examples(program, tmp_path)
