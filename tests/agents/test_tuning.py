@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import optimize_graphs as graphs
 import pytest
 
@@ -24,17 +26,30 @@ def test_with_no_time_the_search_plays_its_guide(env):
     assert env.state.actions == ()
 
 
-def test_the_search_improves_on_a_poor_guide():
+def test_the_search_improves_on_a_poor_guide(monkeypatch):
+    """A kernel's time is one over the size of its tile here, and the clock counts races."""
+
     def no_vectors(draft):
         poor = {"vector_axis:0", "lanes:1", "vectors:1", "row_axis:None"}
         return [2.0 * (str(a) in poor) for a in draft.options] if draft.kernel else draft.advice()
 
-    env, reports = OptimizeEnv(graphs.dense(64, 128, 128), threads=1), []
+    def cost(schedule):
+        return 1 / (schedule.width * schedule.rows) if schedule else 2
+
+    def race(kernel, schedules, patience):
+        costs.extend(map(cost, schedules))
+        return costs[-len(schedules) :]
+
+    env, reports, costs = OptimizeEnv(graphs.dense(64, 128, 128), target="llvm", threads=1), [], []
     env.reset()
-    first = tune(env, 0, no_vectors)
-    best = tune(env, 4, no_vectors, report=reports.append)
-    assert best.validate() is None and "schedules" in reports[-1]
-    assert best.draft.plan != first.draft.plan
+    monkeypatch.setattr("relay_gym.agents.tuning.time", SimpleNamespace(monotonic=reports.__len__))
+    monkeypatch.setattr(env.draft.bench, "race", race)
+    monkeypatch.setattr(env.draft.bench, "race_plans", lambda plans: [1.0] * len(plans))
+    [(_, first)] = tune(env, 0, no_vectors).draft.plan.schedules
+    tuned = tune(env, 40, no_vectors, report=reports.append)
+    [(_, best)] = tuned.draft.plan.schedules
+    assert tuned.validate() is None and "schedules" in reports[-1]
+    assert cost(best) == min(costs) <= cost(first) / 8
 
 
 def test_greedy_search_finds_the_passes_that_save_kernels():

@@ -1,4 +1,7 @@
+import json
 import re
+import subprocess
+import sys
 
 import pytest
 
@@ -11,15 +14,38 @@ ROWS = re.findall(
     r"^\| \[([\w-]+)\]\S+ \|([^|]*)\|", (ROOT / "docs" / "known-faults.md").read_text(), re.M
 )
 
+RUN_SCRIPTS = """
+import json, pathlib, runpy, sys, traceback
+errors = {}
+for path in pathlib.Path(sys.argv[1]).glob("*.py"):
+    try:
+        runpy.run_path(str(path))
+    except Exception:
+        errors[path.stem] = traceback.format_exc()
+print(json.dumps(errors))
+"""
+
+
+@pytest.fixture(scope="module")
+def errors():
+    """The traceback of each script that fails. They share a process, which imports TVM once."""
+    command = [sys.executable, "-c", RUN_SCRIPTS, ROOT / "docs" / "faults"]
+    return json.loads(subprocess.check_output(command, text=True).splitlines()[-1])
+
 
 def test_every_reproducer_is_listed():
     assert {name for name, _ in ROWS} == {path.stem for path in ROOT.glob("docs/faults/*.py")}
 
 
 @pytest.mark.parametrize(("name", "passes"), ROWS)
-def test_a_listed_fault_is_still_there(name, passes):
+def test_a_listed_fault_is_still_there_and_its_script_shows_it(name, passes, errors):
     path = ROOT / "docs" / "faults" / name
     pipeline = Pipeline(passes=re.findall(r"\w+", passes))
     signature = check(load(path.with_suffix(".relay")), pipeline).signature
-    assert signature
-    assert path.with_suffix(".py").read_text().startswith(f"# {signature[:40]}")
+    header = path.with_suffix(".py").read_text().partition("# Seen with")[0]
+    assert signature.split() == header.replace("# ", "").split()
+    symptom = signature.partition(": ")[2]
+    wrong = {"values": "AssertionError: wrong result", "type": "AssertionError: got"}
+    words = re.findall(r"[A-Za-z]{3,}", re.sub(r" \[\S+\]$", "", symptom))
+    for text in [wrong[symptom]] if symptom in wrong else words:
+        assert text in errors.get(name, "")
