@@ -51,10 +51,11 @@ def test_it_learns_held_out_configurations_of_a_real_graph_in_segments():
     order = np.random.default_rng(0).permutation(graph.num_configs)
     known = graph.runtimes.copy()
     known[order[500:]] = np.nan
-    settings = dataclasses.replace(SMALL, threshold=50)
+    settings = dataclasses.replace(SMALL, threshold=50, steps=600)
     assert len(pruned_segments(graph, settings.threshold)) > 1
     model = cost_model.fit([dataclasses.replace(graph, runtimes=known)], settings)
-    assert kendall_tau(model.scores(graph, order[-1000:]), graph.runtimes[order[-1000:]]) > 0.6
+    tau = kendall_tau(model.scores(graph, order[-1000:]), graph.runtimes[order[-1000:]])
+    assert tau > 0.82  # What ridge regression on the ranks reaches.
 
 
 def test_the_pairwise_loss():

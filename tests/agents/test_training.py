@@ -30,7 +30,7 @@ def run(tmp_path_factory):
 
 def test_the_agent_learns_and_the_run_is_written(run):
     results = evaluate_run(run, 40, write=True)
-    assert results["mean_return"] > 1.15 * results["baseline_return"]
+    assert results["mean_return"] > 1.25 * results["baseline_return"]  # It reaches 1.31.
     assert results["distinct_share"] > 0.9
     assert sum(results["sample_verdicts"].values()) == 8
     assert len(relay_gym.load(run / "graphs/0.relay").nodes) > 0
