@@ -37,7 +37,7 @@ def datasets() -> list[Dataset]:
 
 def _model(name: str) -> Graph:
     from relay_gym.benchmarks.suites import models  # It loads PyTorch.
-    from relay_gym.graph.tracing import trace
+    from relay_gym.graph.tracing import trace_unchecked
 
     module, examples = models.build(name)
-    return trace(module, *examples)
+    return trace_unchecked(module, *examples)

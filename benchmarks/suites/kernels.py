@@ -87,8 +87,9 @@ KERNELS: dict[str, tuple[Any, ...]] = {
 def load(name: str) -> Graph:
     """Trace a kernel."""
     from relay_gym.benchmarks.suites import blocks
-    from relay_gym.graph.tracing import trace
+    from relay_gym.graph.tracing import trace_unchecked
 
     _, batch, block, *sizes = KERNELS[name]
     program, shapes = getattr(blocks, block)(blocks.Weights(zlib.crc32(name.encode())), *sizes)
-    return trace(program, *(np.zeros((batch * n, *rest), np.float32) for n, *rest in shapes))
+    examples = [np.zeros((batch * n, *rest), np.float32) for n, *rest in shapes]
+    return trace_unchecked(program, *examples)

@@ -163,6 +163,13 @@ def _edges() -> EdgeList:
     return EdgeList(sources, destinations, 2708)
 
 
+class _ELU(nn.Module):
+    """The operators that `gat` has in v0. `nn.ELU` is traced into more, to be precise near 0."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.where(x > 0, x * 1, ((x.clamp_max(0) * 1).exp() - 1) * 1)
+
+
 def _gcn() -> nn.Module:
     edges = _edges()
     return nn.Sequential(
@@ -173,7 +180,7 @@ def _gcn() -> nn.Module:
 def _gat() -> nn.Module:
     edges = _edges()
     return nn.Sequential(
-        _GraphAttention(edges, 128, 8, 8), nn.ELU(), _GraphAttention(edges, 64, 1, 7)
+        _GraphAttention(edges, 128, 8, 8), _ELU(), _GraphAttention(edges, 64, 1, 7)
     )
 
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from relay_gym.graph.ir import Shape
+from relay_gym.graph.tracing import scalars
 from relay_gym.graph.tracing.errors import Untranslatable
+from relay_gym.graph.tracing.scalars import Formula, in_float32, sigmoid, where, xor
 from relay_gym.graph.tracing.shapes import (
     broadcast_to,
     concatenate,
@@ -20,19 +21,7 @@ from relay_gym.graph.tracing.shapes import (
     reshape,
     swap_axes,
 )
-from relay_gym.graph.tracing.terms import Term, as_term, call, cast, constant
-
-Formula = Callable[..., Term]
-
-exp, log, sqrt, tanh, sigmoid = (
-    functools.partial(call, op) for op in ("exp", "log", "sqrt", "tanh", "sigmoid")
-)
-
-
-def where(condition: Any, a: Any, b: Any, dtype: str = "") -> Term:
-    """Without `dtype`, the result has that of the first branch that is a term."""
-    dtype = dtype or (a if isinstance(a, Term) else b).dtype
-    return call("where", as_term(condition, "bool"), as_term(a, dtype), as_term(b, dtype))
+from relay_gym.graph.tracing.terms import Term, call, cast, constant
 
 
 def clip(x: Term, low: Any, high: Any) -> Term:
@@ -42,36 +31,13 @@ def clip(x: Term, low: Any, high: Any) -> Term:
     return x if high is None else x.at_most(high)
 
 
-def softplus(x: Term) -> Any:
-    return x.at_least(0) + log(1 + exp(-abs(x)))
-
-
 def power(x: Term, exponent: Term) -> Any:
-    number = exponent.data.item() if exponent.data is not None and not exponent.rank else None
+    number = scalars.number_in(exponent)
     if number in (1, 2, 3, 4):
         return functools.reduce(Term.__mul__, [x] * int(number))
     if number in (0.5, -0.5):
         return call("sqrt" if number == 0.5 else "rsqrt", x)
     return call("power", x, exponent)
-
-
-def _round_to_even(x: Term) -> Term:
-    tie = abs(x - call("trunc", x)).equals(0.5)
-    return where(tie, 2 * call("round", x / 2), call("round", x))
-
-
-def _truncated_quotient(a: Term, b: Term) -> Any:
-    return call("trunc", a / b) if a.is_float else a / b
-
-
-def _floor_divide(a: Term, b: Term) -> Any:
-    if a.is_float:
-        return call("floor", a / b)
-    return a / b - ((a / b * b).differs(a) & _xor(a < 0, b < 0))
-
-
-def _xor(a: Term, b: Term) -> Any:
-    return (a | b) & ~(a & b)
 
 
 def _rounding(formula: Formula) -> Formula:
@@ -98,28 +64,28 @@ ELEMENTWISE: dict[str, Formula] = {
     **{op: _rounding(functools.partial(call, op)) for op in ("ceil", "floor", "trunc")},
     "absolute": abs,
     "add": _or_logical("add", "logical_or"),
-    "arccosh": lambda x: log(x + sqrt(x * x - 1)),
-    "arcsinh": lambda x: call("sign", x) * log(abs(x) + sqrt(x * x + 1)),
-    "arctanh": lambda x: log((1 + x) / (1 - x)) / 2,
+    "arccosh": scalars.arccosh,
+    "arcsinh": scalars.arcsinh,
+    "arctanh": scalars.arctanh,
     "bitwise_and": operator.and_,
     "bitwise_or": operator.or_,
-    "bitwise_xor": _xor,
-    "cosh": lambda x: (exp(x) + exp(-x)) / 2,
+    "bitwise_xor": xor,
+    "cosh": scalars.cosh,
     "deg2rad": lambda x: x * (math.pi / 180),
     "erf": functools.partial(call, "erf"),
-    "erfc": lambda x: 1 - call("erf", x),
-    "exp2": lambda x: exp(x * math.log(2)),
+    "erfc": scalars.erfc,
+    "exp2": lambda x: call("power", constant(2, x.dtype), x),
     "expit": sigmoid,
-    "expm1": lambda x: tanh(x / 2) * (exp(x) + 1),
+    "expm1": scalars.expm1,
     "fabs": abs,
-    "floor_divide": _floor_divide,
-    "fmod": lambda a, b: a - _truncated_quotient(a, b) * b,
-    "hypot": lambda a, b: sqrt(a * a + b * b),
+    "floor_divide": scalars.floor_divide,
+    "fmod": scalars.fmod,
+    "hypot": scalars.hypot,
     "invert": operator.invert,
-    "log10": lambda x: log(x) / math.log(10),
-    "log1p": lambda x: log(1 + x),
-    "log2": lambda x: log(x) / math.log(2),
-    "logaddexp": lambda a, b: a.at_least(b) + log(1 + exp(where(a.equals(b), 0, -abs(a - b)))),
+    "log10": functools.partial(scalars.logarithm, base=10),
+    "log1p": scalars.log1p,
+    "log2": functools.partial(scalars.logarithm, base=2),
+    "logaddexp": scalars.logaddexp,
     "maximum": _or_logical("maximum", "logical_or"),
     "minimum": _or_logical("minimum", "logical_and"),
     "multiply": _or_logical("multiply", "logical_and"),
@@ -127,11 +93,11 @@ ELEMENTWISE: dict[str, Formula] = {
     "power": power,
     "rad2deg": lambda x: x * (180 / math.pi),
     "reciprocal": lambda x: 1 / x,
-    "remainder": lambda a, b: a - _floor_divide(a, b) * b,
-    "rint": _rounding(_round_to_even),
-    "sinh": lambda x: (exp(x) - exp(-x)) / 2,
+    "remainder": scalars.remainder,
+    "rint": _rounding(scalars.round_to_even),
+    "sinh": scalars.sinh,
     "square": lambda x: x * x,
-    "trunc_divide": _truncated_quotient,
+    "trunc_divide": lambda a, b: scalars.trunc(a / b) if a.is_float else a / b,
 }
 """By the name of NumPy's or SciPy's ufunc. The operands have the result's dtype."""
 
@@ -143,7 +109,7 @@ PREDICATES: dict[str, Formula] = {
     "logical_and": _on_truth(operator.and_),
     "logical_not": _on_truth(operator.invert),
     "logical_or": _on_truth(operator.or_),
-    "logical_xor": _on_truth(_xor),
+    "logical_xor": _on_truth(xor),
 }
 """The operands have one dtype, and the result is boolean."""
 
@@ -178,12 +144,14 @@ def identity(how: str, dtype: str) -> Any:
     return np.iinfo(dtype).min if how == "amax" else np.iinfo(dtype).max
 
 
+@in_float32
 def variance(x: Term, axis: Any, correction: float, keepdims: bool = True) -> Any:
     centred = x - reduce("mean", x, axis)
     count = math.prod(x.shape[one] for one in axes_of(x, axis))
     return reduce("sum", centred * centred, axis, keepdims) / max(count - correction, 0)
 
 
+@in_float32
 def norm(x: Term, order: float, axis: Any, keepdims: bool) -> Any:
     if math.isinf(order):
         return reduce("max" if order > 0 else "min", abs(x), axis, keepdims)

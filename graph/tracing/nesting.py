@@ -87,7 +87,7 @@ def _mapped_by_name(function: Callable[[str, Any], Any], nest: Any, name: str) -
 
 
 def closed_over(
-    program: Any, kind: type, members: Callable[[Any], Any] = lambda thing: None
+    program: Any, kind: type | tuple[type, ...], members: Callable[[Any], Any] = lambda thing: None
 ) -> dict[int, tuple[str, Any]]:
     """The objects of a class that a program can reach, by id, with the shortest names first.
 

@@ -15,7 +15,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from relay_gym.graph.ir import DTYPES, Array, TensorType
 from relay_gym.graph.tracing import errors
 from relay_gym.graph.tracing.errors import TraceError, Untranslatable
-from relay_gym.graph.tracing.memory import Memory, View
+from relay_gym.graph.tracing.memory import Inputs, Memory, View
 from relay_gym.graph.tracing.nesting import closed_over, leaves, mapped
 from relay_gym.graph.tracing.numpy_rules import RULES
 from relay_gym.graph.tracing.rules import Rule, translate
@@ -37,19 +37,50 @@ def _view(array: Array) -> View:
     return View(array.shape, strides, array.ctypes.data // array.itemsize, array.dtype.name)
 
 
+def _refuse_subclass(array: Any) -> None:
+    """Their operators mean something else."""
+    if isinstance(array, np.ma.MaskedArray | np.matrix):
+        raise TraceError(f"a {type(array).__name__} cannot be traced: use plain arrays")
+
+
 class NumpyTracer:
     """One trace. It knows the names of the arrays that the function closes over."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self.inputs: list[Term] = []
-        self._names = closed_over(function, np.ndarray)
+        found = closed_over(function, np.ndarray).items()
+        self._names = {key: item for key, item in found if type(item[1]) is not TracedArray}
         self._weights: dict[View, Term] = {}
+        self.inputs = Inputs([(name, _view(x)) for name, x in self._names.values() if x.nbytes])
 
     def input(self, name: str, example: Any) -> Any:
         if not isinstance(example, np.ndarray | np.generic):
             return example
-        self.inputs.append(leaf("input", name, np.asarray(example)))
-        return TracedArray(self, np.array(example, order="C"), self.inputs[-1])
+        _refuse_subclass(example)
+        array = np.asarray(example)
+        traced = TracedArray(self, self.copy(example), leaf("input", name, array))
+        traced._memory = self.inputs.add(name, array, _view(array), traced._view)
+        return traced
+
+    @staticmethod
+    def copy(example: Any) -> Any:
+        """With the example's strides, since they decide whether `reshape` gives a view."""
+        if not isinstance(example, np.ndarray):
+            return example
+        view = _view(example)._replace(offset=0)
+        if not example.size or view.repeats() or any(s % example.itemsize for s in example.strides):
+            return np.array(example)
+        span = view.span()
+        start = np.empty(len(span), example.dtype)[-span.start :]
+        twin = np.lib.stride_tricks.as_strided(start, example.shape, example.strides)
+        twin[...] = example
+        return twin
+
+    @staticmethod
+    def array(thing: Any) -> Any:
+        """The data of a result of the untraced program. Anything else stays as it is."""
+        return _example(thing)
+
+    untraced = staticmethod(contextlib.nullcontext)
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
@@ -67,11 +98,13 @@ class NumpyTracer:
         if is_torch(thing):
             raise errors.mixed("a torch.Tensor met a traced NumPy array")
         if isinstance(thing, TracedArray):
-            return thing._memory.read(thing._view)
+            term = thing._memory.read(thing._view)
+            if thing._tracer is not self and term.varies:
+                raise TraceError("the program kept a value from an earlier trace, and uses it now")
+            return term
         if not isinstance(thing, np.ndarray):
             return thing
-        if isinstance(thing, np.ma.MaskedArray | np.matrix):
-            raise TraceError(f"a {type(thing).__name__} cannot be traced: use plain arrays")
+        _refuse_subclass(thing)
         if id(thing) not in self._names:
             base = thing.base
             if id(base) in self._names and isinstance(base, np.ndarray) and thing.size:
@@ -119,6 +152,9 @@ class NumpyTracer:
                     raise Untranslatable(f"graphs lack the dtype {stray[0]}")
                 made = translate(rule, [result, *term_args], term_kwargs, wanted)
         operands = [item for item in leaves((args, kwargs)) if isinstance(item, TracedArray)]
+        for operand in operands:
+            if result is operand._example and isinstance(result, np.ndarray):
+                return operand
         pending = iter(made)
         return mapped(lambda example: TracedArray(self, example, next(pending), operands), result)
 
@@ -160,11 +196,20 @@ class TracedArray(NDArrayOperatorsMixin):
         self, tracer: NumpyTracer, example: Any, term: Term, operands: Sequence[TracedArray] = ()
     ) -> None:
         self._tracer, self._example, self._view = tracer, example, _view(np.asarray(example))
-        self.shape, self.dtype = np.shape(example), np.asarray(example).dtype
-        self.ndim, self.size = len(self.shape), np.size(example)
         shown = (x._memory for x in operands if np.may_share_memory(example, x._example))
         self._memory: Memory = next(shown, None) or Memory(self._view, term)
         self._memory.views[self._view] = term
+
+    def __setattr__(self, name: str, new: Any) -> None:
+        if name.startswith("_"):
+            return super().__setattr__(name, new)
+        if name != "shape":
+            raise errors.unsupported(f"ndarray.{name} = ...")
+        reshaped = self.reshape(new)
+        if self.size and reshaped._memory is not self._memory:
+            raise errors.OperandError("`shape = ...` fails on the examples: it would need a copy")
+        self._example, self._view = reshaped._example, reshaped._view
+        return None
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
         if any(hasattr(arg, "edges") for arg in args):  # A vertex program's value goes first.
@@ -241,11 +286,16 @@ class TracedArray(NDArrayOperatorsMixin):
         self[...] = value
 
     def __deepcopy__(self, memo: object = None) -> Any:
-        return self.copy()
+        return self.copy(order="K")
 
     def __repr__(self) -> str:
         return f"<traced {TensorType(self.shape, self.dtype.name)}>"
 
+    __class__ = property(lambda self: type(self._example))  # For isinstance and np.isscalar.
+    shape, dtype, ndim, size, itemsize, nbytes = (
+        property(operator.attrgetter(f"_example.{name}"))
+        for name in ("shape", "dtype", "ndim", "size", "itemsize", "nbytes")
+    )
     T = property(transpose)
     mT = property(np.matrix_transpose)
     __copy__ = __deepcopy__

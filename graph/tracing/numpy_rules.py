@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from relay_gym.graph.tracing import formulas, indexing, shapes
+from relay_gym.graph.tracing import formulas, indexing, scalars, shapes
 from relay_gym.graph.tracing.errors import Untranslatable
 from relay_gym.graph.tracing.formulas import ELEMENTWISE, PREDICATES, matmul, reduce
 from relay_gym.graph.tracing.nesting import mapped
@@ -172,10 +172,9 @@ def _clip(
 
 
 def _round(out: Any, a: Term, decimals: int = 0) -> Any:
-    if not decimals:
+    if not decimals or (decimals > 0 and not a.is_float):
         return ELEMENTWISE["rint"](a)
-    scale = 10.0**decimals
-    return ELEMENTWISE["rint"]((a if a.is_float else cast(a, "float64")) * scale) / scale
+    return scalars.round_to_decimals(a if a.is_float else cast(a, "float64"), decimals)
 
 
 def _diff(out: Any, a: Term, n: int = 1, axis: int = -1) -> Term:
@@ -187,7 +186,7 @@ def _diff(out: Any, a: Term, n: int = 1, axis: int = -1) -> Term:
 def _where(out: Any, condition: Any, *branches: Any) -> Term:
     if not branches:
         raise Untranslatable("the shape of its result depends on the data")
-    return formulas.where(_tensor(condition), _like(out, branches[0]), _like(out, branches[1]))
+    return scalars.where(_tensor(condition), _like(out, branches[0]), _like(out, branches[1]))
 
 
 def _tensordot(out: Any, a: Any, b: Any, axes: Any = 2) -> Term:
@@ -300,7 +299,7 @@ RULES: dict[str, Rule] = {
     "outer": lambda out, a, b: reshape(_tensordot(out, a, b, 0), out.shape),
     "pad": _pad,
     "setitem": lambda out, a, key, new: indexing.set_item(a, _key(key), _like(out, new)),
-    "std": functools.wraps(_variance)(lambda *a, **k: formulas.sqrt(_variance(*a, **k))),
+    "std": functools.wraps(_variance)(lambda *a, **k: scalars.sqrt(_variance(*a, **k))),
     "swapaxes": lambda out, a, axis1, axis2: shapes.swap_axes(a, axis1, axis2),
     "take": _take,
     "take_along_axis": _take_along_axis,

@@ -1,7 +1,7 @@
 """The PyTorch back end: a dispatch mode that records ATen's operators as they run.
 
-Under `inference_mode` high-level operators such as `linear` reach the mode whole. One without a
-rule is replaced by PyTorch's own decomposition of it.
+High-level operators such as `linear` reach the mode whole. One without a rule is replaced by
+PyTorch's own decomposition of it.
 """
 
 from __future__ import annotations
@@ -16,22 +16,20 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 from torch import Tensor
-from torch._decomp import decomposition_table
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from relay_gym.graph.ir import DTYPES, Array, TensorType
-from relay_gym.graph.tracing import errors, torch_layers, torch_rules
+from relay_gym.graph.tracing import errors, torch_internals, torch_layers, torch_rules
 from relay_gym.graph.tracing.errors import OperandError, TraceError, Untranslatable
-from relay_gym.graph.tracing.memory import Memory, View
+from relay_gym.graph.tracing.memory import Inputs, Memory, View
 from relay_gym.graph.tracing.nesting import closed_over, leaves, mapped
 from relay_gym.graph.tracing.rules import translate
 from relay_gym.graph.tracing.shapes import broadcast_to
 from relay_gym.graph.tracing.terms import Term, cast, constant, leaf
+from relay_gym.graph.tracing.torch_internals import is_composite, run_composite, schema
 
 RULES = torch_rules.RULES | torch_layers.RULES
 
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _ABOUT_STORAGE = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}
 _READS = {"_local_scalar_dense": ".item()", "equal": "torch.equal", "allclose": "torch.allclose"}
 _CHECKS = {"_assert_async", "_assert_tensor_metadata", "_assert_scalar"}
@@ -52,6 +50,17 @@ def _view(tensor: Tensor) -> View:
     return View(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()), dtype)
 
 
+def _place(tensor: Tensor) -> View:
+    return _view(tensor)._replace(offset=tensor.data_ptr() // tensor.element_size())
+
+
+@contextlib.contextmanager
+def _without_gradients() -> Iterator[None]:
+    """Also out of the caller's inference mode, so that what a module caches can be trained with."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield
+
+
 def _storage(tensor: Tensor) -> Any:
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta:
         raise TraceError("a sparse, nested or meta tensor cannot be traced")
@@ -68,51 +77,75 @@ def _tensors(nest: Any) -> list[Tensor]:
     return [item for item in leaves(nest) if isinstance(item, Tensor)]
 
 
-class TorchTracer(TorchDispatchMode):
+class TorchTracer(torch_internals.DispatchMode):
     """One trace. A tensor is known by its storage, which is in one of three tables."""
 
     def __init__(self, program: Callable[..., Any]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.inputs: list[Term] = []
+        for _, module in closed_over(program, torch.nn.Module).values():
+            if any(map(torch.nn.parameter.is_lazy, module.parameters())):
+                raise TraceError(
+                    f"{type(module).__name__} has lazy parameters: run it once before tracing"
+                )
         self.moved_an_example = False
-        """Whether an example's elements lie otherwise in memory than those of its copy."""
+        """Whether an example is a view, with other elements around or between its own."""
         self._traced: WeakKeyDictionary[Any, Memory] = WeakKeyDictionary()
         """The inputs, and what the graph computes."""
         self._constants: WeakKeyDictionary[Any, View] = WeakKeyDictionary()
         """What was made during the trace and is known now, with the view that spans it."""
         self._weights: WeakKeyDictionary[Any, dict[View, Term]] = WeakKeyDictionary()
         """What existed before the trace. It must not change."""
-        self._names = {
-            (id(_storage(tensor)), _view(tensor)): name
-            for name, tensor in reversed(closed_over(program, Tensor, _members).values())
+        surroundings: list[tuple[str, Tensor]] = [
+            (name, tensor)
+            for name, tensor in closed_over(program, Tensor, _members).values()
             if tensor.layout == torch.strided and not torch.nn.parameter.is_lazy(tensor)
-        }
+        ]
+        self._names = {(id(_storage(x)), _view(x)): name for name, x in reversed(surroundings)}
+        self.inputs = Inputs([(name, _place(x)) for name, x in surroundings if x.numel()])
         self._depth = 0
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Skipping it would import it, which takes seconds.
 
     def input(self, name: str, example: Any) -> Any:
         if not isinstance(example, Tensor):
             return example
         _storage(example)
-        self.inputs.append(leaf("input", name, _array(example, name)))
         self.moved_an_example |= bool(example.storage_offset()) or not example.is_contiguous()
-        tensor = example.detach().clone(memory_format=torch.contiguous_format)
-        self._traced[_storage(tensor)] = Memory(_view(tensor), self.inputs[-1])
+        array, tensor = _array(example, name), self.copy(example)
+        self._traced[_storage(tensor)] = self.inputs.add(
+            name, array, _place(example), _view(tensor)
+        )
         return tensor
+
+    @staticmethod
+    def copy(example: Any) -> Any:
+        """With the example's strides, since they decide whether `reshape` gives a view."""
+        if not isinstance(example, Tensor):
+            return example
+        with _without_gradients():
+            if _view(example).repeats():
+                return example.clone(memory_format=torch.contiguous_format)
+            return example.new_empty_strided(example.shape, example.stride()).copy_(example)
+
+    @staticmethod
+    def array(thing: Any) -> Any:
+        """The data of a result of the untraced program. Anything else stays as it is."""
+        return _array(thing) if isinstance(thing, Tensor) else thing
+
+    @staticmethod
+    @contextlib.contextmanager
+    def untraced() -> Iterator[None]:
+        """Without the transformer's fast path, which leaves zeros where the padding is."""
+        before = torch.backends.mha.get_fastpath_enabled()
+        torch.backends.mha.set_fastpath_enabled(False)
+        try:
+            with _without_gradients():
+                yield
+        finally:
+            torch.backends.mha.set_fastpath_enabled(before)
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
-        """Libraries ask `torch.compiler.is_compiling()` whether to skip checks that read data."""
-        before = torch.compiler._is_compiling_flag
-        torch.compiler._is_compiling_flag = True
-        try:
-            with torch.inference_mode(), _Guard(self), self:
-                yield
-        finally:
-            torch.compiler._is_compiling_flag = before
+        with _without_gradients(), torch_internals.as_a_compiler(), _Guard(self), self:
+            yield
 
     def term(self, thing: Any) -> Any:
         """The term of a tensor. Anything else stays as it is."""
@@ -147,11 +180,11 @@ class TorchTracer(TorchDispatchMode):
             if name == "lift_fresh":  # torch.tensor() and torch.from_numpy() end here.
                 self._bind(args[0], None, [])
                 return args[0]
-            if rule is None and _is_composite(op):
-                return self._decompose(op, functools.partial(_composite, op), args, kwargs)
+            if rule is None and is_composite(op):
+                return self._decompose(op, functools.partial(run_composite, op), args, kwargs)
             if torch.Tag.nondeterministic_seeded in op.tags and rule is None:
                 raise Untranslatable(f"it draws random numbers, as dropout does. {_EVAL}")
-            if op._schema.is_mutable:
+            if schema(op).is_mutable:
                 return self._mutate(op, args, kwargs)
             if rule is None or all(map(self._is_constant, _tensors((args, kwargs)))):
                 return self._without_rule(op, args, kwargs)
@@ -160,7 +193,7 @@ class TorchTracer(TorchDispatchMode):
             except Untranslatable:
                 # If the decomposition fails too, the rule's reason is the clearer one.
                 with contextlib.suppress(TraceError, Untranslatable):
-                    if not _is_composite(op):
+                    if not is_composite(op):
                         return self._without_rule(op, args, kwargs)
                 raise
 
@@ -169,7 +202,7 @@ class TorchTracer(TorchDispatchMode):
             return op(*args, **kwargs)
 
     def _translate(self, op: Any, rule: Any, args: Any, kwargs: Any) -> Any:
-        positional = [a for a in op._schema.arguments if not a.kwarg_only]
+        positional = [a for a in schema(op).arguments if not a.kwarg_only]
         filled = [*args, *(kwargs.get(a.name, a.default_value) for a in positional[len(args) :])]
         if op.overloadpacket.__name__ in torch_layers.UPDATES_STATISTICS:
             torch_layers.refuse_training(*filled)
@@ -197,12 +230,12 @@ class TorchTracer(TorchDispatchMode):
         """Decompose an operator if the inputs affect it. Otherwise its result is a constant."""
         operands, name = _tensors((args, kwargs)), op.overloadpacket.__name__
         shapes_only = op.namespace == "aten" and (name.startswith("new_") or name.endswith("_like"))
-        if not shapes_only and self.varies(operands):
+        if not shapes_only and (self.varies(operands) or self._reaches_inputs(name, operands)):
             if op.is_view and op.namespace == "aten":  # Its memory says what it shows.
                 result = self._run(op, args, kwargs)
                 mapped(self.term, result)
                 return result
-            function = decomposition_table.get(op) or getattr(op, "impl_aten", None)
+            function = torch_internals.decomposition(op)
             if function is None or self._depth > _MAX_DEPTH:
                 shaped = torch.Tag.dynamic_output_shape in op.tags
                 raise Untranslatable("the shape of its result depends on the data" * shaped)
@@ -212,6 +245,11 @@ class TorchTracer(TorchDispatchMode):
         for tensor in _tensors(result):
             self._bind(tensor.zero_() if "empty" in name else tensor, None, operands)
         return result
+
+    def _reaches_inputs(self, name: str, operands: list[Tensor]) -> bool:
+        """`as_strided` can reach from a fixed part of a storage into one that the inputs affect."""
+        memory = self._traced.get(_storage(operands[0])) if "as_strided" in name else None
+        return memory is not None and memory.varies
 
     def _decompose(self, op: Any, function: Any, args: Any, kwargs: Any) -> Any:
         self._depth += 1
@@ -230,10 +268,10 @@ class TorchTracer(TorchDispatchMode):
 
     def _mutate(self, op: Any, args: Any, kwargs: Any) -> Any:
         """An in-place or `out=` operator is its pure twin, and then a write."""
-        given = dict(zip((a.name for a in op._schema.arguments), args, strict=False)) | kwargs
+        given = dict(zip((a.name for a in schema(op).arguments), args, strict=False)) | kwargs
         written = {
             a.name: given.get(a.name)
-            for a in op._schema.arguments
+            for a in schema(op).arguments
             if a.alias_info and a.alias_info.is_write
         }
         name, targets = op.overloadpacket.__name__, _tensors(written)
@@ -245,7 +283,7 @@ class TorchTracer(TorchDispatchMode):
         if all(map(self._is_constant, _tensors(given))):
             result = self._run(op, args, kwargs)
             for target in targets:
-                if name == "resize_" or op._schema.arguments[-1].is_out:  # It may have grown.
+                if name == "resize_" or schema(op).arguments[-1].is_out:  # It may have grown.
                     self._grown(target)
             return result
         if name == "copy_":
@@ -309,23 +347,6 @@ def _members(thing: Any) -> list[tuple[str, Any]] | None:
     return list(itertools.chain(thing.named_parameters(), thing.named_buffers(), public))
 
 
-@functools.cache
-def _is_composite(op: Any) -> bool:
-    """`op.has_kernel_for_dispatch_key` would also count Python kernels, which `_op_dk` lacks."""
-    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
-    return torch._C._dispatch_has_kernel(op.name()) and has_kernel(op.name(), _COMPOSITE)
-
-
-def _composite(op: Any, *args: Any, **kwargs: Any) -> Any:
-    """What eager PyTorch does for an operator. With oneDNN, an LSTM would be one opaque call."""
-    before = torch._C._get_mkldnn_enabled()
-    torch._C._set_mkldnn_enabled(before and "lstm" not in op.__name__)
-    try:
-        return op._op_dk(_COMPOSITE, *args, **kwargs)
-    finally:
-        torch._C._set_mkldnn_enabled(before)
-
-
 class _Guard(TorchFunctionMode):
     """Refuses the ways to read a tensor that go round the dispatcher."""
 
@@ -352,5 +373,5 @@ class _Guard(TorchFunctionMode):
         return function(*args, **kwargs)
 
     def _varies(self, nest: Any) -> bool:
-        with _disable_current_modes():
+        with torch_internals.without_modes():
             return self._tracer.varies(nest)

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from relay_gym.graph.ir import TensorType
-from relay_gym.graph.tracing import formulas, shapes
+from relay_gym.graph.tracing import formulas, scalars, shapes
 from relay_gym.graph.tracing.errors import Untranslatable, unsupported
-from relay_gym.graph.tracing.formulas import clip, exp, matmul, reduce, sigmoid, tanh, where
+from relay_gym.graph.tracing.formulas import clip, matmul, reduce
 from relay_gym.graph.tracing.indexing import get_item
 from relay_gym.graph.tracing.rules import Rule
+from relay_gym.graph.tracing.scalars import in_float32, sigmoid, tanh, where
 from relay_gym.graph.tracing.shapes import reshape
 from relay_gym.graph.tracing.terms import Term, call, cast, constant
 
@@ -225,11 +226,11 @@ def _gelu(out: TensorType, x: Term, approximate: str = "none") -> Any:
 
 
 def _elu(out: TensorType, x: Term, alpha: float, scale: float, input_scale: float) -> Term:
-    return where(x > 0, x * scale, (exp(x.at_most(0) * input_scale) - 1) * (alpha * scale))
+    return where(x > 0, x * scale, scalars.expm1(x.at_most(0) * input_scale) * (alpha * scale))
 
 
 def _softplus(out: TensorType, x: Term, beta: float, threshold: float) -> Term:
-    return where(x * beta > threshold, x, formulas.softplus(x * beta) / beta)
+    return where(x * beta > threshold, x, scalars.softplus(x * beta) / beta)
 
 
 def _prelu(out: TensorType, x: Term, slopes: Term) -> Term:
@@ -261,14 +262,14 @@ RULES: dict[str, Rule] = {
     "gelu": _gelu,
     "group_norm": _group_norm,
     "hardsigmoid": lambda out, x: clip(x + 3, 0, 6) / 6,
-    "hardswish": lambda out, x: x * clip(x + 3, 0, 6) / 6,
+    "hardswish": lambda out, x: in_float32(lambda x: x * clip(x + 3, 0, 6) / 6)(x),
     "hardtanh": lambda out, x, low, high: clip(x, low, high),
     "instance_norm": _instance_norm,
     "layer_norm": _layer_norm,
     "leaky_relu": lambda out, x, slope: call("nn.leaky_relu", x, alpha=slope),
     "linear": lambda out, x, weight, bias: formulas.dense(x, weight, bias),
-    "log_sigmoid": lambda out, x: -formulas.softplus(-x),
-    "mish": lambda out, x: x * tanh(formulas.softplus(x)),
+    "log_sigmoid": lambda out, x: -scalars.softplus(-x),
+    "mish": lambda out, x: scalars.mish(x),
     "prelu": _prelu,
     "relu": lambda out, x: call("nn.relu", x),
     "scaled_dot_product_attention": _attention,

@@ -13,10 +13,11 @@ from typing import Any
 import torch
 
 from relay_gym.graph.ir import TensorType
-from relay_gym.graph.tracing import formulas, indexing, shapes
+from relay_gym.graph.tracing import formulas, indexing, scalars, shapes
 from relay_gym.graph.tracing.errors import Untranslatable
-from relay_gym.graph.tracing.formulas import ELEMENTWISE, PREDICATES, matmul, reduce, where
+from relay_gym.graph.tracing.formulas import ELEMENTWISE, PREDICATES, matmul, reduce
 from relay_gym.graph.tracing.rules import Rule
+from relay_gym.graph.tracing.scalars import in_float32, where
 from relay_gym.graph.tracing.shapes import broadcast_to, narrow, reshape
 from relay_gym.graph.tracing.terms import Term, as_term, call, cast, constant
 
@@ -76,6 +77,11 @@ def _divide(out: TensorType, a: Any, b: Any, rounding_mode: str | None = None) -
     return elementwise(ELEMENTWISE[_DIVISIONS[rounding_mode]])(out, a, b)
 
 
+def _sign(out: TensorType, x: Term) -> Any:
+    """PyTorch's sign of NaN is 0."""
+    return where(x.equals(x), call("sign", x), 0) if x.is_float else call("sign", x)
+
+
 def _add_product(out: TensorType, x: Term, a: Term, b: Term, beta: Any = 1, alpha: Any = 1) -> Any:
     if b.rank == 2 and a.rank == 2 and alpha == beta == 1:
         return formulas.dense(a, shapes.swap_axes(b), x)
@@ -105,11 +111,15 @@ def _variance(out: Any, x: Term, dim: Any, correction: Any = None, keepdim: bool
     return formulas.variance(x, dim or None, 1 if correction is None else correction, keepdim)
 
 
+def _deviation(out: Any, x: Term, *args: Any, **kwargs: Any) -> Term:
+    return in_float32(lambda x: scalars.sqrt(_variance(out, x, *args, **kwargs)))(x)
+
+
 def _logsumexp(out: TensorType, x: Term, dim: Any, keepdim: bool) -> Term:
     x = cast(x, out.dtype)
     top = reduce("max", x, dim or None)
     top = where(abs(top) < math.inf, top, 0)
-    return reshape(formulas.log(reduce("sum", formulas.exp(x - top), dim or None)) + top, out.shape)
+    return reshape(scalars.log(reduce("sum", scalars.exp(x - top), dim or None)) + top, out.shape)
 
 
 def _scan(combine: Rule) -> Rule:
@@ -240,6 +250,7 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(["index", "_unsafe_index"], lambda out, x, at: indexing.get_item(x, _key(at))),
     **{f"reflection_pad{n}d": _pad("reflect") for n in (1, 2, 3)},
     **{f"replication_pad{n}d": _pad("edge") for n in (1, 2, 3)},
+    **dict.fromkeys(["sign", "sgn"], _sign),
     "add": _sum_of("add"),
     "argmax": _position("max"),
     "argmin": _position("min"),
@@ -264,13 +275,13 @@ RULES: dict[str, Rule] = {
     "min.dim": _extreme_and_position("min"),
     "one_hot": _one_hot,
     "permute": lambda out, x, dims: shapes.transpose(x, dims),
+    "round.decimals": lambda out, x, decimals: in_float32(scalars.round_to_decimals)(x, decimals),
     "rsqrt": elementwise(functools.partial(call, "rsqrt")),
     "rsub": lambda out, a, b, alpha=1: _sum_of("subtract")(out, b, a, alpha),
     "select": lambda out, x, dim, at: reshape(narrow(x, dim, slice(at, at + 1 or None)), out.shape),
-    "sgn": elementwise(ELEMENTWISE["sign"]),
     "slice": lambda out, x, dim, *part: narrow(x, dim, slice(*part)),
     "stack": _stack,
-    "std.correction": lambda *args, **kwargs: formulas.sqrt(_variance(*args, **kwargs)),
+    "std.correction": _deviation,
     "sub": _sum_of("subtract"),
     "t": lambda out, x: shapes.swap_axes(x, 0, -1),
     "transpose": lambda out, x, first, second: shapes.swap_axes(x, first, second),
