@@ -144,7 +144,7 @@ class TorchTracer(torch_internals.DispatchMode):
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
-        with _without_gradients(), torch_internals.as_a_compiler(), _Guard(self), self:
+        with self.untraced(), torch_internals.as_a_compiler(), _Guard(self), self:
             yield
 
     def term(self, thing: Any) -> Any:
