@@ -17,16 +17,16 @@ from relay_gym.agents.recipe import Recipe
 from relay_gym.agents.runs import Settings, load_policy
 from relay_gym.compilers.backends import Pipeline
 from relay_gym.compilers.oracle import check
+from relay_gym.core.errors import UsageError
+from relay_gym.core.storage import PathLike, write_file
 from relay_gym.envs.build import GraphBuildEnv
 from relay_gym.envs.build.observation import CHOICES, OPTION_FEATURES, VALUE_FEATURES
 from relay_gym.envs.build.rewards import SHOW_PASSES
 from relay_gym.envs.reward_mix import weighted_terms
 from relay_gym.graph.choices import MAX_OPTIONS
 from relay_gym.graph.construction import WINDOW
-from relay_gym.graph.errors import UsageError
 from relay_gym.graph.ir import Graph
 from relay_gym.graph.picture import to_png
-from relay_gym.graph.storage import PathLike, write_file
 from relay_gym.graph.text import to_relay
 
 SHOWCASE_GRAPHS = 8

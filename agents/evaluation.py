@@ -17,11 +17,11 @@ from relay_gym.agents.recipe import get_recipe
 from relay_gym.agents.runs import VERSION, Progress, Settings, load_checkpoint, load_policy
 from relay_gym.agents.threaded import Threads
 from relay_gym.benchmarks import get_dataset
+from relay_gym.core.errors import UsageError, whole_number
+from relay_gym.core.storage import PathLike, write_file, write_record
 from relay_gym.envs.base import MaskedEnv
 from relay_gym.envs.state import save_states
-from relay_gym.graph.errors import UsageError, whole_number
 from relay_gym.graph.picture import png_of
-from relay_gym.graph.storage import PathLike, write_file, write_record
 
 _UNSEEN = 1 << 40  # Training's seeds are all below 2**31.
 _BATCH = 32

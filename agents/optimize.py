@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from gymnasium import spaces
@@ -12,11 +12,11 @@ from torch import Tensor, nn
 
 from relay_gym.agents.recipe import Recipe
 from relay_gym.agents.runs import Settings, load_policy
+from relay_gym.compilers.tuning.state import DECISIONS, ScheduleState, all_actions
+from relay_gym.core.errors import UsageError
+from relay_gym.core.storage import PathLike, write_file
 from relay_gym.envs.optimize import OptimizeEnv
-from relay_gym.envs.optimize.draft import DECISIONS, Draft, all_actions
 from relay_gym.envs.optimize.observation import MAX_OPERATORS, observe
-from relay_gym.graph.errors import UsageError
-from relay_gym.graph.storage import PathLike, write_file
 
 _WIDTH = 32
 _TYPICAL_RETURN = 3.0
@@ -32,13 +32,20 @@ class ScheduleNetwork(nn.Module):
     the kernel.
     """
 
+    stored_as: ClassVar = {
+        "action_biases": "habits",
+        "feature_weights": "tastes",
+        "shared_weights": "common_tastes",
+    }
+    """The names of these parameters in a checkpoint."""
+
     def __init__(self, space: spaces.Dict, actions: int) -> None:
         super().__init__()
         size = {name: box.shape[-1] for name, box in space.items() if box.shape}
         context = size["decision"] + size["kernel"]
-        self.habits = nn.Parameter(torch.zeros(len(_NAMED), actions))
-        self.tastes = nn.Parameter(torch.zeros(size["decision"], size["candidates"]))
-        self.common_tastes = nn.Parameter(torch.zeros(size["candidates"]))
+        self.action_biases = nn.Parameter(torch.zeros(len(_NAMED), actions))
+        self.feature_weights = nn.Parameter(torch.zeros(size["decision"], size["candidates"]))
+        self.shared_weights = nn.Parameter(torch.zeros(size["candidates"]))
         self.named = [index for index, name in enumerate(DECISIONS) if name in _NAMED]
         self.correction = nn.Sequential(
             nn.Linear(context, _WIDTH), nn.Tanh(), nn.Linear(_WIDTH, size["candidates"])
@@ -54,9 +61,13 @@ class ScheduleNetwork(nn.Module):
     def forward(self, seen: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
         decision, candidates = seen["decision"], seen["candidates"]
         context = torch.cat([decision, seen["kernel"]], 1)
-        tastes = self.common_tastes + 0.3 * decision @ self.tastes + 0.05 * self.correction(context)
-        habits = 0.3 * decision[:, self.named] @ self.habits
-        logits = habits + torch.einsum("baf,bf->ba", candidates, tastes)
+        weights = (
+            self.shared_weights
+            + 0.3 * decision @ self.feature_weights
+            + 0.05 * self.correction(context)
+        )
+        biases = 0.3 * decision[:, self.named] @ self.action_biases
+        logits = biases + torch.einsum("baf,bf->ba", candidates, weights)
         typical = candidates.sum(1) / candidates[:, :, 0].sum(1, keepdim=True).clamp(min=1)
         graph = [self.operators(seen["operators"].long()), seen["sizes"][:, :4]]
         value = self.value(torch.cat([context, seen["chosen"], typical, *graph], 1))
@@ -73,10 +84,10 @@ class PolicyGuide:
         if self.policy.action_space != env.action_space:
             raise UsageError(f"the policy in {folder} was trained on another back end")
 
-    def __call__(self, draft: Draft) -> list[float]:
-        numbers = all_actions(draft.bench.passes)
-        logits = self.policy.logits([observe(draft, numbers)])[0]
-        return [float(logits[numbers[action]]) for action in draft.options]
+    def __call__(self, state: ScheduleState) -> list[float]:
+        numbers = all_actions(state.measurer.passes)
+        logits = self.policy.logits([observe(state, numbers)])[0]
+        return [float(logits[numbers[action]]) for action in state.options]
 
 
 def showcase(envs: Sequence[OptimizeEnv], folder: Path) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from typing import Any
 import gymnasium
 from torch import nn
 
-from relay_gym.graph.errors import look_up
+from relay_gym.core.errors import look_up
 
 ENVIRONMENTS = {name: f"relay_gym.agents.{name}" for name in ("build", "optimize", "layout")}
 

@@ -6,7 +6,7 @@ import dataclasses
 import json
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,8 +16,8 @@ import torch
 
 from relay_gym.agents.policy import ScoringPolicy
 from relay_gym.agents.recipe import get_recipe
-from relay_gym.graph.errors import FormatError, UsageError, whole_number
-from relay_gym.graph.storage import (
+from relay_gym.core.errors import FormatError, UsageError, whole_number
+from relay_gym.core.storage import (
     PathLike,
     atomic_writer,
     read_record,
@@ -97,12 +97,20 @@ class Progress(NamedTuple):
     curve: list[tuple[int, float]]
 
 
+def _parameters(policy: ScoringPolicy) -> Iterator[tuple[str, torch.Tensor]]:
+    """Each parameter under its name in a checkpoint, which a network's `stored_as` may set."""
+    stored_as = getattr(policy.features_extractor.network, "stored_as", {})
+    for path, weight in policy.named_parameters():
+        module, _, name = path.rpartition(".")
+        yield f"{module}.{stored_as.get(name, name)}", weight
+
+
 def save_checkpoint(folder: PathLike, policy: ScoringPolicy, progress: Progress) -> None:
     """Plain arrays, with no pickle: the weights, Adam's state and the progress."""
-    tensors = {f"weight/{name}": weight for name, weight in policy.named_parameters()}
-    for name, weight in policy.named_parameters():
+    tensors = {f"weight/{name}": weight for name, weight in _parameters(policy)}
+    for name, weight in _parameters(policy):
         tensors |= {f"{kind}/{name}": t for kind, t in policy.optimizer.state[weight].items()}
-    tensors |= {f"buffer/{name}": buffer for name, buffer in policy.named_buffers()}  # type: ignore[misc]
+    tensors |= {f"buffer/{name}": buffer for name, buffer in policy.named_buffers()}
     arrays: dict[str, Any] = {name: t.detach().cpu().numpy() for name, t in tensors.items()}
     with atomic_writer(Path(folder, CHECKPOINT)) as file:
         np.savez(file, version=VERSION, **progress._asdict(), **arrays)
@@ -117,7 +125,7 @@ def load_checkpoint(folder: PathLike, policy: ScoringPolicy) -> Progress:
                 raise ValueError(f"it has version {saved['version']}, and not {VERSION}")
             for name, buffer in policy.named_buffers():
                 buffer.copy_(torch.from_numpy(saved[f"buffer/{name}"]))
-            for name, weight in policy.named_parameters():
+            for name, weight in _parameters(policy):
                 weight.copy_(torch.from_numpy(saved[f"weight/{name}"]).reshape(weight.shape))
                 for kind in ("step", "exp_avg", "exp_avg_sq") if f"step/{name}" in saved else ():
                     device = "cpu" if kind == "step" else weight.device

@@ -16,7 +16,7 @@ import gymnasium
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from relay_gym.graph.errors import UsageError, whole_number
+from relay_gym.core.errors import UsageError, whole_number
 from relay_gym.wrappers.forking import Env, fork
 
 Prior = Callable[[Any, NDArray[np.bool_]], ArrayLike]

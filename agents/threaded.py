@@ -11,7 +11,7 @@ import numpy as np
 from stable_baselines3.common.vec_env import DummyVecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
-from relay_gym.compilers.pool import current_pool
+from relay_gym.compilers.runtime.pool import current_pool
 
 T = TypeVar("T")
 

@@ -30,8 +30,8 @@ from relay_gym.agents.runs import (
 )
 from relay_gym.agents.threaded import ThreadedVecEnv
 from relay_gym.benchmarks import get_dataset
-from relay_gym.graph.errors import UsageError
-from relay_gym.graph.storage import PathLike
+from relay_gym.core.errors import UsageError
+from relay_gym.core.storage import PathLike
 from relay_gym.wrappers import RandomOrderBenchmarks
 
 SECONDS_BETWEEN_CHECKPOINTS = 15

@@ -15,13 +15,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from relay_gym.compilers.pool import current_pool
-from relay_gym.compilers.schedules import Plan, Schedule
+from relay_gym.compilers.backends.plans import Plan, Schedule
+from relay_gym.compilers.runtime.pool import current_pool
+from relay_gym.compilers.tuning.state import KEEP, Action, ScheduleState
 from relay_gym.envs.optimize import OptimizeEnv
-from relay_gym.envs.optimize.draft import KEEP, Action, Draft
 
-Guide = Callable[[Draft], Sequence[float]]
-"""A logit for each of a draft's options."""
+Guide = Callable[[ScheduleState], Sequence[float]]
+"""A logit for each of a state's options."""
 
 _SHARE_FOR_PROGRAMS = 0.25
 _CLEAR_WIN = 0.98
@@ -36,16 +36,16 @@ _INSISTENCE = 100.0
 
 class _Path(NamedTuple):
     actions: tuple[Action, ...]
-    draft: Draft
+    state: ScheduleState
 
     def then(self, action: Action) -> _Path:
-        return _Path((*self.actions, action), self.draft.choose(action))
+        return _Path((*self.actions, action), self.state.choose(action))
 
 
 def tune(
     env: OptimizeEnv,
     seconds: float,
-    guide: Guide = Draft.advice,
+    guide: Guide = ScheduleState.heuristic,
     seed: int = 0,
     report: Callable[[str], None] = lambda status: None,
 ) -> OptimizeEnv:
@@ -60,11 +60,11 @@ def tune(
         return time.monotonic() - start
 
     head = _best_head(env, guide, lambda share: elapsed() < share * seconds, report)
-    tuners = [_KernelTuner(head.draft, i, guide, rng) for i in range(len(head.draft.kernels))]
+    tuners = [_KernelTuner(head.state, i, guide, rng) for i in range(len(head.state.kernels))]
     # Most variations compile within a second, but LLVM needs a minute for a few.
     patience = min(max(seconds / 50, 5), 60)
     while elapsed() < seconds and any(tuner.promise for tuner in tuners):
-        max(tuners, key=lambda tuner: tuner.promise).race(patience)
+        max(tuners, key=lambda tuner: tuner.promise).time_schedules(patience)
         report(_status(tuners))
     tuned = head.actions + tuple(action for tuner in tuners for action in tuner.best.actions)
     for actions in (tuned, _follow(head, guide).actions, _follow(head, _keeping).actions):
@@ -78,8 +78,8 @@ def finished(env: OptimizeEnv) -> OptimizeEnv:
     return _played(env, _follow(_Path((), env.draft), _keeping).actions)
 
 
-def _keeping(draft: Draft) -> Sequence[float]:
-    return draft.advice() if draft.values else [action == KEEP for action in draft.options]
+def _keeping(state: ScheduleState) -> Sequence[float]:
+    return state.heuristic() if state.values else [action == KEEP for action in state.options]
 
 
 def _played(env: OptimizeEnv, actions: Sequence[Action]) -> OptimizeEnv:
@@ -88,16 +88,18 @@ def _played(env: OptimizeEnv, actions: Sequence[Action]) -> OptimizeEnv:
     return twin
 
 
-def _follow(path: _Path, guide: Guide, until: Callable[[Draft], object] = lambda _: False) -> _Path:
+def _follow(
+    path: _Path, guide: Guide, until: Callable[[ScheduleState], object] = lambda _: False
+) -> _Path:
     """Take the guide's first choices."""
-    while path.draft.phase != "done" and not until(path.draft):
-        path = path.then(path.draft.options[int(np.argmax(guide(path.draft)))])
+    while path.state.phase != "done" and not until(path.state):
+        path = path.then(path.state.options[int(np.argmax(guide(path.state)))])
     return path
 
 
 def _favouring(bonuses: Mapping[Action, float], guide: Guide) -> Guide:
-    def biased(draft: Draft) -> list[float]:
-        logits = zip(draft.options, guide(draft), strict=True)
+    def biased(state: ScheduleState) -> list[float]:
+        logits = zip(state.options, guide(state), strict=True)
         return [logit + bonuses.get(action, 0.0) for action, logit in logits]
 
     return biased
@@ -109,27 +111,27 @@ def _best_head(
     """The passes and the layout: the guide's, with each single change that makes them faster."""
 
     def head_of(bonuses: Mapping[Action, float]) -> _Path:
-        return _follow(_Path((), env.draft), _favouring(bonuses, guide), lambda draft: draft.kernel)
+        return _follow(_Path((), env.draft), _favouring(bonuses, guide), lambda state: state.kernel)
 
     def passes_check(path: _Path) -> bool:
-        result = env.draft.bench.check(path.draft.plan)
+        result = env.draft.measurer.check(path.state.plan)
         if result.verdict.is_fault:
             _played(env, path.actions)  # The environment saves the fault.
         return result.passed
 
     bonuses: dict[Action, float] = {}
     head = head_of(bonuses)
-    seen, share = {head.draft.plan}, _SHARE_FOR_PROGRAMS if head.draft.kernels else 1
-    for change in _changes(env.draft, head.draft.plan, guide):
+    seen, share = {head.state.plan}, _SHARE_FOR_PROGRAMS if head.state.kernels else 1
+    for change in _changes(env.draft, head.state.plan, guide):
         whole = _follow(head, guide)
         if not within(share if passes_check(whole) else 1):
             break
         rival = head_of(bonuses | change)
-        if rival.draft.plan in seen or not passes_check(whole_rival := _follow(rival, guide)):
+        if rival.state.plan in seen or not passes_check(whole_rival := _follow(rival, guide)):
             continue
-        seen.add(rival.draft.plan)
+        seen.add(rival.state.plan)
         for _ in range(2):  # All later work builds on this choice, so a rival must win twice.
-            ours, theirs = env.draft.bench.race_plans([whole.draft.plan, whole_rival.draft.plan])
+            ours, theirs = env.draft.measurer.time_plans([whole.state.plan, whole_rival.state.plan])
             if theirs >= _CLEAR_WIN**2 * ours:
                 break
         else:
@@ -138,15 +140,15 @@ def _best_head(
     return head
 
 
-def _changes(start: Draft, plan: Plan, guide: Guide) -> Iterator[dict[Action, float]]:
+def _changes(start: ScheduleState, plan: Plan, guide: Guide) -> Iterator[dict[Action, float]]:
     """Bonuses that bring in a likely layout, leave out a pass, or put another pass first."""
-    draft = Draft(start.bench, Plan(plan.passes), "channels")
-    for index in np.argsort(guide(draft))[::-1][:_LAYOUTS]:
-        others = set(draft.options) - {KEEP, draft.options[index]}
-        yield dict.fromkeys(others, -math.inf) | {draft.options[index]: _INSISTENCE * bool(index)}
+    state = ScheduleState(start.measurer, Plan(plan.passes), "channels")
+    for index in np.argsort(guide(state))[::-1][:_LAYOUTS]:
+        others = set(state.options) - {KEEP, state.options[index]}
+        yield dict.fromkeys(others, -math.inf) | {state.options[index]: _INSISTENCE * bool(index)}
     for name in dict.fromkeys(plan.passes):
         yield {Action("pass", name): -math.inf}
-    for name in start.bench.passes:
+    for name in start.measurer.passes:
         if name not in plan.passes and start.effect(name) is True:
             yield {Action("pass", name): _INSISTENCE}
 
@@ -154,10 +156,12 @@ def _changes(start: Draft, plan: Plan, guide: Guide) -> Iterator[dict[Action, fl
 class _KernelTuner:
     """The best schedule of one kernel so far, and the means to improve it."""
 
-    def __init__(self, head: Draft, position: int, guide: Guide, rng: np.random.Generator) -> None:
+    def __init__(
+        self, head: ScheduleState, position: int, guide: Guide, rng: np.random.Generator
+    ) -> None:
         self.kernel, self._guide, self._rng = head.kernels[position], guide, rng
         self._start = _Path((), dataclasses.replace(head, position=position))
-        self.best = _follow(self._start, guide, lambda draft: draft.position > position)
+        self.best = _follow(self._start, guide, lambda state: state.position > position)
         self.seconds = math.inf
         self.tried = {self._schedule(self.best)}
         self._races_since_gain = 0.0
@@ -172,13 +176,13 @@ class _KernelTuner:
             else self.kernel.calls * self.seconds / (1 + self._races_since_gain) ** 1.5
         )
 
-    def race(self, patience: float) -> None:
+    def time_schedules(self, patience: float) -> None:
         """The first race starts with the unscheduled kernel, against which results are checked."""
         paths = [self.best, *self._variations(min(2 * current_pool().size, 8))]
         if self.seconds == math.inf:
             paths.insert(0, self._start.then(KEEP))
         schedules = [self._schedule(path) for path in paths]
-        times = self._start.draft.bench.race(self.kernel, schedules, patience)
+        times = self._start.state.measurer.time_schedules(self.kernel, schedules, patience)
         winner = int(np.argmin([times[0] * _CLEAR_WIN, *times[1:]]))
         self._races_since_gain = (
             self._races_since_gain / 2 if winner else self._races_since_gain + 1
@@ -201,19 +205,19 @@ class _KernelTuner:
 
     def _vary(self, temperature: float) -> _Path:
         path, kept = self._start, set(self.best.actions) - {KEEP}
-        while (draft := path.draft).position == self._start.draft.position:
-            logits = np.array(self._guide(draft))
-            loyal = [action in kept for action in draft.options]
+        while (state := path.state).position == self._start.state.position:
+            logits = np.array(self._guide(state))
+            loyal = [action in kept for action in state.options]
             logits[loyal] = logits.max() + _LOYALTY
             choice = int(np.argmax(logits / temperature + self._rng.gumbel(size=len(logits))))
-            if not loyal[choice] and draft.decision in ("vector_axis", *_TILE):
+            if not loyal[choice] and state.decision in ("vector_axis", *_TILE):
                 # The rest of the tile has to fit this choice, and everything has to fit a new axis.
-                kept = {a for a in kept if a.decision not in _TILE} if draft.values else set()
-            path = path.then(draft.options[choice])
+                kept = {a for a in kept if a.decision not in _TILE} if state.values else set()
+            path = path.then(state.options[choice])
         return path
 
     def _schedule(self, path: _Path) -> Schedule | None:
-        return dict(path.draft.plan.schedules).get(self.kernel.key)
+        return dict(path.state.plan.schedules).get(self.kernel.key)
 
 
 def _status(tuners: Sequence[_KernelTuner]) -> str:

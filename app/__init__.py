@@ -6,17 +6,20 @@ Importing this package registers the environments. It loads neither TVM nor PyTo
 from __future__ import annotations
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 import gymnasium
 
+from relay_gym.aliases import Aliases
+
 if TYPE_CHECKING:
     from relay_gym.compilers.backends import Pipeline as Pipeline
+    from relay_gym.compilers.backends.running import run as run
     from relay_gym.compilers.oracle import check as check
-    from relay_gym.compilers.running import run as run
-    from relay_gym.compilers.tasks import Verdict as Verdict
+    from relay_gym.compilers.runtime.tasks import Verdict as Verdict
+    from relay_gym.core.errors import Error as Error
     from relay_gym.graph.builder import GraphBuilder as GraphBuilder
-    from relay_gym.graph.errors import Error as Error
     from relay_gym.graph.generators import generate as generate
     from relay_gym.graph.ir import Graph as Graph
     from relay_gym.graph.reference import evaluate as evaluate
@@ -30,13 +33,15 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
+sys.meta_path.insert(0, Aliases())
+
 # Each public name is imported on first use, so that the command line starts quickly.
 _HOMES = {
-    "Error": "graph.errors",
+    "Error": "core.errors",
     "Graph": "graph.ir",
     "GraphBuilder": "graph.builder",
     "Pipeline": "compilers.backends",
-    "Verdict": "compilers.tasks",
+    "Verdict": "compilers.runtime.tasks",
     "check": "compilers.oracle",
     "evaluate": "graph.reference",
     "fork": "wrappers",
@@ -44,7 +49,7 @@ _HOMES = {
     "load": "graph.text",
     "parse": "graph.text",
     "random_inputs": "graph.reference",
-    "run": "compilers.running",
+    "run": "compilers.backends.running",
     "save": "graph.text",
     "to_relay": "graph.text",
     "trace": "graph.tracing",

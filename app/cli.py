@@ -14,7 +14,7 @@ from pathlib import Path
 import typer
 
 from relay_gym import commands
-from relay_gym.graph.errors import Error, Notice, UsageError
+from relay_gym.core.errors import Error, Notice, UsageError
 
 PLUGINS = "RELAY_GYM_PLUGINS"
 

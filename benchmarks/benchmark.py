@@ -5,15 +5,16 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
-from relay_gym.graph.errors import UsageError
+from relay_gym.core.errors import UsageError
 from relay_gym.graph.ir import Graph
 
-if TYPE_CHECKING:
-    from relay_gym.benchmarks.dataset import Dataset
-
 Loader = Callable[[], Any]
+
+
+class _Source(Protocol):
+    def benchmark(self, name: str, /) -> Benchmark: ...
 
 
 class Benchmark:
@@ -23,7 +24,7 @@ class Benchmark:
     little; the 32 contents that were used last stay in memory.
     """
 
-    def __init__(self, uri: str, loader: Loader, dataset: Dataset | None = None) -> None:
+    def __init__(self, uri: str, loader: Loader, dataset: _Source | None = None) -> None:
         self.uri = uri
         self._loader = loader
         self._dataset = dataset

@@ -7,6 +7,7 @@ import copy
 import difflib
 import hashlib
 import itertools
+import pickle
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self
@@ -14,7 +15,8 @@ from typing import Any, Self
 import numpy as np
 
 from relay_gym.benchmarks.benchmark import Benchmark, Call, Loader, constant
-from relay_gym.graph.errors import UsageError, look_up, unknown, whole_number
+from relay_gym.core.errors import UsageError, look_up, unknown, whole_number
+from relay_gym.core.registry import Registry
 from relay_gym.graph.ir import Graph
 
 SPLITS = ("train", "valid", "test")
@@ -28,6 +30,8 @@ class Dataset(abc.ABC):
     Nothing is loaded until a benchmark's content is asked for. A `uri` without a scheme gets
     `benchmark://`. Iterating gives the benchmarks, and `dataset[i]` takes constant time.
     """
+
+    _found_by: Callable[[str], Dataset] | None = None  # For a built-in one: what looks it up.
 
     def __init__(self, uri: str, description: str = "") -> None:
         self.uri = (uri if "://" in uri else f"benchmark://{uri}").removesuffix("/")
@@ -118,11 +122,28 @@ class Dataset(abc.ABC):
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from relay_gym.benchmarks.registry import reduce_dataset
+        """A built-in dataset pickles by its URI, and any other by value, lambdas included."""
+        import cloudpickle
 
-        if self._whole is None:
-            return reduce_dataset(self)
-        return self._whole.split, (self.uri.removeprefix(self._prefix),)
+        if self._whole is not None:
+            return self._whole.split, (self.uri.removeprefix(self._prefix),)
+        if self._found_by is not None:
+            return self._found_by, (self.uri,)
+        content = cloudpickle.dumps((type(self), vars(self)))
+        return _revive, (content, DATASETS.get(self.uri) is self)
+
+
+def _revive(content: bytes, registered: bool) -> Dataset:
+    kind, fields = pickle.loads(content)
+    dataset: Dataset = object.__new__(kind)
+    vars(dataset).update(fields)
+    if registered:
+        DATASETS.setdefault(dataset.uri, dataset)
+    return dataset
+
+
+DATASETS: Registry[Dataset] = Registry(__name__, "dataset")
+"""The users' datasets. The built-in ones are found when a URI needs them."""
 
 
 class NamedDataset(Dataset):

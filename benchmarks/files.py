@@ -10,8 +10,8 @@ from urllib.parse import unquote
 
 from relay_gym.benchmarks.benchmark import Benchmark, Call, Loader
 from relay_gym.benchmarks.dataset import Dataset, NamedDataset
-from relay_gym.graph.errors import UsageError
-from relay_gym.graph.storage import PathLike, storage_errors
+from relay_gym.core.errors import UsageError
+from relay_gym.core.storage import PathLike, storage_errors
 
 
 def file_benchmark(where: PathLike) -> Benchmark:

@@ -5,21 +5,19 @@ from __future__ import annotations
 import difflib
 import importlib
 import os
-import pickle
 import re
 import weakref
 from typing import Any
 
 from relay_gym.benchmarks.benchmark import Benchmark, constant
-from relay_gym.benchmarks.dataset import SPLITS, Dataset
+from relay_gym.benchmarks.dataset import DATASETS, SPLITS, Dataset
 from relay_gym.benchmarks.files import file_benchmark, folder_dataset, local_path
-from relay_gym.graph.errors import UsageError
+from relay_gym.core.errors import UsageError
 from relay_gym.graph.ir import Graph
 
 # The module whose `datasets()` serves each scheme. It is imported when a URI needs it.
 _BUILT_IN = {"generator": "generated", "benchmark": "suites", "tpugraphs": "tpugraphs"}
 
-_registered: dict[str, Dataset] = {}
 _in_memory: weakref.WeakValueDictionary[str, Benchmark] = weakref.WeakValueDictionary()
 
 
@@ -34,21 +32,16 @@ def register_dataset(dataset: Dataset) -> Dataset:
         raise UsageError(f"expected a Dataset, such as a NamedDataset, not {dataset!r}")
     if not re.fullmatch(r"(?!file:|memory:)[\w+.-]+://[^/\s]+", dataset.uri):
         raise UsageError(f"a dataset's URI must look like benchmark://name-v0, not {dataset.uri}")
-    if dataset.uri in _built_in(dataset.uri):
-        raise UsageError(f"{dataset.uri} is built in: choose another name")
-    _registered[dataset.uri] = dataset
+    if dataset.uri in _built_in(dataset.uri) and not re.search(r"-v[1-9]\d*$", dataset.uri):
+        raise UsageError(f"{dataset.uri} is built in: choose another name")  # Later ones yield.
+    DATASETS.register(dataset.uri, dataset)
     return dataset
-
-
-def registered_datasets() -> list[Dataset]:
-    """The users' datasets. Unpickling them in another process registers them there."""
-    return list(_registered.values())
 
 
 def list_datasets() -> list[Dataset]:
     """The built-in datasets that are available now, and then the registered ones."""
-    built_in = [dataset for scheme in _BUILT_IN for dataset in _built_in(scheme).values()]
-    return built_in + registered_datasets()
+    built_in = {uri: dataset for scheme in _BUILT_IN for uri, dataset in _built_in(scheme).items()}
+    return list((built_in | DATASETS).values())
 
 
 def get_dataset(name: object) -> Dataset:
@@ -94,25 +87,6 @@ def get_benchmark(benchmark: object) -> Benchmark:
     return dataset.benchmark(name)
 
 
-def reduce_dataset(dataset: Dataset) -> tuple[Any, ...]:
-    """How a dataset pickles: a built-in one by URI, any other by value, lambdas included."""
-    import cloudpickle
-
-    if _built_in(dataset.uri).get(dataset.uri) is dataset:
-        return get_dataset, (dataset.uri,)
-    content = cloudpickle.dumps((type(dataset), vars(dataset)))
-    return _revive, (content, _registered.get(dataset.uri) is dataset)
-
-
-def _revive(content: bytes, registered: bool) -> Dataset:
-    kind, fields = pickle.loads(content)
-    dataset: Dataset = object.__new__(kind)
-    vars(dataset).update(fields)
-    if registered:
-        _registered.setdefault(dataset.uri, dataset)
-    return dataset
-
-
 def _is_path(name: str | os.PathLike[str]) -> bool:
     if not isinstance(name, str) or name.startswith("file://"):
         return True
@@ -127,6 +101,8 @@ def _built_in(uri: str) -> dict[str, Dataset]:
     """The built-in datasets with the scheme of `uri`."""
     if module := _BUILT_IN.get(uri.partition("://")[0]):
         datasets = importlib.import_module(f"relay_gym.benchmarks.{module}").datasets()
+        for dataset in datasets:
+            dataset._found_by = get_dataset
         return {dataset.uri: dataset for dataset in datasets}
     return {}
 
@@ -140,7 +116,7 @@ def _parts(uri: str) -> tuple[str, str]:
 
 def _find(uri: str) -> tuple[Dataset, str]:
     root, rest = _parts(uri)
-    dataset = _registered[root] if root in _registered else _built_in(root).get(root)
+    dataset = DATASETS[root] if root in DATASETS else _built_in(root).get(root)
     if dataset is not None:
         return dataset, rest
     known = {dataset.uri: dataset for dataset in list_datasets()}

@@ -14,8 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from relay_gym.benchmarks import Benchmark, get_benchmark
+from relay_gym.core.errors import UsageError, look_up, unknown
 from relay_gym.envs.state import EnvState
-from relay_gym.graph.errors import UsageError, look_up, unknown
 from relay_gym.graph.ir import Array
 
 Observation = dict[str, Array]

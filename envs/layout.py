@@ -17,9 +17,9 @@ from relay_gym.benchmarks.tpugraphs.preprocess import (
     subgraph,
     with_neighbours,
 )
+from relay_gym.core.errors import UsageError, unknown, whole_number
 from relay_gym.envs.base import Info, Mask, MaskedEnv, Observation, Step
 from relay_gym.envs.state import EnvState
-from relay_gym.graph.errors import UsageError, unknown, whole_number
 from relay_gym.graph.ir import Array
 
 TASKS = ("rank", "search")

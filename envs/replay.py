@@ -8,9 +8,9 @@ from typing import NamedTuple
 import gymnasium
 from gymnasium.envs.registration import load_env_creator
 
+from relay_gym.core.errors import UsageError, unknown
 from relay_gym.envs.base import MaskedEnv
 from relay_gym.envs.state import EnvState
-from relay_gym.graph.errors import UsageError, unknown
 
 _ROUNDING = 1e-9  # Spreadsheets keep fewer digits than a float has.
 

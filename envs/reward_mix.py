@@ -7,7 +7,7 @@ import numbers
 from collections.abc import Iterable
 from typing import Any
 
-from relay_gym.graph.errors import UsageError
+from relay_gym.core.errors import UsageError
 
 
 def weighted_terms(mix: Any, names: Iterable[str]) -> dict[Any, float]:

@@ -13,8 +13,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from relay_gym.graph.errors import FormatError, UsageError
-from relay_gym.graph.storage import PathLike, read_text, write_file
+from relay_gym.core.errors import FormatError, UsageError
+from relay_gym.core.storage import PathLike, read_text, write_file
 
 VERSION = 1
 

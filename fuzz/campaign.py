@@ -17,28 +17,28 @@ from pathlib import Path
 from typing import NamedTuple
 
 from relay_gym.compilers.backends import Pipeline
+from relay_gym.compilers.backends.running import toolchain_version
 from relay_gym.compilers.oracle import Report, check
-from relay_gym.compilers.pool import current_pool
-from relay_gym.compilers.running import toolchain_version
-from relay_gym.compilers.signatures import without_particulars
-from relay_gym.compilers.tasks import Limits, LoweringError, ToolchainError, Verdict
+from relay_gym.compilers.oracle.signatures import without_particulars
+from relay_gym.compilers.runtime.pool import current_pool
+from relay_gym.compilers.runtime.tasks import Limits, LoweringError, ToolchainError, Verdict
+from relay_gym.core.errors import Notice, UsageError, look_up, whole_number
+from relay_gym.core.storage import PathLike
 from relay_gym.fuzz.explorer import Explorer, Sampler, Trial
 from relay_gym.fuzz.page import write_page
 from relay_gym.fuzz.reduction import Case, Reducer
 from relay_gym.fuzz.reproducer import write_group
 from relay_gym.fuzz.store import Store, Summary
-from relay_gym.graph.errors import Notice, UsageError, look_up, whole_number
 from relay_gym.graph.generators import GENERATORS
 from relay_gym.graph.ir import Graph
 from relay_gym.graph.operators import get_opset
-from relay_gym.graph.storage import PathLike
 
 LIMITS = Limits(seconds=60)
 SECONDS_TO_REDUCE = 90
 
 
 class Progress(NamedTuple):
-    """The seconds of this sitting, and the counts of the whole campaign."""
+    """The seconds of this run, and the counts of the whole campaign."""
 
     seconds: float
     verdicts: Counter[str]
@@ -81,20 +81,20 @@ def run_campaign(
     }
     with contextlib.closing(Store(Path(folder), settings)) as store:
         explorer = Explorer(source, opset, backends, seed, LIMITS)
-        sitting = _Sitting(Path(folder), store, explorer, 60 * minutes, most)
+        run = _CampaignRun(Path(folder), store, explorer, 60 * minutes, most)
         try:
-            sitting.run(on_progress or (lambda progress: None))
+            run.run(on_progress or (lambda progress: None))
         except KeyboardInterrupt:
-            sitting.publish()
+            run.publish()
             raise
-        return sitting.publish()
+        return run.publish()
 
 
 class _Stopped(Exception):
     """Ends a thread's work after an interrupt, or after an error in another thread."""
 
 
-class _Sitting:
+class _CampaignRun:
     """One stretch of a campaign. Threads do the work, and the caller's thread reports on it."""
 
     def __init__(
@@ -169,7 +169,7 @@ class _Sitting:
         try:
             graph, pipeline, seed, triggered = trial = self._explorer.draw(number)
             report = _check_afresh(graph, pipeline, seed)
-        except LoweringError as error:  # It is our mistake, and no reason to lose the sitting.
+        except LoweringError as error:  # It is our mistake, and no reason to lose the run.
             warnings.warn(f"graph {number} is left out: {error}", Notice, stacklevel=1)
             return
         case, symptom = Case(graph, pipeline, seed, report), _symptom(report)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+from relay_gym.core.errors import TypeCheckError
 from relay_gym.graph.builder import GraphBuilder, main_results
-from relay_gym.graph.errors import TypeCheckError
 from relay_gym.graph.ir import Graph, Node, Value
 from relay_gym.graph.operators import get_operator
 

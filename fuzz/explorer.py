@@ -10,12 +10,12 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from relay_gym.compilers.backends import Pipeline, get_backend
-from relay_gym.compilers.running import rewriting_passes, run_task
-from relay_gym.compilers.signatures import family
-from relay_gym.compilers.tasks import Limits, Task
+from relay_gym.compilers.backends.running import host_cpu, rewriting_passes
+from relay_gym.compilers.oracle.signatures import family
+from relay_gym.compilers.runtime.tasks import Limits
+from relay_gym.core.errors import UsageError
 from relay_gym.fuzz.editing import edited, free_attrs
 from relay_gym.graph.builder import main_results
-from relay_gym.graph.errors import UsageError
 from relay_gym.graph.generators import GENERATORS, generate
 from relay_gym.graph.ir import FLOATS, Graph, Node
 from relay_gym.graph.operators import get_opset
@@ -144,7 +144,7 @@ class Explorer:
             passes.sort(key=share)
         target = "llvm"
         if rng.random() < 0.3:
-            target += f" -mcpu={run_task(Task(backend, 'targets:host_cpu')).unwrap()}"
+            target += f" -mcpu={host_cpu(backend)}"
         return Pipeline(backend, tuple(passes), target, 3 * (rng.random() < _OPTIMISED_SHARE))
 
 

@@ -10,10 +10,10 @@ import jinja2
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from relay_gym.core.storage import storage_errors, write_file
 from relay_gym.fuzz.reproducer import group_folder
 from relay_gym.fuzz.store import Summary
 from relay_gym.graph.picture import png_of
-from relay_gym.graph.storage import storage_errors, write_file
 
 FILE = "index.html"
 

@@ -11,16 +11,16 @@ from pathlib import Path
 
 import numpy as np
 
-from relay_gym.compilers.backends import get_backend, target_config
+from relay_gym.compilers.backends import ScriptWriter, get_backend, target_config
+from relay_gym.compilers.backends.running import host_cpu, run_task, toolchain_version
 from relay_gym.compilers.oracle import expectation
-from relay_gym.compilers.running import run_task, toolchain_version
-from relay_gym.compilers.tasks import Task, Verdict
+from relay_gym.compilers.runtime.tasks import Verdict
+from relay_gym.core.errors import UsageError
+from relay_gym.core.storage import atomic_writer, write_file, write_record
 from relay_gym.fuzz.reduction import Case
 from relay_gym.fuzz.store import Group
-from relay_gym.graph.errors import UsageError
 from relay_gym.graph.ir import Array
 from relay_gym.graph.picture import to_png
-from relay_gym.graph.storage import atomic_writer, write_file, write_record
 from relay_gym.graph.text import to_relay
 
 MAX_SCRIPT_ELEMENTS = 1_000_000
@@ -68,12 +68,9 @@ def standalone_script(case: Case) -> str:
     plain = dataclasses.replace(  # The user's own names stay out of the code.
         graph, values=tuple(v._replace(name=names.get(v.id, "")) for v in graph.values)
     )
-    arguments = {
-        "program": get_backend(pipeline.backend).encode(plain),
-        "passes": pipeline.passes,
-        "target": target_config(pipeline.target, pipeline.opt_level),
-    }
-    task = Task(pipeline.backend, f"{pipeline.backend}_scripts:script", arguments)
+    backend = get_backend(pipeline.backend)
+    target = target_config(pipeline.target, pipeline.opt_level)
+    task = backend.request(ScriptWriter.script, backend.encode(plain), pipeline.passes, target)
     source, constants = run_task(task).unwrap()
     versions = ", ".join(_versions(pipeline.backend).values())
     header = [*textwrap.wrap(report.signature, 96), f"Seen with {versions}."]
@@ -126,10 +123,9 @@ def _literal(array: Array) -> str:
 
 
 def _versions(backend: str) -> dict[str, str]:
-    cpu = run_task(Task(backend, "targets:host_cpu")).unwrap()
     return {
         "tvm": toolchain_version(backend),
         "numpy": f"NumPy {np.__version__}",
         "python": f"Python {platform.python_version()}",
-        "machine": f"{platform.system()} {platform.machine()} ({cpu})",
+        "machine": f"{platform.system()} {platform.machine()} ({host_cpu(backend)})",
     }

@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 
 from relay_gym.compilers.backends import Pipeline
 from relay_gym.compilers.oracle import Report
-from relay_gym.compilers.tasks import Verdict
+from relay_gym.compilers.runtime.tasks import Verdict
+from relay_gym.core.errors import FormatError, StorageError, UsageError
+from relay_gym.core.storage import storage_errors
 from relay_gym.fuzz.reduction import Case
-from relay_gym.graph.errors import FormatError, StorageError, UsageError
-from relay_gym.graph.storage import storage_errors
 from relay_gym.graph.text import parse, to_relay
 
 FILE = "campaign.sqlite"

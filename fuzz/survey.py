@@ -9,13 +9,13 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from relay_gym.compilers.pool import current_pool
-from relay_gym.compilers.running import infer_types, toolchain_version
-from relay_gym.compilers.tasks import Verdict
+from relay_gym.compilers.backends.running import infer_types, toolchain_version
+from relay_gym.compilers.runtime.pool import current_pool
+from relay_gym.compilers.runtime.tasks import Verdict
+from relay_gym.core.storage import write_file
 from relay_gym.graph.diversity import Diversity
 from relay_gym.graph.generators import Sample
 from relay_gym.graph.operators import get_opset
-from relay_gym.graph.storage import write_file
 from relay_gym.graph.text import to_relay
 
 _BATCH = 32

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from relay_gym.graph.errors import TypeCheckError, UsageError, unknown, whole_number
+from relay_gym.core.errors import TypeCheckError, UsageError, unknown, whole_number
 from relay_gym.graph.ir import DTYPES, Array, Attrs, Graph, Kind, Node, TensorType, Value
 from relay_gym.graph.operators import OPERATORS, get_operator
 from relay_gym.graph.operators.registry import MAX_RANK

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from relay_gym.graph.errors import UsageError, unknown, whole_number
+from relay_gym.core.errors import UsageError, unknown, whole_number
 from relay_gym.graph.ir import DTYPES, FLOATS, Array, Shape, Value
 
 T = TypeVar("T")

@@ -11,9 +11,9 @@ import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from relay_gym.core.errors import TypeCheckError, UsageError
 from relay_gym.graph.builder import GraphBuilder, main_results
 from relay_gym.graph.choices import Bounds, Call, Choice, Choices, New, Scope
-from relay_gym.graph.errors import TypeCheckError, UsageError
 from relay_gym.graph.ir import DTYPES, Graph, Node, Value
 from relay_gym.graph.operators import Operator, get_opset
 from relay_gym.graph.operators.registry import same_type

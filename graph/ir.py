@@ -152,12 +152,6 @@ class Graph:
         outputs = ", ".join(str(value.type) for value in self.outputs)
         return f"<Graph of {len(self.nodes)} operators -> {outputs}>"
 
-    def _repr_png_(self) -> bytes:
-        """Jupyter shows a graph as its picture."""
-        from relay_gym.graph.picture import to_png
-
-        return to_png(self)
-
 
 def _hash(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:32]

@@ -9,8 +9,8 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
+from relay_gym.core.errors import UsageError, unknown
 from relay_gym.graph.choices import sample_data
-from relay_gym.graph.errors import UsageError, unknown
 from relay_gym.graph.ir import FLOATS, Array, Graph, Node, Value
 from relay_gym.graph.operators import get_operator
 

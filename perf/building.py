@@ -18,9 +18,9 @@ from forking import measure_peer
 from peers import report, run_parts
 
 import relay_gym
-from relay_gym.compilers.pool import current_pool
-from relay_gym.compilers.relax_backend import register_pass
-from relay_gym.compilers.running import infer_types, rewriting_passes
+from relay_gym.compilers.backends.relax import register_pass
+from relay_gym.compilers.backends.running import infer_types, rewriting_passes
+from relay_gym.compilers.runtime.pool import current_pool
 from relay_gym.graph.ir import Graph
 
 

@@ -21,15 +21,15 @@ import numpy as np
 from peers import median_seconds, report, run_parts
 
 from relay_gym.compilers.backends import Pipeline
-from relay_gym.compilers.comparison import choose_arguments
+from relay_gym.compilers.backends.running import execute
 from relay_gym.compilers.oracle import check, expectation
-from relay_gym.compilers.pool import current_pool
-from relay_gym.compilers.running import execute
+from relay_gym.compilers.oracle.comparison import choose_arguments
+from relay_gym.compilers.runtime.pool import current_pool
+from relay_gym.core.storage import cache_dir
 from relay_gym.fuzz import Case, run_campaign
 from relay_gym.fuzz.reproducer import group_folder
 from relay_gym.fuzz.store import Summary
 from relay_gym.graph.generators import GENERATORS, generate_graph
-from relay_gym.graph.storage import cache_dir
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
@@ -141,7 +141,7 @@ def speed(quick: bool) -> None:
     import tvm
     from tvm import relax
 
-    from relay_gym.compilers.worker.relax_lowering import lower
+    from relay_gym.compilers.backends.relax.worker.lowering import lower
 
     def plain(graph):
         module, arguments = lower(graph), choose_arguments(graph)

@@ -14,7 +14,7 @@ import time
 from building import accepted
 from peers import report, run_parts
 
-from relay_gym.compilers.pool import current_pool
+from relay_gym.compilers.runtime.pool import current_pool
 from relay_gym.fuzz.survey import Survey
 from relay_gym.graph.diversity import Diversity
 from relay_gym.graph.generators import generate

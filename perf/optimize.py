@@ -25,12 +25,14 @@ from peers import report, run_parts
 from relay_gym.agents.search import random_search
 from relay_gym.agents.tuning import tune
 from relay_gym.benchmarks import get_benchmark, get_dataset
-from relay_gym.compilers.pool import current_pool, usable_cores
-from relay_gym.compilers.schedules import Plan
-from relay_gym.compilers.tasks import Limits, Task
-from relay_gym.compilers.toolchain import relay_installed
-from relay_gym.compilers.workbench import get_workbench
-from relay_gym.compilers.worker.timing import time_calls, with_threads
+from relay_gym.compilers.backends import PlanRunner
+from relay_gym.compilers.backends.plans import Plan
+from relay_gym.compilers.backends.relay.backend import BACKEND as RELAY
+from relay_gym.compilers.backends.relay.toolchain import relay_installed
+from relay_gym.compilers.runtime.pool import current_pool, usable_cores
+from relay_gym.compilers.runtime.tasks import Limits, Task
+from relay_gym.compilers.runtime.worker.timing import time_calls, with_threads
+from relay_gym.compilers.tuning.measurer import get_measurer
 from relay_gym.envs.optimize import OptimizeEnv
 
 THREADS = usable_cores()
@@ -112,20 +114,20 @@ def time_torch(call, threads: int) -> float:
     return min(placed[0].seconds, timed()[0].seconds)
 
 
-def time_relay(bench) -> float:
+def time_relay(measurer) -> float:
     """`relay.build` at opt level 3, with the same weights, target and threads."""
     if not relay_installed():
         return math.nan
-    source = get_workbench(bench.graph, "relay", bench.machine).source
-    arguments = {"source": source, "plans": [tuple(Plan())], "arguments": bench.arguments}
+    source = get_measurer(measurer.graph, "relay", measurer.machine).source
+    arguments = {"source": source, "plans": [tuple(Plan())], "arguments": measurer.arguments}
     arguments |= {"seconds": _SECONDS_TO_TIME, "level": 3}
-    task = Task("relay", "relay_plans:time", arguments, Limits(600), exclusive=True)
+    task = Task(RELAY, f"{RELAY.require(PlanRunner)}:time", arguments, Limits(600), exclusive=True)
     return current_pool().run(task).unwrap()[0].seconds
 
 
 def time_tvm(benchmark, draft, seconds: float) -> dict:
     """Plain `tvm.compile`, and MetaSchedule after `seconds`."""
-    machine, script = draft.bench.machine, Path(__file__).with_name("optimize_metaschedule.py")
+    machine, script = draft.measurer.machine, Path(__file__).with_name("optimize_metaschedule.py")
     arguments = [
         benchmark.uri,
         seconds,
@@ -146,12 +148,12 @@ def search(benchmark, seconds: float, peer: bool, call=None) -> dict[str, float]
     start = time.monotonic()
     env.reset(benchmark=benchmark)
     draft = tune(env, seconds).draft
-    spent, bench = time.monotonic() - start, draft.bench
-    ours = bench.measure_again(draft.plan, _SECONDS_TO_TIME, baseline=False)
+    spent, measurer = time.monotonic() - start, draft.measurer
+    ours = measurer.measure_again(draft.plan, _SECONDS_TO_TIME, baseline=False)
     assert ours.verdict == "ok", ours
     row = {"ours": ours.seconds, **time_tvm(benchmark, draft, spent * peer)}
-    row |= {"pytorch": time_torch(call or eager(bench.graph, bench.arguments), THREADS)}
-    row |= {"relay": time_relay(bench)}
+    row |= {"pytorch": time_torch(call or eager(measurer.graph, measurer.arguments), THREADS)}
+    row |= {"relay": time_relay(measurer)}
     peers = [
         f"{name} {1e3 * row[name]:.3f} ms"
         for name in ("default", "metaschedule", "pytorch", "relay")
@@ -217,23 +219,25 @@ def policy(quick: bool) -> None:
     progress, rollouts, rows = load_checkpoint(folder, agent), 2 if quick else 16, []
     for benchmark in test_split(quick):
         (ours,) = play(settings, agent, [(0, benchmark)], temperature=0)
-        env, bench = settings.make_env(), ours.draft.bench
+        env, measurer = settings.make_env(), ours.draft.measurer
         env.reset(benchmark=benchmark)
         theirs = best_random(env, range(len(rows) * rollouts, (len(rows) + 1) * rollouts))
         times = [
-            bench.measure_again(each.draft.plan, _SECONDS_TO_TIME / 2, baseline=False).seconds
+            measurer.measure_again(each.draft.plan, _SECONDS_TO_TIME / 2, baseline=False).seconds
             for each in (ours, theirs, tune(env, seconds=0))
         ]
-        default = bench.measure(Plan()).baseline_seconds
+        default = measurer.measure(Plan()).baseline_seconds
         times = [default if math.isnan(seconds) else seconds for seconds in times]
         rows.append([seconds / times[0] for seconds in (default, *times[1:])])
         peers = {
             f"best of {rollouts} random": times[1],
             "rules of thumb": times[2],
             "default": default,
-            "relay": time_relay(bench),
+            "relay": time_relay(measurer),
         }
-        peers["pytorch"] = time_torch(eager(bench.graph, bench.arguments), bench.machine.threads)
+        peers["pytorch"] = time_torch(
+            eager(measurer.graph, measurer.arguments), measurer.machine.threads
+        )
         text = ", ".join(f"{name} {1e3 * seconds:.3f} ms" for name, seconds in peers.items())
         report(benchmark.uri.rsplit("/")[-1], f"{1e3 * times[0]:.3f} ms", "", None, text)
     over_default, over_random, over_rules = (mean(column) for column in zip(*rows, strict=True))
@@ -254,8 +258,10 @@ def noise(quick: bool) -> None:
     for benchmark in test_split(quick):
         env = OptimizeEnv(benchmark, threads=THREADS)
         env.reset()
-        bench = env.draft.bench
-        speedups += [bench.measure_again(Plan(), 0.25, baseline=False).speedup for _ in range(20)]
+        measurer = env.draft.measurer
+        speedups += [
+            measurer.measure_again(Plan(), 0.25, baseline=False).speedup for _ in range(20)
+        ]
     low, *_, high = statistics.quantiles(speedups, n=20)
     deviation = statistics.stdev(map(math.log2, speedups))
     spread = f"{low:.3f} to {high:.3f} (90%), median {statistics.median(speedups):.3f}"

@@ -20,8 +20,8 @@ import tempfile
 import time
 
 from relay_gym.benchmarks import get_benchmark
-from relay_gym.compilers.comparison import Expectation, choose_arguments
-from relay_gym.compilers.worker.timing import time_calls, with_threads
+from relay_gym.compilers.oracle.comparison import Expectation, choose_arguments
+from relay_gym.compilers.runtime.worker.timing import time_calls, with_threads
 
 
 def main() -> None:
@@ -31,8 +31,8 @@ def main() -> None:
     import tvm
     from tvm import relax
 
-    from relay_gym.compilers.worker.relax_lowering import lower
-    from relay_gym.compilers.worker.relax_tasks import apply_passes
+    from relay_gym.compilers.backends.relax.worker.lowering import lower
+    from relay_gym.compilers.backends.relax.worker.tasks import apply_passes
 
     if sys.modules["torch"] is None:
         del sys.modules["torch"]
@@ -67,7 +67,7 @@ def timed(call, threads: int, seconds: float) -> float:
 def build(module, target: str) -> str | None:
     import tvm
 
-    from relay_gym.compilers.worker.kernel_cache import compile_kernel
+    from relay_gym.compilers.backends.relax.worker.kernel_cache import compile_kernel
 
     with contextlib.suppress(Exception):
         module = tvm.s_tir.transform.RemoveWeightLayoutRewriteBlock(skip_tensor_rewrite=True)(

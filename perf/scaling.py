@@ -22,9 +22,9 @@ from peers import median_seconds, report, run_parts
 
 import relay_gym
 from relay_gym.compilers.oracle import check
-from relay_gym.compilers.pool import LocalPool, Pool, use_pool
-from relay_gym.compilers.ray_pool import RayPool
-from relay_gym.compilers.tasks import Outcome, Task
+from relay_gym.compilers.runtime.pool import LocalPool, Pool, use_pool
+from relay_gym.compilers.runtime.ray_pool import RayPool
+from relay_gym.compilers.runtime.tasks import Outcome, Task
 from relay_gym.graph.generators import generate
 from relay_gym.graph.ir import Graph
 from relay_gym.graph.reference import random_inputs

@@ -21,7 +21,7 @@ from relay_gym.agents.runs import load_checkpoint, load_policy
 from relay_gym.fuzz.store import FILE
 
 SECONDS_BETWEEN_KILLS = 3
-KILLS_PER_NURSERY = 40  # Now and then, a nursery is killed in place of a worker.
+KILLS_PER_SERVER = 40  # Now and then, a fork server is killed in place of a worker.
 
 
 def start(*arguments: object) -> psutil.Popen:
@@ -32,7 +32,7 @@ def start(*arguments: object) -> psutil.Popen:
 
 def footprint(owners: list[psutil.Popen]) -> tuple[float, int]:
     """Megabytes and open files of the owners and their nurseries. Workers come and go."""
-    lasting = [*owners, *(nursery for owner in owners for nursery in owner.children())]
+    lasting = [*owners, *(server for owner in owners for server in owner.children())]
     return sum(p.memory_info().rss for p in lasting) / 1e6, sum(p.num_fds() for p in lasting)
 
 
@@ -48,10 +48,8 @@ def soak(minutes: float, folder: Path) -> None:
             with contextlib.suppress(psutil.NoSuchProcess, IndexError):
                 samples.append(footprint(owners))
                 seen.update(p for owner in owners for p in owner.children(recursive=True))
-                nursery = rng.choice(rng.choice(owners).children())
-                (
-                    rng.choice(nursery.children()) if (kills + 1) % KILLS_PER_NURSERY else nursery
-                ).kill()
+                server = rng.choice(rng.choice(owners).children())
+                (rng.choice(server.children()) if (kills + 1) % KILLS_PER_SERVER else server).kill()
                 kills += 1
         train.send_signal(signal.SIGINT)
         statuses = fuzz.wait(1), train.wait(120)

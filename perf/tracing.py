@@ -13,8 +13,8 @@ from peers import median_seconds, report, run_parts
 import relay_gym
 from relay_gym.benchmarks import get_dataset
 from relay_gym.benchmarks.suites import models
-from relay_gym.compilers.schedules import Plan
-from relay_gym.compilers.workbench import find_machine, get_workbench
+from relay_gym.compilers.backends.plans import Plan
+from relay_gym.compilers.tuning.measurer import find_machine, get_measurer
 
 
 def beside_export(repeats: int) -> None:
@@ -54,7 +54,7 @@ def kernel_times(every: int) -> None:
     machine = find_machine("llvm", 1)
     benchmarks = list(get_dataset("kernels-v0"))[::every]
     times = [
-        get_workbench(benchmark.graph, "relax", machine).measure(Plan()).seconds * 1e3
+        get_measurer(benchmark.graph, "relax", machine).measure(Plan()).seconds * 1e3
         for benchmark in benchmarks
     ]
     report(

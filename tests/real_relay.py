@@ -2,7 +2,7 @@
 
 import os
 
-from relay_gym.compilers import toolchain
+from relay_gym.compilers.backends.relay import toolchain
 from support import require
 
 

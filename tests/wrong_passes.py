@@ -2,7 +2,7 @@
 
 import contextlib
 
-from relay_gym.compilers.relax_backend import BACKEND, register_pass
+from relay_gym.compilers.backends.relax import BACKEND, register_pass
 
 
 def subtract_backwards(module):

@@ -8,9 +8,9 @@ from typing import Any, Self, SupportsFloat
 import gymnasium
 from gymnasium.utils import RecordConstructorArgs
 
+from relay_gym.core.errors import UsageError
 from relay_gym.envs.base import Info, MaskedEnv
 from relay_gym.envs.state import EnvState
-from relay_gym.graph.errors import UsageError
 from relay_gym.wrappers.forking import Env, fork, layers
 
 Step = tuple[Any, SupportsFloat, bool, bool, Info]

@@ -11,8 +11,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from relay_gym.benchmarks import Dataset
+from relay_gym.core.errors import Error, UsageError, whole_number
 from relay_gym.envs.base import Info
-from relay_gym.graph.errors import Error, UsageError, whole_number
 from relay_gym.wrappers.base import ReplayOptions, Wrapper
 from relay_gym.wrappers.cursors import ArgumentError, Position, Tee, checked, listed
 from relay_gym.wrappers.forking import Env

@@ -17,9 +17,9 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
+from relay_gym.core.errors import UsageError, unknown
 from relay_gym.envs.base import Info, ResetNeeded
 from relay_gym.envs.state import EnvState
-from relay_gym.graph.errors import UsageError, unknown
 from relay_gym.wrappers.base import Step, Wrapper
 from relay_gym.wrappers.forking import Env, fork
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sized
 from typing import Any
 
 from relay_gym.benchmarks import Benchmark, Dataset
-from relay_gym.graph.errors import UsageError
+from relay_gym.core.errors import UsageError
 from relay_gym.graph.ir import Graph
 
 MAX_LISTED = 1_000_000

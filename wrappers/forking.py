@@ -13,8 +13,8 @@ from typing import Any, TypeVar
 import gymnasium
 import numpy as np
 
+from relay_gym.core.errors import UsageError
 from relay_gym.envs.base import copy_generator
-from relay_gym.graph.errors import UsageError
 
 Env = gymnasium.Env[Any, Any]
 E = TypeVar("E", bound=Env)

@@ -8,8 +8,8 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from relay_gym.core.errors import UsageError, look_up, whole_number
 from relay_gym.envs.base import Info, Mask
-from relay_gym.graph.errors import UsageError, look_up, whole_number
 from relay_gym.wrappers.base import Step, Wrapper
 from relay_gym.wrappers.cursors import ArgumentError
 from relay_gym.wrappers.forking import Env, fork, hand_over

@@ -15,9 +15,9 @@ from typing import Any
 
 import numpy as np
 
+from relay_gym.core.errors import FormatError, StorageError, look_up, whole_number
+from relay_gym.core.storage import PathLike, storage_errors
 from relay_gym.envs.base import Info, MaskedEnv
-from relay_gym.graph.errors import FormatError, StorageError, look_up, whole_number
-from relay_gym.graph.storage import PathLike, storage_errors
 from relay_gym.wrappers.base import Step, Wrapper
 from relay_gym.wrappers.forking import Env
 

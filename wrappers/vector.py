@@ -13,8 +13,9 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorWrapper
 
 from relay_gym.benchmarks import get_benchmark
+from relay_gym.core.errors import UsageError, unknown, whole_number
+from relay_gym.core.registry import Registrations
 from relay_gym.envs.base import Mask, MaskedEnv
-from relay_gym.graph.errors import UsageError, unknown, whole_number
 from relay_gym.wrappers.benchmark_order import (
     CycleOverBenchmarks,
     IterateOverBenchmarks,
@@ -22,7 +23,6 @@ from relay_gym.wrappers.benchmark_order import (
 )
 from relay_gym.wrappers.cursors import ArgumentError, Suite, listed, size_of
 from relay_gym.wrappers.forking import Env
-from relay_gym.wrappers.registrations import Registrations
 
 if TYPE_CHECKING:
     from stable_baselines3.common.vec_env import VecEnv

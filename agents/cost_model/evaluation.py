@@ -15,9 +15,9 @@ import numpy as np
 from relay_gym.agents.cost_model.model import CostModel
 from relay_gym.agents.cost_model.training import Source, can_be_ranked, load
 from relay_gym.benchmarks.tpugraphs import GraphFile, ranking_metrics
-from relay_gym.graph.errors import Notice, UsageError, whole_number
+from relay_gym.core.errors import Notice, UsageError, whole_number
+from relay_gym.core.storage import PathLike, atomic_writer, write_file
 from relay_gym.graph.ir import Array
-from relay_gym.graph.storage import PathLike, atomic_writer, write_file
 
 _TILE_PICKS = 5  # Kaggle takes a kernel's best five rows, and all rows of a layout graph.
 _PANELS = 12

@@ -19,15 +19,15 @@ from relay_gym.benchmarks.tpugraphs.preprocess import (
     signed_log,
     subgraph,
 )
-from relay_gym.graph.errors import FormatError, UsageError, unknown, whole_number
-from relay_gym.graph.ir import Array
-from relay_gym.graph.storage import (
+from relay_gym.core.errors import FormatError, UsageError, unknown, whole_number
+from relay_gym.core.storage import (
     PathLike,
     atomic_writer,
     read_record,
     storage_errors,
     write_record,
 )
+from relay_gym.graph.ir import Array
 
 VERSION = 1
 

@@ -13,7 +13,7 @@ from relay_gym.agents.cost_model.model import CostModel, Settings
 from relay_gym.benchmarks import Benchmark
 from relay_gym.benchmarks.tpugraphs import GraphFile, Measurements, Scaler
 from relay_gym.benchmarks.tpugraphs.preprocess import pruned_segments, signed_log
-from relay_gym.graph.errors import Notice, UsageError
+from relay_gym.core.errors import Notice, UsageError
 from relay_gym.graph.ir import Array
 
 Source = Measurements | GraphFile | Benchmark

@@ -12,7 +12,7 @@ from typing import Annotated, Any, TextIO
 
 import typer
 
-from relay_gym.graph.errors import UsageError
+from relay_gym.core.errors import UsageError
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON Lines on stdout and nothing else.")]
 Seed = Annotated[int, typer.Option("--seed", "-s", min=0, max=2**31 - 1, help="The random seed.")]
@@ -34,8 +34,8 @@ _result_streams: list[TextIO] = []
 @contextlib.contextmanager
 def workers(ray: str | None, count: int | None = None) -> Iterator[None]:
     """Run TVM in `count` workers: on this machine, or on the Ray cluster at an address."""
-    from relay_gym.compilers.pool import LocalPool, use_pool
-    from relay_gym.compilers.ray_pool import RayPool
+    from relay_gym.compilers.runtime.pool import LocalPool, use_pool
+    from relay_gym.compilers.runtime.ray_pool import RayPool
 
     _result_streams.append(sys.stdout)
     try:

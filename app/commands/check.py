@@ -20,12 +20,12 @@ from relay_gym.commands._shared import (
     split_names,
     workers,
 )
-from relay_gym.graph.errors import Error, TypeCheckError, UsageError
+from relay_gym.core.errors import Error, TypeCheckError, UsageError
 
 if TYPE_CHECKING:
     from relay_gym.compilers.backends import Pipeline
     from relay_gym.compilers.oracle import Report
-    from relay_gym.compilers.tasks import Limits
+    from relay_gym.compilers.runtime.tasks import Limits
 
 OptLevel = Annotated[int, typer.Option(min=0, max=3, help="LLVM's opt-level; 0 is the fastest.")]
 Timeout = Annotated[float, typer.Option(help="The seconds that TVM may take for a program.")]
@@ -52,8 +52,8 @@ def check(
     from concurrent.futures import ThreadPoolExecutor
 
     from relay_gym.compilers.backends import Pipeline
-    from relay_gym.compilers.pool import current_pool
-    from relay_gym.compilers.tasks import Limits
+    from relay_gym.compilers.runtime.pool import current_pool
+    from relay_gym.compilers.runtime.tasks import Limits
 
     pipeline = Pipeline(backend, split_names(passes), target, opt_level)
     limits, status = Limits(timeout), 0
@@ -89,7 +89,7 @@ def _programs(given: Path) -> list[Path]:
 
 def _report(path: Path, pipeline: Pipeline, seed: int, limits: Limits, cache: bool) -> Report:
     from relay_gym.compilers import oracle
-    from relay_gym.compilers.tasks import Verdict
+    from relay_gym.compilers.runtime.tasks import Verdict
     from relay_gym.graph.text import UnsupportedConstruct, load
 
     try:

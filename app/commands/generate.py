@@ -36,9 +36,9 @@ def generate(
     as_json: Json = False,
 ) -> None:
     """Generate graphs, have TVM type-check them, and measure their diversity."""
+    from relay_gym.core.storage import write_file
     from relay_gym.fuzz.survey import Survey
     from relay_gym.graph import generators
-    from relay_gym.graph.storage import write_file
 
     samples = generators.generate(
         generator, opset=opset, max_ops=max_ops, seed=seed, bounds=settings_of(bounds), model=model

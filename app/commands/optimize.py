@@ -12,10 +12,10 @@ import typer
 
 from relay_gym.commands import _shared
 from relay_gym.commands._shared import BackendName, Json, Ray, Seed, Workers, emit, say
-from relay_gym.graph.errors import UsageError
+from relay_gym.core.errors import UsageError
 
 if TYPE_CHECKING:
-    from relay_gym.compilers.workbench import Measurement
+    from relay_gym.compilers.tuning.measurer import Measurement
     from relay_gym.envs.optimize import OptimizeEnv
 
 _SECONDS_TO_CONFIRM = 2.0
@@ -55,8 +55,8 @@ def optimize(
     as_json: Json = False,
 ) -> None:
     """Search for the fastest way to compile a graph, and compare it with TVM's default."""
+    from relay_gym.core.storage import storage_errors
     from relay_gym.envs.optimize import OptimizeEnv
-    from relay_gym.graph.storage import storage_errors
 
     if not math.isfinite(seconds):
         raise UsageError(f"--seconds must be a finite number, not {seconds}")
@@ -91,9 +91,9 @@ def _search(
 ) -> OptimizeEnv:
     from relay_gym.agents import search as searches
     from relay_gym.agents import tuning
-    from relay_gym.envs.optimize.draft import Draft
+    from relay_gym.compilers.tuning.state import ScheduleState
 
-    guide: Any = Draft.advice
+    guide: Any = ScheduleState.heuristic
     limits: dict[str, Any] = {"seconds": seconds, "seed": seed}
     if policy:
         from relay_gym.agents.optimize import PolicyGuide
@@ -114,7 +114,7 @@ def _search(
 
 
 def _warn_of_missing_weights(env: OptimizeEnv) -> None:
-    graph = env.draft.bench.graph
+    graph = env.draft.measurer.graph
     weights = (
         node.inputs[1] for node in graph.nodes if node.op.startswith(("nn.conv", "nn.dense"))
     )
@@ -129,19 +129,19 @@ def _confirm(env: OptimizeEnv, best: OptimizeEnv) -> tuple[OptimizeEnv, Measurem
     """The winner with a new measurement, or else the default if it turns out no faster."""
     from relay_gym.agents.tuning import finished
 
-    result = env.draft.bench.measure_again(best.draft.plan, _SECONDS_TO_CONFIRM)
+    result = env.draft.measurer.measure_again(best.draft.plan, _SECONDS_TO_CONFIRM)
     if result.speedup < 1 and env.validate() is None:
         best, default = finished(env), result.baseline_seconds
-        result = env.draft.bench.check(best.draft.plan)
+        result = env.draft.measurer.check(best.draft.plan)
         result = result._replace(seconds=default, baseline_seconds=default)
     return best, result
 
 
 def _write(best: OptimizeEnv, out: Path) -> dict[str, str]:
-    from relay_gym.graph.storage import write_file
+    from relay_gym.core.storage import write_file
 
     library, actions = out / "library.so", out / "actions.jsonl"
-    write_file(library, best.draft.bench.library(best.draft.plan))
+    write_file(library, best.draft.measurer.library(best.draft.plan))
     write_file(out / "plan.txt", best.draft.describe() + "\n")
     best.state.save(actions)
     return {"library": str(library), "actions": str(actions)}

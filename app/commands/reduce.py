@@ -18,7 +18,7 @@ from relay_gym.commands._shared import (
     split_names,
 )
 from relay_gym.commands.check import OptLevel, Timeout
-from relay_gym.graph.errors import UsageError
+from relay_gym.core.errors import UsageError
 
 
 def register(app: typer.Typer) -> None:
@@ -43,8 +43,8 @@ def reduce(
     """Shrink operators, shapes, attributes and passes while the same fault remains."""
     from relay_gym import fuzz
     from relay_gym.compilers.backends import Pipeline
-    from relay_gym.compilers.tasks import Limits
-    from relay_gym.graph.storage import write_file
+    from relay_gym.compilers.runtime.tasks import Limits
+    from relay_gym.core.storage import write_file
     from relay_gym.graph.text import load, save
 
     pipeline = Pipeline(backend, split_names(passes), target, opt_level)

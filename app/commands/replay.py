@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from relay_gym.commands._shared import Json, emit, say
-from relay_gym.graph.errors import Error, FormatError
+from relay_gym.core.errors import Error, FormatError
 
 
 def register(app: typer.Typer) -> None:

@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from relay_gym.commands._shared import Json, emit, say
-from relay_gym.graph.errors import Error, unknown
+from relay_gym.core.errors import Error, unknown
 
 _PACKAGES = ("relay-gym", "numpy", "gymnasium", "torch", "stable-baselines3", "sb3-contrib")
 _EXTRAS = ("ray", "torch-geometric", "compiler-gym")
@@ -34,7 +34,7 @@ def install(
     as_json: Json = False,
 ) -> None:
     """Download real Relay (TVM 0.19) with pip, into an environment of its own."""
-    from relay_gym.compilers import toolchain
+    from relay_gym.compilers.backends.relay import toolchain
 
     if name != "relay":
         raise unknown("toolchain", name, ["relay"])
@@ -57,7 +57,7 @@ def doctor(as_json: Json = False) -> None:
     """Show what is installed, and whether each back end starts."""
     from importlib import metadata
 
-    from relay_gym.graph.storage import cache_dir
+    from relay_gym.core.storage import cache_dir
 
     def show(name: str, found: bool, detail: str) -> None:
         emit({"name": name, "found": found, "detail": detail}, as_json, f"{name:18} {detail}")
@@ -80,9 +80,9 @@ def doctor(as_json: Json = False) -> None:
 
 
 def _describe(backend: str) -> str:
-    from relay_gym.compilers import toolchain
     from relay_gym.compilers.backends import get_backend
-    from relay_gym.compilers.running import toolchain_version
+    from relay_gym.compilers.backends.relay import toolchain
+    from relay_gym.compilers.backends.running import toolchain_version
 
     version, python = toolchain_version(backend), get_backend(backend).interpreter()
     if python is None:

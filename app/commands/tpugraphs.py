@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from relay_gym.commands._shared import Json, Seed, Target, emit, progress, say, split_names
-from relay_gym.graph.errors import Error, UsageError
+from relay_gym.core.errors import Error, UsageError
 
 if TYPE_CHECKING:
     from relay_gym.benchmarks.tpugraphs import GraphFile
@@ -151,7 +151,7 @@ def train(
     from relay_gym.agents import cost_model
     from relay_gym.agents.cost_model.training import can_be_ranked
     from relay_gym.benchmarks.tpugraphs import find_files
-    from relay_gym.graph.storage import storage_errors
+    from relay_gym.core.storage import storage_errors
 
     settings = cost_model.Settings(
         width=width, layers=layers, threshold=threshold, steps=steps, batch=batch, seed=seed

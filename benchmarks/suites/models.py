@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from relay_gym.graph.errors import look_up
+from relay_gym.core.errors import look_up
 from relay_gym.graph.ir import Shape
 from relay_gym.graph.tracing import EdgeList
 

@@ -21,8 +21,8 @@ import numpy as np
 from relay_gym.benchmarks.tpugraphs.convert import convert
 from relay_gym.benchmarks.tpugraphs.measurements import Measurements
 from relay_gym.benchmarks.tpugraphs.npz import NpzFile
-from relay_gym.graph.errors import StorageError, UsageError
-from relay_gym.graph.storage import PathLike, atomic_writer, cache_dir, storage_errors, write_file
+from relay_gym.core.errors import StorageError, UsageError
+from relay_gym.core.storage import PathLike, atomic_writer, cache_dir, storage_errors, write_file
 
 VERSION = 1
 
@@ -93,4 +93,4 @@ def _open(entry: Path, path: Path) -> Measurements:
         name: np.frombuffer(data, dtype, math.prod(shape), offset).reshape(shape)
         for name, (offset, dtype, shape) in table["arrays"].items()
     }
-    return Measurements(path, table["kind"], **arrays)
+    return Measurements(path, table["kind"], _read=read, **arrays)

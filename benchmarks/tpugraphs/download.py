@@ -14,8 +14,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
 
 from relay_gym.benchmarks.dataset import SPLITS
-from relay_gym.graph.errors import FormatError, StorageError, UsageError, unknown
-from relay_gym.graph.storage import PathLike, atomic_writer, read_text, storage_errors, write_file
+from relay_gym.core.errors import FormatError, StorageError, UsageError, unknown
+from relay_gym.core.storage import PathLike, atomic_writer, read_text, storage_errors, write_file
 
 UPSTREAM = "http://download.tensorflow.org/data/tpu_graphs/v0/"
 COLLECTIONS = (

@@ -12,8 +12,8 @@ from typing import NamedTuple
 from relay_gym.benchmarks.dataset import SPLITS, Dataset, NamedDataset
 from relay_gym.benchmarks.tpugraphs.cache import read
 from relay_gym.benchmarks.tpugraphs.measurements import Measurements
-from relay_gym.graph.errors import UsageError, unknown
-from relay_gym.graph.storage import PathLike
+from relay_gym.core.errors import UsageError, unknown
+from relay_gym.core.storage import PathLike
 
 SHIPPED = "layout-cpu-shipped"
 """The collection that comes with relay-gym: CPU measurements, not TPU ones."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from relay_gym.graph.errors import UsageError
+from relay_gym.core.errors import UsageError
 from relay_gym.graph.ir import Array
 
 
@@ -38,6 +39,8 @@ class Measurements:
     """Each configuration's first row."""
     _codes: Array
     _settings: Array
+    _read: Callable[[Path], Measurements]
+    """What opens the file again in another process."""
 
     @property
     def num_nodes(self) -> int:
@@ -106,6 +109,4 @@ class Measurements:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from relay_gym.benchmarks.tpugraphs.cache import read
-
-        return read, (self.path,)
+        return self._read, (self.path,)

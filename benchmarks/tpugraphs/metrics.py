@@ -7,7 +7,7 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike
 
-from relay_gym.graph.errors import UsageError, whole_number
+from relay_gym.core.errors import UsageError, whole_number
 from relay_gym.graph.ir import Array
 
 

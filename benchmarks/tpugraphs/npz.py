@@ -12,7 +12,7 @@ from typing import IO, NoReturn
 
 import numpy as np
 
-from relay_gym.graph.errors import Error, FormatError
+from relay_gym.core.errors import Error, FormatError
 from relay_gym.graph.ir import Array, Shape
 
 MAX_WHOLE_BYTES = 256 << 20

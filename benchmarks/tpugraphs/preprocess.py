@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from relay_gym.benchmarks.tpugraphs.measurements import Measurements
-from relay_gym.graph.errors import UsageError, whole_number
+from relay_gym.core.errors import UsageError, whole_number
 from relay_gym.graph.ir import Array
 
 SEGMENT_NODES = 1000

@@ -16,8 +16,8 @@ from relay_gym.benchmarks.tpugraphs.preprocess import (
     SegmentIndex,
     segment_bounds,
 )
-from relay_gym.graph.errors import UsageError, whole_number
-from relay_gym.graph.storage import PathLike
+from relay_gym.core.errors import UsageError, whole_number
+from relay_gym.core.storage import PathLike
 
 try:
     from torch_geometric.data import Data, Dataset

@@ -16,15 +16,16 @@ import numpy as np
 from relay_gym.benchmarks.tpugraphs.features import layout_arrays
 from relay_gym.benchmarks.tpugraphs.layouts import Layout, lay_out, layouts_of
 from relay_gym.benchmarks.tpugraphs.metrics import kendall_tau
-from relay_gym.compilers.backends import get_backend, target_config
-from relay_gym.compilers.pool import current_pool
-from relay_gym.compilers.running import toolchain_version
-from relay_gym.compilers.tasks import Limits, Task
+from relay_gym.compilers.backends import target_config
+from relay_gym.compilers.backends.relax.backend import BACKEND, WORKER
+from relay_gym.compilers.backends.running import toolchain_version
+from relay_gym.compilers.runtime.pool import current_pool
+from relay_gym.compilers.runtime.tasks import Limits, Task
+from relay_gym.core.errors import UsageError, whole_number
+from relay_gym.core.storage import PathLike, atomic_writer, write_record
 from relay_gym.graph.builder import GraphBuilder
-from relay_gym.graph.errors import UsageError, whole_number
 from relay_gym.graph.ir import Graph, Value
 from relay_gym.graph.reference import bind, random_inputs
-from relay_gym.graph.storage import PathLike, atomic_writer, write_record
 
 VERSION = 1
 
@@ -63,12 +64,14 @@ def record(
     drawn = _draw_layouts(graph, whole_number("configs", configs, 2, 1000), seed)
     variants = [lay_out(graph, layouts) for layouts in drawn]
     arguments = {
-        "variants": [(get_backend("relax").encode(g), sources) for g, sources in variants],
+        "variants": [(BACKEND.encode(g), sources) for g, sources in variants],
         "arrays": bind(graph, random_inputs(graph, seed)),
         "target": target_config(target, opt_level=3),
         "seconds": seconds,
     }
-    task = Task("relax", "layout_timing:time_variants", arguments, _LIMITS, exclusive=True)
+    task = Task(
+        BACKEND, f"{WORKER}.layout_timing:time_variants", arguments, _LIMITS, exclusive=True
+    )
     first, second = np.array(current_pool().run(task).unwrap())
     best = np.minimum(first, second)
     arrays = layout_arrays(graph, drawn) | {"config_runtime": np.ceil(best * 1e9).astype(np.int64)}

@@ -9,17 +9,25 @@ from typing import Any, ClassVar
 
 from gymnasium import spaces
 
-from relay_gym.compilers.backends import Pipeline, get_backend
-from relay_gym.compilers.running import compiler_text, infer_types, toolchain_version
-from relay_gym.compilers.tasks import Limits, Verdict
+from relay_gym.compilers.backends import Checker, Pipeline, RewriteReporter, get_backend
+from relay_gym.compilers.backends.running import compiler_text, infer_types, toolchain_version
+from relay_gym.compilers.runtime.tasks import Limits, Verdict
+from relay_gym.core.errors import UsageError, whole_number
 from relay_gym.envs.base import Info, Mask, MaskedEnv, Observation
 from relay_gym.envs.build.actions import Actions
 from relay_gym.envs.build.observation import Observer
-from relay_gym.envs.build.rewards import NEED_TVM, REWARDS, Moment, Passes, RewardSpec, kind_of
+from relay_gym.envs.build.rewards import (
+    NEED_TVM,
+    REWARDS,
+    SHOW_PASSES,
+    Passes,
+    RewardContext,
+    RewardSpec,
+    kind_of,
+)
 from relay_gym.envs.reward_mix import weighted_terms
 from relay_gym.graph.choices import MAX_OPTIONS, Bounds, Choice
 from relay_gym.graph.construction import FINISH, Construction, get_vocabulary
-from relay_gym.graph.errors import UsageError, whole_number
 from relay_gym.graph.ir import Array, Graph
 from relay_gym.graph.networks import to_networkx
 from relay_gym.graph.text import to_relay
@@ -95,6 +103,10 @@ class GraphBuildEnv(MaskedEnv):
         super().__init__(settings, benchmark, render_mode)
         self._timed = "compile_time" in self._weights
         self.reward_tolerance = 0.5 * self._timed
+        if self._weights.keys() & SHOW_PASSES:
+            get_backend(backend).require(RewriteReporter)
+        if self._weights.keys() & NEED_TVM:
+            get_backend(backend).require(Checker)
         self._passes = get_backend(backend).passes
         self._layout = Actions(self._vocabulary.operators, self._passes if max_passes else ())
         self._blank = Observer(self._vocabulary, self._passes, self._max_ops)
@@ -152,11 +164,11 @@ class GraphBuildEnv(MaskedEnv):
         self._construction = Construction(self._vocabulary, self._max_ops, start, self._typed)
         self._pipeline = self._plain
         self._observer = self._blank.copy()
-        moment = self._moment()
-        self._rewards = [(kind(moment), weight) for kind, weight in self._kinds]
+        context = self._context()
+        self._rewards = [(kind(context), weight) for kind, weight in self._kinds]
         self._show_progress()
         self._ask(self._construction.choice)
-        return moment.info
+        return context.info
 
     def _advance(self, action: int) -> tuple[float, bool, Info]:
         assert self._choice is not None
@@ -174,13 +186,13 @@ class GraphBuildEnv(MaskedEnv):
             return 0.0, False, {}
         if construction.error:
             return 0.0, True, {"verdict": str(Verdict.INVALID), "message": construction.error}
-        moment, total = self._moment(), 0.0
+        context, total = self._context(), 0.0
         for reward, weight in self._rewards:
-            total += weight * reward.after_operation(moment, node) if node else 0.0
-            total += weight * reward.at_end(moment) if choice is None else 0.0
-        self._memory = moment.memory
+            total += weight * reward.after_operation(context, node) if node else 0.0
+            total += weight * reward.at_end(context) if choice is None else 0.0
+        self._memory = context.memory
         self._show_progress()
-        return total, choice is None, moment.info
+        return total, choice is None, context.info
 
     def _choose_pipeline(self, name: str, option: Any) -> Choice | None:
         """Take a pass, a target or an opt-level, and return the next such choice."""
@@ -199,9 +211,11 @@ class GraphBuildEnv(MaskedEnv):
         self._choice = choice
         self._offered, self._allowed = self._layout.offer(choice)
 
-    def _moment(self) -> Moment:
+    def _context(self) -> RewardContext:
         known = self._known_faults, self._memory
-        return Moment(self._construction, self._pipeline, self._limits, *known, not self._timed)
+        return RewardContext(
+            self._construction, self._pipeline, self._limits, *known, not self._timed
+        )
 
     def _show_progress(self) -> None:
         self._observer.show_graph(self._construction)

@@ -11,12 +11,13 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from relay_gym.compilers.backends import Pipeline, get_backend
-from relay_gym.compilers.running import rewriting_passes
-from relay_gym.compilers.tasks import Limits, Verdict
+from relay_gym.compilers.backends.running import rewriting_passes
+from relay_gym.compilers.runtime.tasks import Limits, Verdict
+from relay_gym.core.errors import UsageError
+from relay_gym.core.registry import Registry
 from relay_gym.envs.base import Info
 from relay_gym.graph.construction import Construction
 from relay_gym.graph.diversity import configuration
-from relay_gym.graph.errors import UsageError, look_up
 from relay_gym.graph.ir import Graph, Node
 
 if TYPE_CHECKING:
@@ -30,7 +31,7 @@ RECENT_GRAPHS = 8
 
 
 @dataclasses.dataclass
-class Moment:
+class RewardContext:
     """The episode as the rewards of one step see it. They may change `info` and `memory`."""
 
     construction: Construction
@@ -62,36 +63,36 @@ class Reward:
     After an ill-typed operation nothing more is paid.
     """
 
-    def __init__(self, start: Moment) -> None:
+    def __init__(self, start: RewardContext) -> None:
         pass
 
-    def after_operation(self, moment: Moment, node: Node) -> float:
+    def after_operation(self, context: RewardContext, node: Node) -> float:
         return 0.0
 
-    def at_end(self, moment: Moment) -> float:
+    def at_end(self, context: RewardContext) -> float:
         return 0.0
 
 
 class Validity(Reward):
     """The share of `max_ops` that was built well typed."""
 
-    def __init__(self, start: Moment) -> None:
+    def __init__(self, start: RewardContext) -> None:
         self._pay = 1 / start.construction.ops_left
 
-    def after_operation(self, moment: Moment, node: Node) -> float:
+    def after_operation(self, context: RewardContext, node: Node) -> float:
         return self._pay
 
 
 class Novelty(Reward):
     """1 for each operator configuration, and each producer-consumer pair, new to the graph."""
 
-    def __init__(self, start: Moment) -> None:
+    def __init__(self, start: RewardContext) -> None:
         self._seen: frozenset[Hashable] = frozenset().union(
             *(self._keys(start.construction, node) for node in start.construction.builder.nodes)
         )
 
-    def after_operation(self, moment: Moment, node: Node) -> float:
-        new = self._keys(moment.construction, node) - self._seen
+    def after_operation(self, context: RewardContext, node: Node) -> float:
+        new = self._keys(context.construction, node) - self._seen
         self._seen |= new
         return float(len(new))
 
@@ -111,32 +112,32 @@ class Passes(Reward):
     longer does.
     """
 
-    def __init__(self, start: Moment) -> None:
+    def __init__(self, start: RewardContext) -> None:
         self._all = get_backend(start.pipeline.backend).rewarded_passes
         self._given = self._rewriting(start, self._all) if start.graph.nodes else frozenset()
         self.triggered = self._given
 
-    def after_operation(self, moment: Moment, node: Node) -> float:
-        if moment.construction.choice is None:  # The end is next, and tries every pass.
+    def after_operation(self, context: RewardContext, node: Node) -> float:
+        if context.construction.choice is None:  # The end is next, and tries every pass.
             return 0.0
-        new = self._rewriting(moment, [name for name in self._all if name not in self.triggered])
+        new = self._rewriting(context, [name for name in self._all if name not in self.triggered])
         self.triggered |= new
         return self._worth(new)
 
-    def at_end(self, moment: Moment) -> float:
+    def at_end(self, context: RewardContext) -> float:
         paid = self._worth(self.triggered - self._given)
-        self.triggered = self._rewriting(moment, self._all)
-        moment.info["passes"] = sorted(self.triggered)
+        self.triggered = self._rewriting(context, self._all)
+        context.info["passes"] = sorted(self.triggered)
         return self._worth(self.triggered - self._given) - paid
 
     def _worth(self, passes: frozenset[str]) -> float:
         return float(len(passes))
 
     @staticmethod
-    def _rewriting(moment: Moment, names: Iterable[str]) -> frozenset[str]:
-        outcome = rewriting_passes(moment.graph, moment.pipeline.backend, names, moment.limits)
+    def _rewriting(context: RewardContext, names: Iterable[str]) -> frozenset[str]:
+        outcome = rewriting_passes(context.graph, context.pipeline.backend, names, context.limits)
         if outcome.verdict is not Verdict.OK:
-            moment.info.update(
+            context.info.update(
                 verdict=str(outcome.verdict), stage=outcome.stage, message=outcome.message
             )
         return frozenset(outcome.value or ())
@@ -151,22 +152,22 @@ class Coverage(Passes):
     _NOTE = "covered "
     """How an entry of the memory starts that lists what one graph had."""
 
-    def __init__(self, start: Moment) -> None:
+    def __init__(self, start: RewardContext) -> None:
         super().__init__(start)
         self._recent = [entry for entry in start.memory if entry.startswith(self._NOTE)]
         self._counts = Counter(name for entry in self._recent for name in entry.split()[1:])
         self._parts: frozenset[str] = frozenset()
 
-    def after_operation(self, moment: Moment, node: Node) -> float:
+    def after_operation(self, context: RewardContext, node: Node) -> float:
         new = {node.op, node.inputs[0].dtype} - self._parts
         self._parts |= new
-        return 0.5 * self._rarity(new) + super().after_operation(moment, node)
+        return 0.5 * self._rarity(new) + super().after_operation(context, node)
 
-    def at_end(self, moment: Moment) -> float:
-        reward = super().at_end(moment)
-        others = [entry for entry in moment.memory if not entry.startswith(self._NOTE)]
+    def at_end(self, context: RewardContext) -> float:
+        reward = super().at_end(context)
+        others = [entry for entry in context.memory if not entry.startswith(self._NOTE)]
         note = self._NOTE + " ".join(sorted(self._parts | self.triggered))
-        moment.memory = (*others, *[*self._recent, note][-RECENT_GRAPHS:])
+        context.memory = (*others, *[*self._recent, note][-RECENT_GRAPHS:])
         return reward
 
     def _worth(self, passes: frozenset[str]) -> float:
@@ -179,8 +180,8 @@ class Coverage(Passes):
 class Compile(Reward):
     """1 if TVM compiles and runs the graph, and the result agrees with the reference."""
 
-    def at_end(self, moment: Moment) -> float:
-        return float(moment.report.verdict is Verdict.OK)
+    def at_end(self, context: RewardContext) -> float:
+        return float(context.report.verdict is Verdict.OK)
 
 
 class CompileTime(Reward):
@@ -190,41 +191,41 @@ class CompileTime(Reward):
     smallest graph would win.
     """
 
-    def at_end(self, moment: Moment) -> float:
-        stages = moment.report.seconds.items()
+    def at_end(self, context: RewardContext) -> float:
+        stages = context.report.seconds.items()
         seconds = sum(time for stage, time in stages if stage.startswith(("pass:", "compile")))
-        moment.info["compile_seconds"] = seconds
-        return 10 * seconds / (len(moment.graph.nodes) + 4)
+        context.info["compile_seconds"] = seconds
+        return 10 * seconds / (len(context.graph.nodes) + 4)
 
 
 class Faults(Reward):
     """1 for a kind of fault that this environment has not met, and little for one that it has."""
 
-    def at_end(self, moment: Moment) -> float:
-        if not moment.report.verdict.is_fault:
+    def at_end(self, context: RewardContext) -> float:
+        if not context.report.verdict.is_fault:
             return 0.0
-        kind = moment.info["fault"] = moment.report.signature
-        if kind in moment.known_faults + moment.memory:
+        kind = context.info["fault"] = context.report.signature
+        if kind in context.known_faults + context.memory:
             return KNOWN_FAULT_REWARD
-        moment.memory += (kind,)
+        context.memory += (kind,)
         return 1.0
 
 
 class Custom(Reward):
     """The user's function of the finished graph."""
 
-    def __init__(self, function: RewardFunction, start: Moment) -> None:
+    def __init__(self, function: RewardFunction, start: RewardContext) -> None:
         self._function = function
 
-    def at_end(self, moment: Moment) -> float:
-        score = self._function(moment.graph)
+    def at_end(self, context: RewardContext) -> float:
+        score = self._function(context.graph)
         with contextlib.suppress(TypeError):
             if math.isfinite(score):
                 return float(score)
         raise UsageError(f"a reward function must return a finite number, not {score!r:.80}")
 
 
-REWARDS: dict[str, Callable[[Moment], Reward]] = {
+_V0: dict[str, Callable[[RewardContext], Reward]] = {
     "validity": Validity,
     "diversity": Novelty,
     "passes": Passes,
@@ -233,19 +234,18 @@ REWARDS: dict[str, Callable[[Moment], Reward]] = {
     "compile_time": CompileTime,
     "faults": Faults,
 }
+REWARDS = Registry(__name__, "reward", _V0, reserved=_V0)
 SHOW_PASSES = ("passes", "coverage")
 """The rewards that fill in the observation's triggered passes."""
 NEED_TVM = (*SHOW_PASSES, "compile", "compile_time", "faults")
 
 
-def kind_of(term: str | RewardFunction) -> Callable[[Moment], Reward]:
-    return functools.partial(Custom, term) if callable(term) else look_up("reward", term, REWARDS)
+def kind_of(term: str | RewardFunction) -> Callable[[RewardContext], Reward]:
+    return functools.partial(Custom, term) if callable(term) else REWARDS.look_up(term)
 
 
 def register_reward(name: str, function: RewardFunction) -> None:
     """Name a function of the finished graph, so that runs and states can store it as a setting."""
-    if not name.isidentifier() or isinstance(REWARDS.get(name), type):
-        raise UsageError(
-            f"a reward's name must be an identifier that is not built in, not {name!r}"
-        )
-    REWARDS[name] = kind_of(function)
+    if not name.isidentifier():
+        raise UsageError(f"a reward's name must be an identifier, not {name!r}")
+    REWARDS.register(name, kind_of(function))

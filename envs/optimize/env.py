@@ -12,25 +12,26 @@ from typing import Any, ClassVar
 import numpy as np
 from gymnasium import spaces
 
-from relay_gym.compilers.backends import target_config
-from relay_gym.compilers.pool import usable_cores
-from relay_gym.compilers.running import toolchain_version
-from relay_gym.compilers.schedules import Plan
-from relay_gym.compilers.tasks import Verdict
-from relay_gym.compilers.workbench import (
+from relay_gym.compilers.backends import PlanRunner, get_backend, target_config
+from relay_gym.compilers.backends.plans import Plan
+from relay_gym.compilers.backends.relax import RelaxBackend
+from relay_gym.compilers.backends.running import toolchain_version
+from relay_gym.compilers.runtime.pool import usable_cores
+from relay_gym.compilers.runtime.tasks import Verdict
+from relay_gym.compilers.tuning.measurer import (
     NATIVE,
     Measurement,
     find_machine,
-    get_workbench,
+    get_measurer,
     pass_names,
 )
+from relay_gym.compilers.tuning.state import Action, ScheduleState, all_actions
+from relay_gym.core.errors import UsageError, look_up, whole_number
+from relay_gym.core.storage import PathLike, cache_dir, write_record
 from relay_gym.envs.base import Info, Mask, MaskedEnv, Observation
-from relay_gym.envs.optimize.draft import Action, Draft, all_actions
 from relay_gym.envs.optimize.observation import observation_space, observe
 from relay_gym.envs.reward_mix import weighted_terms
-from relay_gym.graph.errors import UsageError, look_up, whole_number
 from relay_gym.graph.networks import to_networkx
-from relay_gym.graph.storage import PathLike, cache_dir, write_record
 from relay_gym.graph.text import save, to_relay
 
 DEFAULT_BENCHMARK = "benchmark://kernels-v0/unet-down-64x16"
@@ -59,14 +60,14 @@ class OptimizeEnv(MaskedEnv):
     env_id = "relay_gym/Optimize-v0"
     metadata = {"render_modes": ["ansi"], "render_fps": 1}  # noqa: RUF012
     views: ClassVar[Mapping[str, Callable[[OptimizeEnv], Any]]] = {
-        "relay": lambda env: to_relay(env.draft.bench.graph),
-        "networkx": lambda env: to_networkx(env.draft.bench.graph),
-        "ir": lambda env: env.draft.bench.text(env.draft.completed()),
+        "relay": lambda env: to_relay(env.draft.measurer.graph),
+        "networkx": lambda env: to_networkx(env.draft.measurer.graph),
+        "ir": lambda env: env.draft.measurer.text(env.draft.completed()),
         "relax": lambda env: env._relax_text(),
         "tir": lambda env: env._kernel_text(),
         "kernel": lambda env: env.draft.kernel,
         "plan": lambda env: env.draft.plan,
-        "measurement": lambda env: env.draft.bench.measure(env.draft.completed()),
+        "measurement": lambda env: env.draft.measurer.measure(env.draft.completed()),
     }
 
     def __init__(
@@ -91,7 +92,9 @@ class OptimizeEnv(MaskedEnv):
         )
         if target != NATIVE:
             target_config(target, 3)
-        self._numbers = all_actions(pass_names(backend))
+        get_backend(backend).require(PlanRunner)
+        self._passes = pass_names(backend)
+        self._numbers = all_actions(self._passes)
         self._choices = list(self._numbers)
         settings = {
             "reward": reward,
@@ -110,7 +113,7 @@ class OptimizeEnv(MaskedEnv):
         self._paid = 0.0
 
     @property
-    def draft(self) -> Draft:
+    def draft(self) -> ScheduleState:
         """The choices so far, as an immutable value."""
         self._require_episode()
         return self._draft
@@ -118,12 +121,12 @@ class OptimizeEnv(MaskedEnv):
     def advice(self) -> np.ndarray[Any, np.dtype[np.float64]]:
         """A logit for each action by rules of thumb, and minus infinity for a masked one."""
         logits = np.full(len(self._choices), -np.inf)
-        logits[[self._numbers[action] for action in self.draft.options]] = self.draft.advice()
+        logits[[self._numbers[action] for action in self.draft.options]] = self.draft.heuristic()
         return logits
 
     def validate(self) -> str | None:
         """What is wrong with the program as it stands, or None."""
-        result = self.draft.bench.check(self.draft.completed())
+        result = self.draft.measurer.check(self.draft.completed())
         return f"{result.verdict}: {result.message}" if result.verdict.is_fault else None
 
     def render(self) -> Any:
@@ -133,20 +136,22 @@ class OptimizeEnv(MaskedEnv):
         if self.benchmark is None:
             raise UsageError("Optimize-v0 needs a benchmark")
         machine = find_machine(self.settings["target"], self.settings["threads"])
-        self._draft = Draft(get_workbench(self.benchmark.graph, self.settings["backend"], machine))
+        self._draft = ScheduleState(
+            get_measurer(self.benchmark.graph, self.settings["backend"], machine, self._passes)
+        )
         self._paid = 0.0
         return {}
 
     def _advance(self, action: int) -> tuple[float, bool, Info]:
         choice, before = self._choices[action], self._draft
-        draft = before.choose(choice)
+        schedule = before.choose(choice)
         info = {"action": str(choice), **_effect(before, choice)}
-        done, reward = draft.phase == "done", 0.0
+        done, reward = schedule.phase == "done", 0.0
         if done or self.settings["dense"]:
-            score, figures = self._score(draft, action)
+            score, figures = self._score(schedule, action)
             reward, self._paid = score - self._paid, score
             info |= figures
-        self._draft = draft
+        self._draft = schedule
         return reward, done, info
 
     def _observation(self) -> Observation:
@@ -158,16 +163,18 @@ class OptimizeEnv(MaskedEnv):
         return mask
 
     def _toolchain(self) -> str:
-        return f"{toolchain_version(self.settings['backend'])}, {self._draft.bench.machine.target}"
+        return (
+            f"{toolchain_version(self.settings['backend'])}, {self._draft.measurer.machine.target}"
+        )
 
-    def _score(self, draft: Draft, action: int) -> tuple[float, Info]:
-        """What a draft is worth. Nothing is paid or charged where the default itself fails."""
-        bench, plan = draft.bench, draft.completed()
-        default = bench.check(Plan())
-        result = bench.measure(plan) if "speedup" in self._weights else bench.check(plan)
+    def _score(self, schedule: ScheduleState, action: int) -> tuple[float, Info]:
+        """What the choices are worth. Nothing is paid or charged where the default itself fails."""
+        measurer, plan = schedule.measurer, schedule.completed()
+        default = measurer.check(Plan())
+        result = measurer.measure(plan) if "speedup" in self._weights else measurer.check(plan)
         info = _figures(result)
         if result.verdict.is_fault:
-            info["fault"] = str(self._save_fault(draft, action, result))
+            info["fault"] = str(self._save_fault(schedule, action, result))
         if default.verdict is not Verdict.OK:
             return 0.0, info | {"default_verdict": default.verdict}
         if result.verdict is not Verdict.OK:
@@ -175,8 +182,8 @@ class OptimizeEnv(MaskedEnv):
         gains = (w * math.log2(REWARDS[name](default, result)) for name, w in self._weights.items())
         return sum(gains), info
 
-    def _save_fault(self, draft: Draft, action: int, result: Measurement) -> Path:
-        graph, plan = draft.bench.graph, draft.completed()
+    def _save_fault(self, schedule: ScheduleState, action: int, result: Measurement) -> Path:
+        graph, plan = schedule.measurer.graph, schedule.completed()
         name = hashlib.sha256(repr((graph.content_hash, plan, self.settings)).encode()).hexdigest()
         folder = Path(self.fault_dir or cache_dir() / "faults") / f"{result.verdict}-{name[:12]}"
         if not (folder / "fault.json").exists():
@@ -192,27 +199,27 @@ class OptimizeEnv(MaskedEnv):
                 "message": result.message,
                 "benchmark": self._uri,
             }
-            fields |= {"toolchain": state.toolchain, "plan": draft.describe().splitlines()}
+            fields |= {"toolchain": state.toolchain, "plan": schedule.describe().splitlines()}
             write_record(folder / "fault.json", "optimize-fault", 1, fields)
         return folder
 
     def _relax_text(self) -> str:
-        if self.settings["backend"] != "relax":
+        if not isinstance(get_backend(self.settings["backend"]), RelaxBackend):
             raise UsageError("this environment compiles with Relay: observe 'ir'")
         return str(self.observe("ir"))
 
     def _kernel_text(self) -> str:
         if not (kernel := self.draft.kernel):
             return ""
-        return self.draft.bench.kernel_text(
+        return self.draft.measurer.kernel_text(
             kernel, dict(self.draft.completed().schedules).get(kernel.key)
         )
 
 
-def _effect(draft: Draft, choice: Action) -> Info:
+def _effect(schedule: ScheduleState, choice: Action) -> Info:
     if choice.decision != "pass":
         return {}
-    effect = draft.effect(choice.value)
+    effect = schedule.effect(choice.value)
     return {"had_effect": effect is True} | (
         {"pass_error": effect} if isinstance(effect, str) else {}
     )

@@ -12,19 +12,20 @@ from collections.abc import Callable, Mapping
 import numpy as np
 from gymnasium import spaces
 
-from relay_gym.compilers.schedules import Access, Kernel, Machine, Schedule
+from relay_gym.compilers.backends.plans import Access, Kernel, Machine, Schedule
+from relay_gym.compilers.tuning import heuristic
+from relay_gym.compilers.tuning.space import MAX_LOOPS, unrolled
+from relay_gym.compilers.tuning.state import DECISIONS, KEEP, Action, ScheduleState
 from relay_gym.envs.base import Observation
-from relay_gym.envs.optimize import advice
-from relay_gym.envs.optimize.draft import DECISIONS, KEEP, Action, Draft
-from relay_gym.envs.optimize.space import MAX_LOOPS, unrolled
 from relay_gym.graph.ir import Array, Graph
 from relay_gym.graph.operators import OPERATORS
+from relay_gym.graph.operators.sets import V0_OPERATORS
 
 MAX_NODES = 128
 MAX_OPERANDS = 3
 MAX_OPERATORS = 256
 _LARGEST = 8.0
-_WORST_ADVICE = -8.0
+_WORST_SCORE = -8.0
 
 KERNEL_FEATURES = (
     "intensity",
@@ -69,24 +70,24 @@ def observation_space(actions: int) -> spaces.Dict:
     )
 
 
-def observe(draft: Draft, actions: Mapping[Action, int]) -> Observation:
-    chosen = [Action("pass", name) for name in draft.plan.passes]
-    chosen += [Action("channels", draft.plan.channels)] * bool(draft.plan.channels)
-    chosen += map(Action, Schedule._fields, draft.values)
+def observe(state: ScheduleState, actions: Mapping[Action, int]) -> Observation:
+    chosen = [Action("pass", name) for name in state.plan.passes]
+    chosen += [Action("channels", state.plan.channels)] * bool(state.plan.channels)
+    chosen += map(Action, Schedule._fields, state.values)
     flags = np.zeros(len(actions))
     flags[[actions[action] for action in chosen]] = 1
     candidates = np.zeros((len(actions), len(CANDIDATE_FEATURES)))
-    scores = np.array(draft.advice())
-    for action, score in zip(draft.options, scores - scores.max(), strict=True):
-        features = _candidate(draft, action) | {"advice": max(score, _WORST_ADVICE) / 2}
+    scores = np.array(state.heuristic())
+    for action, score in zip(state.options, scores - scores.max(), strict=True):
+        features = _candidate(state, action) | {"advice": max(score, _WORST_SCORE) / 2}
         candidates[actions[action]] = [features.get(name, 0) for name in CANDIDATE_FEATURES]
     numbers = {
-        "decision": np.array([name == draft.decision for name in DECISIONS]),
+        "decision": np.array([name == state.decision for name in DECISIONS]),
         "chosen": flags,
         "candidates": candidates,
-        **_kernel(draft),
+        **_kernel(state),
     }
-    graph = {name: array.copy() for name, array in _graph(draft.bench.graph).items()}
+    graph = {name: array.copy() for name, array in _graph(state.measurer.graph).items()}
     return graph | {k: a.astype(np.float32).clip(-_LARGEST, _LARGEST) for k, a in numbers.items()}
 
 
@@ -97,7 +98,8 @@ def _log(number: float) -> float:
 @functools.lru_cache(maxsize=64)
 def _graph(graph: Graph) -> dict[str, Array]:
     """The first nodes. Operators and nodes are numbered from 1, and 0 stands for none."""
-    nodes, names = graph.nodes[:MAX_NODES], list(OPERATORS)[:MAX_OPERATORS]
+    nodes = graph.nodes[:MAX_NODES]
+    names = list(dict.fromkeys([*V0_OPERATORS, *OPERATORS.users]))[:MAX_OPERATORS]
     makers = {value.id: i for i, node in enumerate(nodes, 1) for value in node.outputs}
     operators, sizes = np.zeros(MAX_NODES, np.int32), np.zeros(MAX_NODES, np.float32)
     edges = np.zeros((MAX_NODES, MAX_OPERANDS), np.int32)
@@ -109,11 +111,11 @@ def _graph(graph: Graph) -> dict[str, Array]:
     return {"operators": operators, "sizes": sizes, "edges": edges}
 
 
-def _kernel(draft: Draft) -> dict[str, Array]:
+def _kernel(state: ScheduleState) -> dict[str, Array]:
     loops = np.zeros((MAX_LOOPS, len(LOOP_FEATURES)))
-    if not (kernel := draft.kernel):
+    if not (kernel := state.kernel):
         return {"kernel": np.zeros(len(KERNEL_FEATURES)), "loops": loops}
-    chosen = dict(zip(Schedule._fields, draft.values, strict=False))
+    chosen = dict(zip(Schedule._fields, state.values, strict=False))
     for i, loop in enumerate(kernel.loops[:MAX_LOOPS]):
         loops[i] = [
             _log(2 * loop.extent),
@@ -124,20 +126,20 @@ def _kernel(draft: Draft) -> dict[str, Array]:
             kernel.write.contiguous == i,
         ]
     counts = kernel.intensity, kernel.operations, kernel.reduction, kernel.calls, kernel.stages
-    share = kernel.work / sum(other.work for other in draft.kernels)
-    features = [*map(_log, counts), kernel.padded, share, draft.position / len(draft.kernels)]
+    share = kernel.work / sum(other.work for other in state.kernels)
+    features = [*map(_log, counts), kernel.padded, share, state.position / len(state.kernels)]
     return {"kernel": np.array(features), "loops": loops}
 
 
-def _candidate(draft: Draft, action: Action) -> dict[str, float]:
+def _candidate(state: ScheduleState, action: Action) -> dict[str, float]:
     features: dict[str, float] = {"allowed": 1}
     if action.decision == "pass":
-        features["has_effect"] = draft.effect(action.value) is True
+        features["has_effect"] = state.effect(action.value) is True
     elif isinstance(action.value, int) and not action.decision.endswith("axis"):
         features["value"] = math.log2(1 + max(action.value, 0)) / 2
-    if draft.kernel and action != KEEP:
-        schedule = Schedule(*[*draft.values, action.value])
-        features |= _tile(draft.kernel, schedule, draft.bench.machine)
+    if state.kernel and action != KEEP:
+        schedule = Schedule(*[*state.values, action.value])
+        features |= _tile(state.kernel, schedule, state.measurer.machine)
     return features
 
 
@@ -146,7 +148,7 @@ def _tile(kernel: Kernel, schedule: Schedule, machine: Machine) -> dict[str, flo
     axis, row_axis = schedule.vector_axis, schedule.row_axis
     extent = kernel.loops[axis].extent
     rows = 1 if row_axis is None else kernel.loops[row_axis].extent
-    gathered = [read for read in kernel.reads if advice.gathers(read, schedule)]
+    gathered = [read for read in kernel.reads if heuristic.gathers(read, schedule)]
 
     def share(test: Callable[[Access], bool]) -> float:
         return sum(map(test, kernel.reads)) / max(len(kernel.reads), 1)
@@ -166,9 +168,9 @@ def _tile(kernel: Kernel, schedule: Schedule, machine: Machine) -> dict[str, flo
         "rows_share_vectors": rows > 1
         and share(lambda r: axis in r.loops and row_axis not in r.loops),
         "ragged_rows": rows % schedule.rows > 0,
-        "registers_used": min(advice.registers(schedule) / machine.registers, 1),
-        "spills": advice.registers(schedule) > machine.registers,
+        "registers_used": min(heuristic.registers(schedule) / machine.registers, 1),
+        "spills": heuristic.registers(schedule) > machine.registers,
         "loads_per_sum": 4
-        * _log(advice.loads(kernel, schedule) / (schedule.rows * schedule.vectors)),
+        * _log(heuristic.loads(kernel, schedule) / (schedule.rows * schedule.vectors)),
         "unrolled": _log(unrolled(kernel, schedule)),
     }

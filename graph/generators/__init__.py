@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from relay_gym.core.errors import UsageError, look_up, whole_number
 from relay_gym.graph.choices import Bounds
 from relay_gym.graph.construction import get_vocabulary
-from relay_gym.graph.errors import UsageError, look_up, whole_number
 from relay_gym.graph.generators.base import Generator, Sample
 from relay_gym.graph.generators.constrained import ConstrainedGenerator
 from relay_gym.graph.generators.graphfuzz import GraphFuzzGenerator

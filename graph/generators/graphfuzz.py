@@ -9,10 +9,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from relay_gym.core.errors import UsageError, look_up
 from relay_gym.graph.builder import GraphBuilder
 from relay_gym.graph.choices import Choices, Scope
 from relay_gym.graph.construction import Vocabulary
-from relay_gym.graph.errors import UsageError, look_up
 from relay_gym.graph.generators.base import Generator, Sample, T
 from relay_gym.graph.ir import Shape, Value
 from relay_gym.graph.operators import Operator, get_operator

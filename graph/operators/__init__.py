@@ -1,4 +1,4 @@
-"""The operators. Each is declared once, with its attributes, type rule, choices and reference."""
+"""The operators. Each is declared once, with its attributes, type rule, choices and traits."""
 
 from relay_gym.graph.operators import (  # noqa: F401  (importing a module registers its operators)
     convolution,
@@ -12,18 +12,16 @@ from relay_gym.graph.operators import (  # noqa: F401  (importing a module regis
     shaping,
 )
 from relay_gym.graph.operators.attributes import Flag, Int, Ints, Real, Text
+from relay_gym.graph.operators.numerics import Numerics, pole, steps
 from relay_gym.graph.operators.registry import (
     OPERATORS,
-    OPSETS,
     Operator,
     get_operator,
     get_opset,
     register_operator,
     require,
 )
-
-OPSETS["all"] = tuple(sorted(name for name, op in OPERATORS.items() if op.choices is not None))
-BUILT_IN = frozenset(OPERATORS)
+from relay_gym.graph.operators.sets import OPSETS
 
 __all__ = [
     "OPERATORS",
@@ -31,11 +29,14 @@ __all__ = [
     "Flag",
     "Int",
     "Ints",
+    "Numerics",
     "Operator",
     "Real",
     "Text",
     "get_operator",
     "get_opset",
+    "pole",
     "register_operator",
     "require",
+    "steps",
 ]

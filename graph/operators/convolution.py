@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from relay_gym.graph.choices import Call, Choices, Scope, among, divisors
-from relay_gym.graph.ir import NUMBERS, Array, TensorType, Value
+from relay_gym.graph.ir import NUMBERS, Array, Node, TensorType, Value
 from relay_gym.graph.operators.attributes import Int, Ints, Text
 from relay_gym.graph.operators.elementwise import floats_only
 from relay_gym.graph.operators.linear import OUT_DTYPE, widened
+from relay_gym.graph.operators.numerics import Numerics, Site
 from relay_gym.graph.operators.registry import declare, exactly, require
 from relay_gym.graph.operators.windows import (
     Window,
@@ -126,6 +127,18 @@ def _scatter_taps(x: Array, w: Any, moves: list[Window]) -> Array:
     return np.asarray(result[..., *kept])
 
 
+def _terms(node: Node) -> int:
+    return node.inputs[1].size // int(node.attrs["channels"])
+
+
+def _spread(site: Site, lost: object) -> bool | None:
+    """TVM may multiply by zeros that the reference skips, and 0 * NaN is NaN."""
+    has_holes = max(site.node.attrs["dilation"]) > 1 or "output_padding" in site.node.attrs
+    return has_holes or None
+
+
+NUMERICS = Numerics(product=True, terms=_terms, spread=_spread)
+
 for _n, _configurations in ((1, 576), (2, 4608), (3, 4608)):
     for _rules in (_Convolution(_n, transpose=False), _Convolution(_n, transpose=True)):
         _extra = {"output_padding": Ints((0,) * _n, least=0, bound="stride", length=_n)}
@@ -151,4 +164,5 @@ for _n, _configurations in ((1, 576), (2, 4608), (3, 4608)):
             ranks=exactly(_n + 2),
             generated_for=floats_only,
             configurations=_configurations,
+            numerics=NUMERICS,
         )

@@ -9,10 +9,20 @@ from typing import Any
 
 import numpy as np
 
+from relay_gym.core.errors import TypeCheckError
 from relay_gym.graph.choices import Call, Choice, Choices, Scope, among
-from relay_gym.graph.errors import TypeCheckError
-from relay_gym.graph.ir import DTYPES, FLOATS, NUMBERS, Array, Shape, TensorType, Value
+from relay_gym.graph.ir import DTYPES, FLOATS, NUMBERS, Array, Node, Shape, TensorType, Value
 from relay_gym.graph.operators.attributes import Real, Text
+from relay_gym.graph.operators.numerics import (
+    EXACT,
+    MARGIN,
+    UNIT,
+    Numerics,
+    Site,
+    by_element,
+    pole,
+    steps,
+)
 from relay_gym.graph.operators.registry import declare, require, same_type
 
 
@@ -46,31 +56,45 @@ def _divide(a: Array, b: Array) -> Array:
     return np.asarray(a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b)
 
 
-_UNARY: dict[str, Callable[[Array], Array]] = {
-    "ceil": np.ceil,
-    "cos": np.cos,
-    "erf": _erf,
-    "exp": np.exp,
-    "floor": np.floor,
-    "round": _round,
-    "sigmoid": _sigmoid,
-    "sin": np.sin,
-    "tan": np.tan,
-    "tanh": np.tanh,
-    "trunc": np.trunc,
-}
-for _name, _function in _UNARY.items():
-    declare(_name, _function, dtypes=FLOATS)
+def _lost_phase(site: Site) -> Any:
+    return site.radii[0] > 1
 
-declare("log", np.log, dtypes=FLOATS, positive=[0])
-declare("sqrt", np.sqrt, dtypes=FLOATS, positive=[0])
-declare("rsqrt", lambda x: 1 / np.sqrt(x), dtypes=FLOATS, positive=[0])
-declare("abs", np.abs, dtypes=NUMBERS)
-declare("negative", np.negative, dtypes=NUMBERS)
-declare("nn.relu", lambda x: np.maximum(x, 0), dtypes=NUMBERS)
-declare("sign", np.sign, dtypes=NUMBERS, choices=None)
-declare("copy", lambda x: x, choices=None)
-declare("logical_not", np.logical_not, dtypes=["bool"], choices=None)
+
+def _near_tan_pole(site: Site) -> Any:
+    x, unit = site.operands[0], UNIT[site.node.outputs[0].dtype]
+    return np.abs(np.cos(x)) <= 2 * (site.radii[0] + MARGIN * unit * np.abs(x))
+
+
+def _of_floats(name: str, function: Callable[..., Any], numerics: Numerics, **details: Any) -> None:
+    declare(name, function, dtypes=FLOATS, numerics=numerics, **details)
+
+
+_STAIRS = Numerics(exact=True, trouble=steps)
+_WAVE = Numerics(saturating=True, trouble=_lost_phase)
+_OVERFLOWING = Numerics(overflowing=True)
+_SIGNS = Numerics(exact=True, overflowing=True)
+LOGICAL = Numerics(spread=by_element)
+
+_of_floats("ceil", np.ceil, _STAIRS)
+_of_floats("floor", np.floor, _STAIRS)
+_of_floats("round", _round, _STAIRS)
+_of_floats("trunc", np.trunc, _STAIRS)
+_of_floats("cos", np.cos, _WAVE)
+_of_floats("sin", np.sin, _WAVE)
+_of_floats("tan", np.tan, Numerics(trouble=_near_tan_pole))
+_of_floats("erf", _erf, Numerics(saturating=True, approximated=True))
+_of_floats("tanh", np.tanh, Numerics(saturating=True, approximated=True))
+_of_floats("sigmoid", _sigmoid, Numerics(saturating=True))
+_of_floats("exp", np.exp, Numerics(approximated=True, trouble=_lost_phase))
+_of_floats("log", np.log, Numerics(saturating=True, trouble=pole()), positive=[0])
+_of_floats("sqrt", np.sqrt, Numerics(trouble=pole()), positive=[0])
+_of_floats("rsqrt", lambda x: 1 / np.sqrt(x), Numerics(trouble=pole()), positive=[0])
+declare("abs", np.abs, dtypes=NUMBERS, numerics=_SIGNS)
+declare("negative", np.negative, dtypes=NUMBERS, numerics=_SIGNS)
+declare("nn.relu", lambda x: np.maximum(x, 0), dtypes=NUMBERS, numerics=EXACT)
+declare("sign", np.sign, dtypes=NUMBERS, choices=None, numerics=_STAIRS)
+declare("copy", lambda x: x, choices=None, numerics=EXACT)
+declare("logical_not", np.logical_not, dtypes=["bool"], choices=None, numerics=LOGICAL)
 
 
 def _choose_leaky_relu(scope: Scope, x: Value) -> Choices[Call]:
@@ -105,12 +129,28 @@ def _choose_cast(scope: Scope, x: Value) -> Choices[Call]:
     return [x], {"dtype": (yield Choice("dtype", list(targets)))}
 
 
+def _cast_unit(node: Node) -> float | None:
+    narrows = UNIT.get(node.inputs[0].dtype, math.inf) < UNIT[node.outputs[0].dtype]
+    return None if narrows else 0.0
+
+
+def _cast_trouble(site: Site) -> Any:
+    x, radius, dtype = site.operands[0], site.radii[0], site.node.outputs[0].dtype
+    if x.dtype.kind != "f" or dtype in FLOATS:
+        return False
+    if dtype == "bool":
+        return (radius > 0) & (np.abs(x) <= radius)
+    low, high, limits = np.trunc(x - radius), np.trunc(x + radius), np.iinfo(dtype)
+    return (low != high) | (low < limits.min) | (high >= limits.max + 1)
+
+
 declare(
     "cast",
     lambda x, dtype: x.astype(dtype),
     attrs={"dtype": Text(options=DTYPES)},
     infer=lambda x, dtype: TensorType(x.shape, dtype),
     choices=_choose_cast,
+    numerics=Numerics(unit=_cast_unit, trouble=_cast_trouble, spread=by_element),
 )
 
 declare(
@@ -121,6 +161,7 @@ declare(
     dtypes=FLOATS,
     returns_tuple=True,
     by_products=True,
+    numerics=EXACT,
 )
 
 
@@ -177,18 +218,40 @@ def _binary(name: str, function: Callable[..., Any], result: str = "", **details
     declare(name, function, infer=infer, operands=2, **(usual | details))
 
 
-_binary("add", np.add, dtypes=NUMBERS)
-_binary("subtract", np.subtract, dtypes=NUMBERS)
-_binary("multiply", np.multiply)
-_binary("maximum", np.maximum)
-_binary("minimum", np.minimum)
+def _divides_by_zero(site: Site) -> bool:
+    divisor = site.operands[1]
+    return divisor.dtype.kind != "f" and bool(site.radii[1].any() or not divisor.all())
+
+
+def _near_power_pole(site: Site) -> Any:
+    (base, exponent), radii = site.operands, site.radii
+    whole = (radii[1] == 0) & (exponent >= 0) & (exponent % 1 == 0)
+    return ~whole & (base < 2 * radii[0])
+
+
+def _near_tie(site: Site) -> Any:
+    (a, b), reach = site.operands, site.radii[0] + site.radii[1]
+    return (reach > 0) & (np.abs(np.subtract(a, b, dtype=float)) <= reach)
+
+
+DIVISION = Numerics(
+    overflowing=True, trouble=pole(operand=1), hazard=_divides_by_zero, spread=by_element
+)
+_POWER = Numerics(shaken=1, trouble=_near_power_pole, spread=by_element)
+_COMPARISON = Numerics(exact=True, trouble=_near_tie, spread=by_element)
+
+_binary("add", np.add, dtypes=NUMBERS, numerics=_OVERFLOWING)
+_binary("subtract", np.subtract, dtypes=NUMBERS, numerics=_OVERFLOWING)
+_binary("multiply", np.multiply, numerics=_OVERFLOWING)
+_binary("maximum", np.maximum, numerics=EXACT)
+_binary("minimum", np.minimum, numerics=EXACT)
 # An integer division by zero is undefined, so generated graphs divide floats only.
-_binary("divide", _divide, dtypes=NUMBERS, generated_for=floats_only)
-_binary("power", np.power, dtypes=FLOATS, positive=[0])
-_binary("logical_and", np.logical_and, dtypes=["bool"], choices=None)
-_binary("logical_or", np.logical_or, dtypes=["bool"], choices=None)
+_binary("divide", _divide, dtypes=NUMBERS, generated_for=floats_only, numerics=DIVISION)
+_binary("power", np.power, dtypes=FLOATS, positive=[0], numerics=_POWER)
+_binary("logical_and", np.logical_and, dtypes=["bool"], choices=None, numerics=LOGICAL)
+_binary("logical_or", np.logical_or, dtypes=["bool"], choices=None, numerics=LOGICAL)
 for _name in ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal"):
-    _binary(_name, getattr(np, _name), result="bool")
+    _binary(_name, getattr(np, _name), result="bool", numerics=_COMPARISON)
 
 
 def _infer_where(condition: Value, a: Value, b: Value) -> TensorType:
@@ -210,5 +273,8 @@ declare(
     operands=3,
     main=1,
     mixes_dtypes=True,
+    numerics=Numerics(
+        exact=True, spread=lambda site, lost: lost[0] | np.where(site.operands[0], *lost[1:])
+    ),
     configurations=2048,
 )

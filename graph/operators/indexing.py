@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from relay_gym.graph.choices import Call, Choice, Choices, Scope, among, axis_of, flag, subset
-from relay_gym.graph.ir import INTEGERS, NUMBERS, Array, Shape, TensorType, Value
+from relay_gym.graph.ir import INTEGERS, NUMBERS, Array, Node, Shape, TensorType, Value
 from relay_gym.graph.operators.attributes import Int, Ints, Pairs, Text
 from relay_gym.graph.operators.elementwise import numbers_only
+from relay_gym.graph.operators.numerics import EXACT, UNIT, Numerics, Site
 from relay_gym.graph.operators.registry import (
     at_least,
     declare,
@@ -82,6 +83,7 @@ declare(
     infer=lambda x, **attrs: TensorType(tuple(map(len, slice_ranges(x.shape, **attrs))), x.dtype),
     implied=lambda x, begin, strides, **_: {} if strides else {"strides": (1,) * len(begin)},
     choices=_choose_strided_slice,
+    numerics=EXACT,
     ranks=at_least(1),
 )
 
@@ -120,6 +122,11 @@ def _choose_pad(scope: Scope, x: Value) -> Choices[Call]:
     return [x, scope.constant(np.array(fill, x.dtype))], {"pad_width": pad_width, "pad_mode": mode}
 
 
+def single_precision_fill(node: Node) -> float:
+    """For `Numerics.unit`: TVM keeps the number with which it fills in 32 bits."""
+    return UNIT["float32"] if node.outputs[0].dtype == "float64" else 0.0
+
+
 declare(
     "nn.pad",
     _pad,
@@ -131,6 +138,7 @@ declare(
     generated_for=numbers_only,
     mixes_dtypes=True,
     configurations=512,
+    numerics=Numerics(unit=single_precision_fill),
 )
 
 
@@ -166,6 +174,16 @@ def _choose_take(scope: Scope, x: Value) -> Choices[Call]:
     return [x, indices], {"axis": axis, "mode": (yield Choice("mode", ("clip", "wrap")))}
 
 
+def _out_of_range(site: Site, from_end: bool) -> bool:
+    """Whether an index along the axis is uncertain, or out of range where nothing checks that."""
+    x, indices, axis = *site.operands[:2], site.node.attrs["axis"]
+    size = x.size if axis is None else x.shape[axis]
+    inside = -size * from_end <= indices.min() <= indices.max() < size
+    return bool(
+        site.radii[1].any() or (site.node.attrs.get("mode", "fast") == "fast" and not inside)
+    )
+
+
 declare(
     "take",
     _take,
@@ -176,6 +194,7 @@ declare(
     },
     infer=_infer_take,
     choices=_choose_take,
+    numerics=Numerics(exact=True, indices=[1], hazard=lambda site: _out_of_range(site, False)),
     operands=2,
     ranks=at_least(1),
     mixes_dtypes=True,
@@ -217,6 +236,12 @@ declare(
     _scatter,
     attrs={"axis": Int(0), "reduction": Text("update", ("update", *_SCATTER))},
     infer=_infer_scatter,
+    numerics=Numerics(
+        terms=lambda node: min(node.inputs[0].size, 256),
+        indices=[1],
+        hazard=lambda site: _out_of_range(site, True),
+    ),
+    relay_attrs="relay.attrs.ScatterElementsAttrs",
     choices=None,
     operands=3,
     dtypes=NUMBERS,

@@ -9,9 +9,14 @@ from relay_gym.graph.choices import Call, Choice, Choices, Scope, flag
 from relay_gym.graph.ir import DTYPES, NUMBERS, Array, Shape, TensorType, Value
 from relay_gym.graph.operators.attributes import Flag, Int, Text
 from relay_gym.graph.operators.elementwise import broadcast, floats_only
+from relay_gym.graph.operators.numerics import Numerics
 from relay_gym.graph.operators.registry import at_least, declare, exactly, require
 
 OUT_DTYPE = Text("", ("", *DTYPES))
+_NUMERICS = Numerics(
+    product=True,
+    terms=lambda node: node.inputs[0].shape[-2 if node.attrs.get("transpose_a") else -1],
+)
 
 
 def widened(x: Array) -> Array:
@@ -81,7 +86,7 @@ def _declare_product(name: str, right_rank: int, **details: Any) -> None:
         return _infer_product(a, b, **attrs)
 
     usual = {"operands": 2, "dtypes": NUMBERS, "generated_for": floats_only}
-    declare(name, _product, infer=infer, **(usual | details))
+    declare(name, _product, infer=infer, numerics=_NUMERICS, **(usual | details))
 
 
 _UNITS = {"units": Int(None, least=1), "out_dtype": OUT_DTYPE}

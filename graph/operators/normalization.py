@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,8 +19,9 @@ from relay_gym.graph.choices import (
     divisors,
     flag,
 )
-from relay_gym.graph.ir import FLOATS, NUMBERS, Array, TensorType, Value
+from relay_gym.graph.ir import FLOATS, NUMBERS, Array, Attrs, Node, Shape, TensorType, Value
 from relay_gym.graph.operators.attributes import Flag, Int, Real
+from relay_gym.graph.operators.numerics import MARGIN, NOISE, UNIT, Numerics, Site
 from relay_gym.graph.operators.registry import at_least, declare, normal_axis, require, same_type
 
 
@@ -57,6 +59,7 @@ declare(
     attrs={"axis": Int(1)},
     infer=_infer_channelwise,
     choices=_choose_bias_add,
+    numerics=Numerics(overflowing=True),
     operands=2,
     dtypes=NUMBERS,
     ranks=at_least(1),
@@ -96,15 +99,13 @@ def _layer_norm(x: Array, gamma: Array, beta: Array, epsilon: float, **attrs: An
 
 
 def _instance_norm(x: Array, gamma: Array, beta: Array, epsilon: float, **attrs: Any) -> Array:
-    axes = [axis for axis in range(1, x.ndim) if axis != attrs["axis"] % x.ndim]
-    return _affine(_standardized(x, axes, epsilon), gamma, beta, **attrs)
+    return _affine(_standardized(x, _instances(x.shape, attrs)[1], epsilon), gamma, beta, **attrs)
 
 
 def _group_norm(
     x: Array, gamma: Array, beta: Array, num_groups: int, epsilon: float, **attrs: Any
 ) -> Array:
-    """A group spans its channels and every axis after the channel axis."""
-    grouped = x.reshape(*x.shape[: attrs["axis"]], num_groups, -1)
+    grouped = x.reshape(_groups(x.shape, attrs | {"num_groups": num_groups})[0])
     return _affine(_standardized(grouped, [-1], epsilon).reshape(x.shape), gamma, beta, **attrs)
 
 
@@ -133,6 +134,57 @@ def _choose_group_norm(scope: Scope, x: Value) -> Choices[Call]:
     return operands, attrs | {"num_groups": (yield among("groups", divisors(x.shape[1])))}
 
 
+def _scaling_overflows(site: Site) -> Any:
+    """A rewrite may scale the data and the mean apart."""
+    x, gamma, _, mean, _ = (np.nanmax(np.abs(o), initial=1) for o in site.operands)
+    least = np.nanmin(site.operands[4], initial=1) + site.node.attrs["epsilon"]
+    return (x + mean) * gamma / np.sqrt(abs(least)) > site.largest
+
+
+def standardizing(groups: Callable[[Shape, Attrs], tuple[Shape, Sequence[int]]]) -> Numerics:
+    """For a norm over the axes that `groups` gives, of the data in the shape that it gives.
+
+    Where TVM takes E[x²] - E[x]² for the variance, it does so in float32, even for float16.
+    """
+
+    def terms(node: Node) -> int:
+        shape, axes = groups(node.inputs[0].shape, node.attrs)
+        return math.prod(shape[axis] for axis in axes)
+
+    def moments(site: Site) -> tuple[Array, Array, float]:
+        """E[x] and E[x²] over each element's group, and the relative noise of the second."""
+        x = site.operands[0]
+        shape, axes = groups(x.shape, site.node.attrs)
+        means = ((x.reshape(shape) ** n).mean(tuple(axes), keepdims=True) for n in (1, 2))
+        mean, square = (np.broadcast_to(each, shape).reshape(x.shape) for each in means)
+        return mean, square, NOISE * UNIT["float32"] * math.sqrt(terms(site.node))
+
+    def floor(site: Site, level: float) -> Any:
+        node, (mean, square, noise) = site.node, moments(site)
+        ratio = square / (np.maximum(square - mean**2, 0) + node.attrs["epsilon"])
+        uncentred = node._replace(attrs=Attrs(node.attrs | {"center": False}))
+        size = np.abs(site.evaluate(uncentred, site.operands)[0])
+        gain = np.abs(site.operands[1]).max() if node.attrs["scale"] else 1.0
+        return level + noise * (size * ratio + gain * np.sqrt(ratio))
+
+    def trouble(site: Site) -> Any:
+        mean, square, noise = moments(site)
+        lost = MARGIN * noise * square > square - mean**2 + site.node.attrs["epsilon"]
+        return lost | (square * terms(site.node) > site.largest)
+
+    return Numerics(terms=terms, floor=floor, trouble=trouble)
+
+
+def _instances(shape: Shape, attrs: Mapping[str, Any]) -> tuple[Shape, Sequence[int]]:
+    return shape, [axis for axis in range(1, len(shape)) if axis != attrs["axis"] % len(shape)]
+
+
+def _groups(shape: Shape, attrs: Mapping[str, Any]) -> tuple[Shape, Sequence[int]]:
+    """A group spans its channels and every axis after the channel axis."""
+    axis, count = attrs["axis"], attrs["num_groups"]
+    return (*shape[:axis], count, math.prod(shape[axis:]) // count), [-1]
+
+
 def _declare_norm(name: str, reference: Any, axis: Int, **details: Any) -> None:
     attrs = {"axis": axis, "epsilon": Real(1e-5), "center": Flag(True), "scale": Flag(True)}
     usual = {"infer": _infer_channelwise, "operands": 3, "dtypes": FLOATS, "ranks": at_least(1)}
@@ -149,12 +201,14 @@ _declare_norm(
     returns_tuple=True,
     by_products=True,
     positive=[4],
+    numerics=Numerics(terms=lambda node: 4, trouble=_scaling_overflows),
     configurations=3072,
 )
 _declare_norm(
     "nn.layer_norm",
     _layer_norm,
     axis=Int(-1),
+    numerics=standardizing(lambda shape, attrs: (shape, [attrs["axis"]])),
     choices=lambda scope, x: _choose_norm(scope, x, axis_of(x)),
 )
 _declare_norm(
@@ -163,6 +217,7 @@ _declare_norm(
     axis=Int(1),
     choices=lambda scope, x: _choose_norm(scope, x, Choice("axis", (1, -1))),
     ranks=at_least(3),
+    numerics=standardizing(_instances),
 )
 _declare_norm(
     "nn.group_norm",
@@ -170,6 +225,7 @@ _declare_norm(
     axis=Int(1),
     attrs={"num_groups": Int(least=1)},
     infer=_infer_group_norm,
+    numerics=standardizing(_groups),
     choices=_choose_group_norm,
     generated_for=lambda rank, dtype: rank >= 3,
 )

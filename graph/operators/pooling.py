@@ -12,6 +12,7 @@ from relay_gym.graph.choices import Call, Choices, Scope, among, flag
 from relay_gym.graph.ir import FLOATS, NUMBERS, Array, Shape, TensorType, Value
 from relay_gym.graph.operators.attributes import Flag, Ints, Text
 from relay_gym.graph.operators.elementwise import floats_only
+from relay_gym.graph.operators.numerics import Numerics, shrinkage
 from relay_gym.graph.operators.registry import declare, exactly, require
 from relay_gym.graph.operators.windows import (
     Window,
@@ -129,6 +130,7 @@ def _declare_pools(kind: str, n: int) -> None:
     average = kind == "avg"
     layouts = {"layout": Text("NC" + spatial(n)), "out_layout": Text("")}
     shared: dict[str, Any] = {"dtypes": NUMBERS, "generated_for": floats_only}
+    numerics = functools.partial(Numerics, exact=not average, rounds_integers=average)
     declare(
         f"nn.{kind}_pool{n}d",
         _pool,
@@ -143,9 +145,11 @@ def _declare_pools(kind: str, n: int) -> None:
         choices=functools.partial(_choose_pool, n, average),
         ranks=range(3, 5) if n == 2 else exactly(n + 2),  # An image may lack the batch axis.
         reference_takes_dtype=True,
+        numerics=numerics(terms=lambda node: math.prod(node.attrs["pool_size"])),
         configurations=1024 if n == 1 else 4096 if average else 3840,
         **shared,
     )
+    shared["numerics"] = numerics(terms=lambda node: 4 * shrinkage(node))  # Windows overlap.
     reference = functools.partial(_adaptive, n, np.mean if average else np.max)
     infer = functools.partial(_infer_adaptive, n)
     declare(

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from relay_gym.graph.choices import Call, Choices, Scope, axis_of, flag, subset
-from relay_gym.graph.ir import FLOATS, NUMBERS, Array, Shape, TensorType, Value
+from relay_gym.graph.ir import FLOATS, NUMBERS, Array, Node, Shape, TensorType, Value
 from relay_gym.graph.operators.attributes import Flag, Int, Ints
+from relay_gym.graph.operators.numerics import EXACT, Numerics, Site, shrinkage
 from relay_gym.graph.operators.registry import (
     at_least,
     declare,
@@ -45,7 +46,9 @@ def _choose_reduction(scope: Scope, x: Value) -> Choices[Call]:
     return [x], {"axis": axes, "keepdims": (yield flag("keepdims")), "exclude": exclude}
 
 
-def _reduction(name: str, function: Callable[..., Any], dtypes: tuple[str, ...]) -> None:
+def _reduction(
+    name: str, function: Callable[..., Any], dtypes: tuple[str, ...], numerics: Numerics
+) -> None:
     def reference(x: Array, axis: Shape | None, keepdims: bool, exclude: bool) -> Any:
         return function(x, axis=reduced_axes(x.ndim, axis, exclude), keepdims=keepdims)
 
@@ -57,13 +60,14 @@ def _reduction(name: str, function: Callable[..., Any], dtypes: tuple[str, ...])
         choices=_choose_reduction,
         dtypes=NUMBERS,
         generated_for=lambda rank, dtype: rank >= 1 and dtype in dtypes,
+        numerics=numerics,
     )
 
 
-_reduction("sum", np.sum, NUMBERS)
-_reduction("max", np.max, NUMBERS)
-_reduction("min", np.min, NUMBERS)
-_reduction("mean", np.mean, FLOATS)
+_reduction("sum", np.sum, NUMBERS, Numerics(overflowing=True))
+_reduction("max", np.max, NUMBERS, EXACT)
+_reduction("min", np.min, NUMBERS, EXACT)
+_reduction("mean", np.mean, FLOATS, Numerics(rounds_integers=True))
 
 
 def _infer_variance(x: Value, mean: Value, unbiased: bool, **attrs: Any) -> TensorType:
@@ -79,11 +83,17 @@ def _variance(
     return total / (x.size // mean.size - unbiased)
 
 
+def _squares_overflow(site: Site) -> Any:
+    x, mean = site.operands
+    return shrinkage(site.node) * np.nanmax((x - mean) ** 2, initial=0) > site.largest
+
+
 declare(
     "variance",
     _variance,
     attrs=_ATTRS | {"unbiased": Flag(False)},
     infer=_infer_variance,
+    numerics=Numerics(trouble=_squares_overflow),
     choices=None,
     operands=2,
     dtypes=FLOATS,
@@ -104,6 +114,11 @@ def _choose_axis(scope: Scope, x: Value) -> Choices[Call]:
     return [x], {"axis": (yield axis_of(x))}
 
 
+def along_axis(node: Node) -> int:
+    """For `Numerics.terms`."""
+    return int(node.inputs[0].shape[node.attrs["axis"]])
+
+
 _SOFTMAX: dict[str, Any] = {
     "attrs": {"axis": Int(-1)},
     "infer": _infer_softmax,
@@ -111,5 +126,12 @@ _SOFTMAX: dict[str, Any] = {
     "dtypes": FLOATS,
     "ranks": at_least(1),
 }
-declare("nn.softmax", lambda x, axis: np.exp(_log_softmax(x, axis)), **_SOFTMAX)
-declare("nn.log_softmax", _log_softmax, **_SOFTMAX)
+declare(
+    "nn.softmax",
+    lambda x, axis: np.exp(_log_softmax(x, axis)),
+    numerics=Numerics(terms=along_axis, saturating=True, approximated=True),
+    **_SOFTMAX,
+)
+declare(
+    "nn.log_softmax", _log_softmax, numerics=Numerics(terms=along_axis, saturating=True), **_SOFTMAX
+)

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from relay_gym.core.errors import TypeCheckError, UsageError, unknown
+from relay_gym.core.registry import Registry
 from relay_gym.graph.choices import Call, Choices, Scope
-from relay_gym.graph.errors import TypeCheckError, UsageError, look_up, unknown
 from relay_gym.graph.ir import DTYPES, Attrs, TensorType, Value
 from relay_gym.graph.operators.attributes import REQUIRED, Attribute
+from relay_gym.graph.operators.numerics import UNDECLARED, Numerics
+from relay_gym.graph.operators.sets import OPSETS
 
 MAX_RANK = 32
 
@@ -62,6 +66,10 @@ class Operator:
     """Whether `reference` also gets the main operand's declared type, as `dtype`."""
     configurations: int = 1024
     """The nominal number of configurations, by which vertex diversity is divided."""
+    numerics: Numerics = UNDECLARED
+    """How it rounds, and where its steps and poles are."""
+    relay_attrs: str = ""
+    """The class of its attributes in Relay, if Relay's parser cannot tell that by itself."""
 
     def check(
         self, operands: Sequence[Value], given: Mapping[str, Any]
@@ -158,34 +166,27 @@ def exactly(rank: int) -> range:
     return range(rank, rank + 1)
 
 
-OPERATORS: dict[str, Operator] = {}
-
-COMMON = (
-    *("sigmoid", "add", "subtract", "multiply", "maximum", "minimum"),
-    *("reshape", "transpose", "concatenate", "strided_slice"),
-    *("nn.relu", "nn.leaky_relu", "nn.prelu", "nn.softmax", "nn.conv1d", "nn.conv2d"),
-    *("nn.max_pool2d", "nn.avg_pool2d", "nn.pad", "nn.batch_norm", "nn.dense", "nn.bias_add"),
+OPERATORS: Registry[Operator] = Registry(
+    "relay_gym.graph.operators",
+    "operator",
+    reserved=OPSETS["all"],
+    copier=lambda operator: functools.partial(Operator, **vars(operator)),
 )
-
-OPSETS: dict[str, tuple[str, ...]] = {"common": COMMON}
-"""The named sets. Neither changes when a user adds an operator, so generated graphs stay put."""
 
 
 def register_operator(operator: Operator) -> Operator:
     """Make an operator known to the builder, the parser, the reference and the generators."""
-    if any(operator.name in names for names in OPSETS.values()) and operator.name in OPERATORS:
-        raise UsageError(f"the operator {operator.name!r} is built in and cannot be replaced")
-    OPERATORS[operator.name] = operator
+    OPERATORS.register(operator.name, operator)
     return operator
 
 
 def declare(name: str, reference: Callable[..., Any], **details: Any) -> None:
-    """Register a built-in operator."""
-    register_operator(Operator(name, reference, **details))
+    """Add a built-in operator."""
+    OPERATORS.declare(name, Operator(name, reference, **{"numerics": Numerics(), **details}))
 
 
 def get_operator(name: str) -> Operator:
-    return look_up("operator", name, OPERATORS)
+    return OPERATORS.look_up(name)
 
 
 def get_opset(opset: str | Iterable[str]) -> tuple[Operator, ...]:

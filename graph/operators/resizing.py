@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from relay_gym.graph.choices import Call, Choice, Choices, Scope, among, flag
-from relay_gym.graph.ir import FLOATS, Array, Shape, TensorType, Value
+from relay_gym.graph.ir import FLOATS, Array, Node, Shape, TensorType, Value
 from relay_gym.graph.operators.attributes import Flag, Int, Ints, Real, Reals, Text
+from relay_gym.graph.operators.numerics import UNIT, Numerics
 from relay_gym.graph.operators.pooling import resized, spatial_axes
 from relay_gym.graph.operators.registry import declare, exactly, require
 from relay_gym.graph.operators.windows import layout_choice, spatial
@@ -140,7 +141,32 @@ def _choose_resize(scope: Scope, x: Value) -> Choices[Call]:
     }
 
 
-_SHARED: dict[str, Any] = {"infer": _infer_resize, "dtypes": FLOATS}
+def _interpolates(node: Node) -> bool:
+    return bool(node.attrs["method"] != "nearest_neighbor")
+
+
+def _unit(node: Node) -> float:
+    """TVM works out coordinates and weights in 32 bits."""
+    dtypes = node.inputs[0].dtype, node.outputs[0].dtype
+    if not _interpolates(node):
+        return UNIT["float32"] if dtypes[1] == "float64" else 0.0
+    return max(UNIT.get(dtype, 0) for dtype in (*dtypes, "float32"))
+
+
+def _terms(node: Node) -> int:
+    """The error of a coordinate grows with the size."""
+    x = node.inputs[0]
+    return 16 * (max(x.shape) ** 2 if x.dtype != "float16" else 1)
+
+
+_SHARED: dict[str, Any] = {
+    "infer": _infer_resize,
+    "dtypes": FLOATS,
+    # TVM may multiply by zeros that the reference skips, and 0 * NaN is NaN.
+    "numerics": Numerics(
+        unit=_unit, terms=_terms, spread=lambda site, _: _interpolates(site.node) or None
+    ),
+}
 _TRANSFORM = Text("half_pixel", tuple(_COORDINATES))
 
 declare(

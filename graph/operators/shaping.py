@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from relay_gym.core.errors import TypeCheckError
 from relay_gym.graph.choices import (
     Call,
     Choice,
@@ -20,10 +21,10 @@ from relay_gym.graph.choices import (
     flag,
     subset,
 )
-from relay_gym.graph.errors import TypeCheckError
 from relay_gym.graph.ir import Array, Shape, TensorType, Value
 from relay_gym.graph.operators.attributes import Flag, Int, IntOrInts, Ints, Text
 from relay_gym.graph.operators.elementwise import broadcast
+from relay_gym.graph.operators.numerics import EXACT
 from relay_gym.graph.operators.registry import (
     MAX_RANK,
     at_least,
@@ -45,6 +46,7 @@ def _reshaping(name: str, new_shape: Any, **details: Any) -> None:
         name,
         lambda x, **attrs: x.reshape(new_shape(x.shape, **attrs)),
         infer=lambda x, **attrs: TensorType(new_shape(x.shape, **attrs), x.dtype),
+        numerics=EXACT,
         **details,
     )
 
@@ -156,6 +158,7 @@ declare(
     lambda x, axes: x.transpose(axes),
     attrs={"axes": Ints(None)},
     infer=_infer_transpose,
+    numerics=EXACT,
     choices=_choose_transpose,
     generated_for=lambda rank, dtype: rank >= 1,
 )
@@ -196,6 +199,7 @@ declare(
     lambda *parts, axis: np.concatenate(parts, axis),
     attrs={"axis": Int(0)},
     infer=_infer_concatenate,
+    numerics=EXACT,
     choices=_choose_concatenate,
     operands=None,
     ranks=at_least(1),
@@ -235,6 +239,7 @@ declare(
     lambda x, indices_or_sections, axis: np.split(x, indices_or_sections, axis),
     attrs={"indices_or_sections": IntOrInts(least=1), "axis": Int(0)},
     infer=_infer_split,
+    numerics=EXACT,
     choices=_choose_split,
     ranks=at_least(1),
     returns_tuple=True,
@@ -255,5 +260,6 @@ declare(
     _broadcast_to,
     attrs={"shape": Ints(least=1), "dtype": Text("")},
     infer=_infer_broadcast_to,
+    numerics=EXACT,
     choices=None,
 )

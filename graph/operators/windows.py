@@ -8,8 +8,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from relay_gym.core.errors import TypeCheckError
 from relay_gym.graph.choices import Bounds, Choice, Choices, Table
-from relay_gym.graph.errors import TypeCheckError
 from relay_gym.graph.ir import Array, Shape
 from relay_gym.graph.operators.attributes import Attribute, Ints, Padding
 

@@ -12,9 +12,9 @@ from pathlib import Path
 
 import numpy as np
 
-from relay_gym.graph.errors import Error, FormatError
+from relay_gym.core.errors import Error, FormatError
+from relay_gym.core.storage import PathLike, atomic_writer, read_text, storage_errors, write_file
 from relay_gym.graph.ir import Array, Graph, TensorType
-from relay_gym.graph.storage import PathLike, atomic_writer, read_text, storage_errors, write_file
 from relay_gym.graph.text.printer import to_relay
 from relay_gym.graph.text.reader import MAX_TEXT, read_graph
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from relay_gym.graph.errors import Error, TypeCheckError, unknown
+from relay_gym.core.errors import Error, TypeCheckError, unknown
 from relay_gym.graph.ir import DTYPES, TensorType
 from relay_gym.graph.operators import OPERATORS
 from relay_gym.graph.text import syntax

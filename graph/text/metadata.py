@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from relay_gym.graph.errors import FormatError
+from relay_gym.core.errors import FormatError
 from relay_gym.graph.ir import NUMBERS, Array
 from relay_gym.graph.operators.registry import MAX_RANK
 from relay_gym.graph.text.scanner import UnsupportedConstruct

@@ -23,8 +23,6 @@ _SUFFIXES |= {"int16": "i16", "int32": "", "int64": "i64"}
 
 # Attributes for which Relay's parser has no default, or not the one that its Python API has.
 _ALWAYS_PRINTED = {"axes", "padding", "roi", "units"}
-# Relay's parser cannot tell by itself which class holds the attributes of these operators.
-_ATTRIBUTE_CLASSES = {"scatter_elements": "relay.attrs.ScatterElementsAttrs"}
 
 
 def to_relay(graph: Graph) -> str:
@@ -90,8 +88,8 @@ def _attributes(node: Node) -> Iterator[str]:
     for name, value in node.attrs.items():
         if value != declared[name].default or name in _ALWAYS_PRINTED:
             yield f"{name}={_attribute(value)}"
-    if node.op in _ATTRIBUTE_CLASSES:
-        yield f'attrs_type_key="{_ATTRIBUTE_CLASSES[node.op]}"'
+    if holder := OPERATORS[node.op].relay_attrs:
+        yield f'attrs_type_key="{holder}"'
 
 
 def _attribute(value: Any) -> str:

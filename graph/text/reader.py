@@ -10,8 +10,8 @@ from collections import ChainMap
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from relay_gym.core.errors import Error, FormatError, Notice, TypeCheckError, UsageError
 from relay_gym.graph.builder import GraphBuilder
-from relay_gym.graph.errors import Error, FormatError, Notice, TypeCheckError, UsageError
 from relay_gym.graph.ir import Array, Graph, TensorType, Value
 from relay_gym.graph.operators import get_operator
 from relay_gym.graph.text import syntax

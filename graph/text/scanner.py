@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from relay_gym.graph.errors import Error, FormatError
+from relay_gym.core.errors import Error, FormatError
 
 
 class UnsupportedConstruct(FormatError):

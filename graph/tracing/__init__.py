@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from relay_gym.graph.errors import Notice, UsageError
+from relay_gym.core.errors import Notice, UsageError
 from relay_gym.graph.ir import Array, Graph
 from relay_gym.graph.tracing import checking, errors
 from relay_gym.graph.tracing.errors import TraceError

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from relay_gym.graph.errors import Error, Notice
+from relay_gym.core.errors import Error, Notice
 from relay_gym.graph.ir import FLOATS, Array, Graph, Node, Value
 from relay_gym.graph.reference import bind, evaluate_exactly
 from relay_gym.graph.tracing.errors import TraceError

@@ -7,7 +7,7 @@ import sys
 import traceback
 from collections.abc import Iterator
 
-from relay_gym.graph.errors import Error, TypeCheckError
+from relay_gym.core.errors import Error, TypeCheckError
 
 BRANCH = "bool(), as in `if`, `while`, `and` and `or`,"
 

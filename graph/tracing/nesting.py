@@ -12,7 +12,7 @@ import types
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
-from relay_gym.graph.errors import UsageError
+from relay_gym.core.errors import UsageError
 from relay_gym.graph.tracing.terms import Term
 
 _MAX_DEPTH = 6

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from relay_gym.graph.errors import Error
+from relay_gym.core.errors import Error
 
 try:
     from torch._C import (

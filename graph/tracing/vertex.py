@@ -13,7 +13,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from relay_gym.graph.errors import UsageError, whole_number
+from relay_gym.core.errors import UsageError, whole_number
 from relay_gym.graph.tracing.errors import TraceError
 from relay_gym.graph.tracing.formulas import identity
 from relay_gym.graph.tracing.nesting import leaves, mapped

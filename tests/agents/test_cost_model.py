@@ -18,8 +18,8 @@ from relay_gym.benchmarks import get_dataset
 from relay_gym.benchmarks.tpugraphs import find_files, kendall_tau, read
 from relay_gym.benchmarks.tpugraphs.preprocess import pruned_segments
 from relay_gym.cli import build_app
+from relay_gym.core.errors import Notice
 from relay_gym.envs.layout import LayoutEnv
-from relay_gym.graph.errors import Notice
 from support import shared
 
 SHIPPED = "tpugraphs://layout-cpu-shipped"

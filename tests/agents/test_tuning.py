@@ -36,15 +36,15 @@ def test_the_search_improves_on_a_poor_guide(monkeypatch):
     def cost(schedule):
         return 1 / (schedule.width * schedule.rows) if schedule else 2
 
-    def race(kernel, schedules, patience):
+    def time_schedules(kernel, schedules, patience):
         costs.extend(map(cost, schedules))
         return costs[-len(schedules) :]
 
     env, reports, costs = OptimizeEnv(graphs.dense(64, 128, 128), target="llvm", threads=1), [], []
     env.reset()
     monkeypatch.setattr("relay_gym.agents.tuning.time", SimpleNamespace(monotonic=reports.__len__))
-    monkeypatch.setattr(env.draft.bench, "race", race)
-    monkeypatch.setattr(env.draft.bench, "race_plans", lambda plans: [1.0] * len(plans))
+    monkeypatch.setattr(env.draft.measurer, "race", race)
+    monkeypatch.setattr(env.draft.measurer, "time_plans", lambda plans: [1.0] * len(plans))
     [(_, first)] = tune(env, 0, no_vectors).draft.plan.schedules
     tuned = tune(env, 40, no_vectors, report=reports.append)
     [(_, best)] = tuned.draft.plan.schedules
@@ -57,7 +57,7 @@ def test_greedy_search_finds_the_passes_that_save_kernels():
     env.reset()
     found = finished(greedy_search(env, max_steps=2, seed=0).env)
     assert found.draft.phase == "done"
-    assert found.draft.bench.check(found.draft.plan).kernels == 1
+    assert found.draft.measurer.check(found.draft.plan).kernels == 1
 
 
 def test_a_trained_policy_guides_the_search(env, tmp_path):

@@ -4,7 +4,7 @@ import sys
 import pytest
 from real_relay import require_relay
 
-from relay_gym.compilers import toolchain
+from relay_gym.compilers.backends.relay import toolchain
 from support import cli, cli_json
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it moves the XDG data folder")

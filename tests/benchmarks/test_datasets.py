@@ -25,7 +25,8 @@ from relay_gym.graph.builder import GraphBuilder
 
 @pytest.fixture(autouse=True)
 def _private_registry(monkeypatch):
-    monkeypatch.setattr(registry, "_registered", {})
+    yield
+    registry.DATASETS.clear()
 
 
 def relu(size):

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import relay_gym
-from relay_gym.compilers.running import infer_types
-from relay_gym.compilers.tasks import LoweringError
+from relay_gym.compilers.backends.running import infer_types
+from relay_gym.compilers.runtime.tasks import LoweringError
 from relay_gym.graph.generators import generate
 
 F32, F64 = "float32", "float64"
@@ -65,7 +65,7 @@ def test_a_gap_of_relax_is_unsupported():
 
 
 def test_a_mistake_in_a_lowering_is_our_error_and_no_verdict():
-    from relay_gym.compilers.relax_backend import BACKEND, register_lowering
+    from relay_gym.compilers.backends.relax import BACKEND, register_lowering
 
     graph = relay_gym.parse("def @main(%x: Tensor[(2, 3), float32]) { nn.relu(%x) }")
     register_lowering("nn.relu", lambda op, x: op.permute_dims(x))

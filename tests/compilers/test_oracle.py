@@ -3,12 +3,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from relay_gym.compilers import cache
 from relay_gym.compilers.backends import Pipeline
 from relay_gym.compilers.oracle import check
-from relay_gym.compilers.signatures import without_particulars
-from relay_gym.compilers.tasks import Limits
-from relay_gym.graph.errors import Notice, UsageError
+from relay_gym.compilers.oracle.signatures import without_particulars
+from relay_gym.compilers.runtime import cache
+from relay_gym.compilers.runtime.tasks import Limits
+from relay_gym.core.errors import Notice, UsageError
 from relay_gym.graph.generators import generate
 from relay_gym.graph.text import load, parse
 from support import shared

@@ -11,10 +11,10 @@ import pytest
 
 import relay_gym
 from relay_gym.compilers.backends import Pipeline
-from relay_gym.compilers.pool import LocalPool, current_pool
-from relay_gym.compilers.relax_backend import BACKEND, register_pass
-from relay_gym.compilers.running import execute
-from relay_gym.compilers.tasks import CompilerError, Limits, Task
+from relay_gym.compilers.backends.relax import BACKEND, register_pass
+from relay_gym.compilers.backends.running import execute
+from relay_gym.compilers.runtime.pool import LocalPool, current_pool
+from relay_gym.compilers.runtime.tasks import CompilerError, Limits, Task
 from relay_gym.graph.builder import GraphBuilder
 from support import is_running, wait_until
 
@@ -69,10 +69,10 @@ def test_a_worker_killed_while_idle_costs_no_job():
     assert works()
 
 
-def test_a_killed_nursery_takes_its_workers_along_and_is_replaced():
+def test_a_killed_fork_server_takes_its_workers_along_and_is_replaced():
     assert works()
     workers = current_pool().pids
-    current_pool().start("relax").process.kill()
+    current_pool().start(BACKEND).process.kill()
     wait_until(lambda: not any(map(is_running, workers)))
     assert works()
 
@@ -80,14 +80,14 @@ def test_a_killed_nursery_takes_its_workers_along_and_is_replaced():
 def test_no_worker_outlives_a_killed_owner_even_in_a_hang():
     code = """
 import threading, time
-from relay_gym.compilers.pool import current_pool
-from relay_gym.compilers.relax_backend import register_pass
+from relay_gym.compilers.runtime.pool import current_pool
+from relay_gym.compilers.backends.relax import BACKEND, register_pass
 from relay_gym.graph.generators import generate_graph
-from relay_gym.compilers.running import compiler_text, toolchain_version
+from relay_gym.compilers.backends.running import compiler_text, toolchain_version
 pool = current_pool()
 toolchain_version()
 register_pass("Hang", lambda module: time.sleep(600))
-threading.Timer(0.5, lambda: print(pool.start("relax").process.pid, *pool.pids, flush=True)).start()
+threading.Timer(0.5, lambda: print(pool.start(BACKEND).process.pid, *pool.pids, flush=True)).start()
 compiler_text(generate_graph("random", 0), passes=["Hang"])
 """
     with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) as owner:

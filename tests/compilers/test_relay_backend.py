@@ -10,8 +10,8 @@ from real_relay import require_relay
 import relay_gym
 from relay_gym.benchmarks import get_benchmark
 from relay_gym.compilers.backends import get_backend
-from relay_gym.compilers.running import compiler_text, infer_types, rewriting_passes
-from relay_gym.compilers.toolchain import relay_interpreter
+from relay_gym.compilers.backends.relay.toolchain import relay_interpreter
+from relay_gym.compilers.backends.running import compiler_text, infer_types, rewriting_passes
 from relay_gym.graph.builder import GraphBuilder
 from relay_gym.graph.generators import generate
 from relay_gym.graph.ir import DTYPES, FLOATS

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from relay_gym.compilers.comparison import Expectation, choose_arguments, judge
-from relay_gym.compilers.rounding import trace
+from relay_gym.compilers.oracle.comparison import Expectation, choose_arguments, judge
+from relay_gym.compilers.oracle.rounding import trace
 from relay_gym.graph.generators import generate_graph
 from relay_gym.graph.reference import evaluate, evaluate_exactly
 from relay_gym.graph.text import parse

@@ -8,9 +8,9 @@ import pytest
 from real_relay import require_relay
 
 import relay_gym
-from relay_gym.compilers.running import infer_types
+from relay_gym.compilers.backends.running import infer_types
+from relay_gym.core.errors import Notice, TypeCheckError
 from relay_gym.graph.builder import GraphBuilder
-from relay_gym.graph.errors import Notice, TypeCheckError
 from relay_gym.graph.reference import random_inputs
 from support import shared
 

@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from relay_gym.compilers.worker.timing import time_calls
+from relay_gym.compilers.runtime.worker.timing import time_calls
 
 
 def test_a_slow_first_call_and_disturbances_do_not_count():

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import relay_gym
-from relay_gym.compilers.running import infer_types
+from relay_gym.compilers.backends.running import infer_types
 from relay_gym.envs.base import MASKED_ACTION_PENALTY, MAX_MASKED_ACTIONS
 from relay_gym.graph.choices import New
 from relay_gym.graph.construction import WINDOW
@@ -226,7 +226,7 @@ def test_compile_time_is_measured_each_time():
 
 
 def test_the_agent_chooses_the_pipeline_and_a_known_fault_pays_little():
-    from relay_gym.compilers.relax_backend import BACKEND, register_pass
+    from relay_gym.compilers.backends.relax import BACKEND, register_pass
 
     register_pass("Abort", lambda module: os.abort())
     try:

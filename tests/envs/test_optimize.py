@@ -11,8 +11,8 @@ from optimize_graphs import advised, play, unchanged
 from stable_baselines3.common.env_checker import check_env as sb3_check_env
 
 import relay_gym
-from relay_gym.compilers.relax_backend import BACKEND, register_pass
-from relay_gym.compilers.toolchain import relay_installed
+from relay_gym.compilers.backends.relax import BACKEND, register_pass
+from relay_gym.compilers.backends.relay.toolchain import relay_installed
 from relay_gym.envs.optimize import OptimizeEnv
 from relay_gym.envs.optimize.env import FAULT_REWARD
 from relay_gym.envs.replay import replay

@@ -13,11 +13,11 @@ import pytest
 
 from relay_gym.compilers.backends import Pipeline
 from relay_gym.compilers.oracle import check
-from relay_gym.compilers.tasks import Limits
+from relay_gym.compilers.runtime.tasks import Limits
+from relay_gym.core.errors import FormatError, UsageError
 from relay_gym.fuzz import page, run_campaign
 from relay_gym.fuzz.explorer import Explorer
 from relay_gym.fuzz.store import Store
-from relay_gym.graph.errors import FormatError, UsageError
 from relay_gym.graph.text import load
 from support import cli_json
 

@@ -4,14 +4,14 @@ import sys
 
 import pytest
 
-from relay_gym.compilers import toolchain
 from relay_gym.compilers.backends import Pipeline
+from relay_gym.compilers.backends.relay import toolchain
 from relay_gym.compilers.oracle import Report, check
-from relay_gym.compilers.tasks import Verdict
+from relay_gym.compilers.runtime.tasks import Verdict
+from relay_gym.core.errors import UsageError
 from relay_gym.fuzz import Case, reduce, standalone_script
 from relay_gym.fuzz.editing import edited
 from relay_gym.graph.builder import GraphBuilder
-from relay_gym.graph.errors import UsageError
 from relay_gym.graph.generators import generate_graph
 from relay_gym.graph.text import load, parse, to_relay
 from support import require, shared

@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import relay_gym
+from relay_gym.core.errors import TypeCheckError
 from relay_gym.graph.builder import GraphBuilder
 from relay_gym.graph.choices import Bounds
 from relay_gym.graph.construction import Construction, get_vocabulary
-from relay_gym.graph.errors import TypeCheckError
 from relay_gym.graph.generators import generate
 from relay_gym.graph.operators import OPERATORS, OPSETS, Operator, get_opset, register_operator
 from relay_gym.graph.reference import bind, evaluate_exactly, random_inputs

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from relay_gym import Error, evaluate, load, parse, save, to_relay
+from relay_gym.core.errors import FormatError, Notice, TypeCheckError, UsageError
 from relay_gym.graph.builder import GraphBuilder
-from relay_gym.graph.errors import FormatError, Notice, TypeCheckError, UsageError
 from relay_gym.graph.generators import generate
 from relay_gym.graph.ir import DTYPES
 from relay_gym.graph.text import UnsupportedConstruct, reader

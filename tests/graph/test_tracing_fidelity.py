@@ -15,10 +15,10 @@ from torch import nn
 
 import relay_gym
 from relay_gym import trace
-from relay_gym.graph.errors import Notice
+from relay_gym.core.errors import Notice
 from relay_gym.graph.tracing import TraceError, numpy_rules, trace_unchecked
 
-pytestmark = pytest.mark.filterwarnings("error::relay_gym.graph.errors.Notice")
+pytestmark = pytest.mark.filterwarnings("error::relay_gym.core.errors.Notice")
 libraries = pytest.mark.parametrize("wrap", [np.asarray, torch.from_numpy], ids=["numpy", "torch"])
 
 

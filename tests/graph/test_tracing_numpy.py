@@ -13,7 +13,7 @@ from hypothesis.extra import numpy as hnp
 
 import relay_gym
 from relay_gym import trace
-from relay_gym.graph.errors import Notice
+from relay_gym.core.errors import Notice
 from relay_gym.graph.tracing import TraceError, relay
 
 RNG = np.random.default_rng(0)

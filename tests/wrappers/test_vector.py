@@ -33,8 +33,8 @@ def test_n_episodes_play_n_benchmarks_once_each_time(n_envs):
     assert evaluated(envs, 5) == evaluated(envs, 5) == URIS
 
 
-def test_registered_datasets_reach_subprocesses(monkeypatch):
-    monkeypatch.setattr(registry, "_registered", {})
+def test_registered_datasets_reach_subprocesses(request):
+    request.addfinalizer(registry.DATASETS.clear)
     register_dataset(NumberedDataset("mine-v0", lambda index: index))
     uris = [f"benchmark://mine-v0/{index}" for index in range(3)]
     envs = make_vec_env(Digits.env_id, 2, uris, subprocess=True, seed=0)
@@ -47,7 +47,7 @@ def test_registered_datasets_reach_subprocesses(monkeypatch):
 OWN_PARTS = """
 import relay_gym
 from relay_gym.compilers.backends import register_backend
-from relay_gym.compilers.relax_backend import RelaxBackend, register_lowering, register_pass
+from relay_gym.compilers.backends.relax import RelaxBackend, register_lowering, register_pass
 from relay_gym.envs.build import register_reward
 from relay_gym.graph.operators import Operator, register_operator
 from relay_gym.wrappers import make_vector_env

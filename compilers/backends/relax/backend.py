@@ -1,0 +1,109 @@
+"""The owner's side of the Relax back end."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, NamedTuple
+
+import cloudpickle
+
+from relay_gym.compilers.backends.interface import (
+    Backend,
+    Checker,
+    KernelScheduler,
+    PlanRunner,
+    RewriteReporter,
+    ScriptWriter,
+)
+from relay_gym.compilers.backends.relax.passes import PASSES, V0_PASSES
+from relay_gym.core.registry import Registry
+from relay_gym.graph.ir import Graph
+from relay_gym.graph.operators import OPERATORS
+
+WORKER = "relay_gym.compilers.backends.relax.worker"
+
+
+class Program(NamedTuple):
+    """A graph, with the pickled lowerings and passes that users have registered."""
+
+    graph: Graph
+    lowerings: Mapping[str, bytes | None]
+    """None for a user's operator that has no lowering."""
+    passes: Mapping[str, bytes]
+
+
+class RelaxBackend(Backend):
+    name = "relax"
+    tasks = f"{WORKER}.tasks"
+    user_lowerings: ClassVar[Registry[bytes]] = Registry(__name__, "lowering")
+    user_passes: ClassVar[Registry[bytes]] = Registry(__name__, "pass", reserved=V0_PASSES)
+    """Subclasses share both."""
+
+    @property
+    def capabilities(self) -> Mapping[type, str]:
+        return {
+            Checker: self.tasks,
+            RewriteReporter: self.tasks,
+            ScriptWriter: f"{WORKER}.scripts",
+            PlanRunner: f"{WORKER}.plans",
+            KernelScheduler: f"{WORKER}.plans",
+        }
+
+    @property
+    def passes(self) -> tuple[str, ...]:
+        return (*V0_PASSES, *self.user_passes)
+
+    @property
+    def all_passes(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys((*PASSES, *self.passes)))
+
+    @property
+    def rewarded_passes(self) -> tuple[str, ...]:
+        return tuple(name for name in V0_PASSES if PASSES[name].rewarded)
+
+    def encode(self, graph: Graph) -> Program:
+        users = {node.op: None for node in graph.nodes if not OPERATORS.is_built_in(node.op)}
+        return Program(
+            without_weights(graph), {**users, **self.user_lowerings}, {**self.user_passes}
+        )
+
+
+BACKEND = RelaxBackend()
+
+
+def register_lowering(operator: str, lowering: Callable[..., Any]) -> None:
+    """Say how Relax computes a user's operator.
+
+    A worker calls `lowering(op, *operands, **attrs)`, where `op` is `tvm.relax.op`.
+    """
+    BACKEND.user_lowerings.register(operator, _by_value(lowering))
+
+
+def register_pass(name: str, transform: Callable[[Any], Any]) -> None:
+    """Add a pass, which a worker calls with an `IRModule` and which returns one.
+
+    It should import TVM inside its body.
+    """
+    BACKEND.user_passes.register(name, _by_value(transform))
+
+
+def without_weights(graph: Graph) -> Graph:
+    """The graph without the data of its parameters, which is often most of its size."""
+    if all(value.data is None for value in graph.parameters):
+        return graph
+    values = tuple(v._replace(data=None) if v.kind == "parameter" else v for v in graph.values)
+    nodes = tuple(n._replace(inputs=tuple(values[v.id] for v in n.inputs)) for n in graph.nodes)
+    return Graph(values, nodes, tuple(values[v.id] for v in graph.outputs))
+
+
+def _by_value(function: Callable[..., Any]) -> bytes:
+    """A worker cannot import the user's module, so the function's own code is sent."""
+    module = sys.modules.get(function.__module__)
+    if module is None:
+        return bytes(cloudpickle.dumps(function))
+    cloudpickle.register_pickle_by_value(module)
+    try:
+        return bytes(cloudpickle.dumps(function))
+    finally:
+        cloudpickle.unregister_pickle_by_value(module)

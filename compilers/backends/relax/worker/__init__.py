@@ -1,0 +1,1 @@
+"""The side of the Relax back end that imports TVM."""

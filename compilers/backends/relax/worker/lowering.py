@@ -1,0 +1,229 @@
+"""From a graph to a Relax module.
+
+An operator becomes its Relax twin with every attribute spelled out, since the defaults differ.
+It is composed from other operators only where the twin is missing or means something else, so
+that a fault of the twin stays in sight.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import relax
+from tvm.relax import op
+
+from relay_gym.compilers.backends.relax.worker.norms import NORM_LOWERINGS
+from relay_gym.compilers.backends.relax.worker.spatial import SPATIAL_LOWERINGS
+from relay_gym.compilers.runtime.worker.protocol import Unsupported
+from relay_gym.graph.ir import FLOATS, Graph, Node, TensorType, Value
+from relay_gym.graph.operators.indexing import slice_ranges
+from relay_gym.graph.operators.reduction import reduced_axes
+
+Expr = Any
+Lowering = Callable[..., Expr]
+"""Takes the node and then its operands as Relax expressions."""
+UserLowerings = Mapping[str, Lowering | None]
+
+
+def lower(graph: Graph, user_lowerings: UserLowerings | None = None) -> tvm.IRModule:
+    """A module whose `main` takes the inputs and then the parameters, and returns a tuple.
+
+    Relax infers every type for itself, and each must agree with the graph's.
+    """
+    arguments = graph.inputs + graph.parameters
+    known = {v.id: relax.Var(v.name, relax.TensorType(list(v.shape), v.dtype)) for v in arguments}
+    known.update((value.id, relax.const(value.data, value.dtype)) for value in graph.constants)
+    used = {v.id for node in graph.nodes for v in node.inputs} | {v.id for v in graph.outputs}
+    builder = relax.BlockBuilder()
+    with builder.function("main", [known[value.id] for value in arguments]):
+        with builder.dataflow():
+            for node in graph.nodes:
+                result = _lower_node(node, [known[v.id] for v in node.inputs], user_lowerings or {})
+                result = result if isinstance(result, relax.Var) else builder.emit(result)
+                is_tuple = isinstance(result.ty, relax.TupleType)
+                for index, value in enumerate(node.outputs):
+                    _check(node, value, result.ty.fields[index] if is_tuple else result.ty)
+                    if value.id in used:
+                        known[value.id] = builder.emit(result[index]) if is_tuple else result
+            outputs = builder.emit_output(relax.Tuple([known[value.id] for value in graph.outputs]))
+        builder.emit_func_output(outputs)
+    return builder.get()
+
+
+def type_of(relax_type: Any) -> TensorType:
+    return TensorType(tuple(int(dim) for dim in relax_type.shape.values), str(relax_type.dtype))
+
+
+def _lower_node(node: Node, operands: list[Expr], user_lowerings: UserLowerings) -> Expr:
+    if users := user_lowerings.get(node.op):
+        return users(op, *operands, **node.attrs)
+    if node.op in user_lowerings or node.op not in _LOWERINGS:
+        raise Unsupported(f"{node.op} has no lowering to Relax; `register_lowering` adds one")
+    return _LOWERINGS[node.op](node, *operands)
+
+
+def _check(node: Node, value: Value, inferred: Any) -> None:
+    if type_of(inferred) != value.type:
+        raise TypeError(f"Relax infers {type_of(inferred)} for {node.op}, not {value.type}")
+
+
+def _direct(function: Lowering, *names: str) -> Lowering:
+    """A twin that takes the same operands, and these attributes under the same names."""
+    return lambda node, *operands: function(*operands, **{name: node.attrs[name] for name in names})
+
+
+def _scalar(number: float, like: Value) -> Expr:
+    return relax.const(np.array(number, like.dtype), like.dtype)
+
+
+def _round(node: Node, x: Expr) -> Expr:
+    """Relax rounds a tie to even, and Relay away from zero."""
+    half = _scalar(0.5, node.inputs[0])
+    is_tie = op.equal(op.abs(x - op.trunc(x)), half)
+    return op.where(is_tie, x + op.sign(x) * half, op.round(x))
+
+
+def _where(node: Node, condition: Expr, a: Expr, b: Expr) -> Expr:
+    """Relay takes a condition of any dtype, in which all but 0 is true."""
+    if node.inputs[0].dtype != "bool":
+        condition = op.logical_not(op.equal(condition, _scalar(0, node.inputs[0])))
+    return op.where(condition, a, b)
+
+
+def _clip(node: Node, x: Expr) -> Expr:
+    low, high, dtype = node.attrs["a_min"], node.attrs["a_max"], node.inputs[0].dtype
+    if dtype not in FLOATS:
+        limits = np.iinfo(dtype)
+        low, high = (int(min(max(bound, limits.min), limits.max)) for bound in (low, high))
+    elif dtype != "float64":
+        with np.errstate(over="ignore"):
+            low, high = np.array([low, high], dtype).tolist()
+    return op.clip(x, low, high)
+
+
+def _reshape(node: Node, x: Expr) -> Expr:
+    return op.reshape(x, node.outputs[0].shape)
+
+
+def _expand_dims(node: Node, x: Expr) -> Expr:
+    first = node.attrs["axis"] % (len(node.inputs[0].shape) + 1)
+    return op.expand_dims(x, list(range(first, first + node.attrs["num_newaxis"])))
+
+
+def _split(node: Node, x: Expr) -> Expr:
+    if len(node.outputs) == 1:
+        return x
+    cuts = node.attrs["indices_or_sections"]
+    return op.split(x, cuts if isinstance(cuts, int) else list(cuts), node.attrs["axis"])
+
+
+def _strided_slice(node: Node, x: Expr) -> Expr:
+    a, shape = node.attrs, node.inputs[0].shape
+    if a["axes"] and a["slice_mode"] == "end" and len(a["strides"]) == len(a["axes"]):
+        return op.strided_slice(x, *(list(a[key]) for key in ("axes", "begin", "end", "strides")))
+    ranges = slice_ranges(shape, **a)
+    ends = [-dim - 1 if r.stop < 0 else r.stop for r, dim in zip(ranges, shape, strict=True)]
+    axes = list(range(len(shape)))
+    return op.strided_slice(x, axes, [r.start for r in ranges], ends, [r.step for r in ranges])
+
+
+def _pad(node: Node, x: Expr, fill: Expr) -> Expr:
+    """Relax takes the pad value as a float attribute, and no negative widths."""
+    data, value = node.inputs
+    pairs, mode = node.attrs["pad_width"], node.attrs["pad_mode"]
+    begin = [max(-before, 0) for before, _ in pairs]
+    end = [dim + min(after, 0) for dim, (_, after) in zip(data.shape, pairs, strict=True)]
+    kept = tuple(np.subtract(end, begin).tolist())
+    if kept != data.shape:
+        x = op.strided_slice(x, list(range(len(pairs))), begin, end)
+    widths = [max(width, 0) for pair in pairs for width in pair]
+    if mode != "constant":
+        return op.nn.pad(x, widths, "replicate" if mode == "edge" else mode)
+    if value.kind == "constant" and data.dtype != "bool":
+        return op.nn.pad(x, widths, "constant", float(np.asarray(value.data)))
+    inside = op.astype(op.nn.pad(op.ones(kept, "int32"), widths), "bool")
+    return op.where(inside, op.nn.pad(x, widths), op.astype(fill, data.dtype))
+
+
+def _reduction(function: Lowering) -> Lowering:
+    def lowering(node: Node, x: Expr) -> Expr:
+        a = node.attrs
+        axes = reduced_axes(len(node.inputs[0].shape), a["axis"], a["exclude"])
+        written = a["axis"] if a["axis"] and not a["exclude"] else axes
+        return function(x, list(written), a["keepdims"]) if axes else x
+
+    return lowering
+
+
+def _variance(node: Node, x: Expr, mean: Expr) -> Expr:
+    """Relax's own takes no mean."""
+    data, result = node.inputs[0], node.outputs[0]
+    count = data.size // result.size - node.attrs["unbiased"]
+    return _reduction(op.sum)(node, op.square(x - mean)) / _scalar(count, data)
+
+
+def _product(node: Node, a: Expr, b: Expr) -> Expr:
+    def swapped(x: Expr, value: Value) -> Expr:
+        rank = len(value.shape)
+        return op.permute_dims(x, None if rank == 2 else [*range(rank - 2), rank - 1, rank - 2])
+
+    left = swapped(a, node.inputs[0]) if node.attrs.get("transpose_a") else a
+    right = swapped(b, node.inputs[1]) if node.attrs.get("transpose_b", True) else b
+    return op.matmul(left, right, node.attrs["out_dtype"] or None)
+
+
+def _bias_add(node: Node, x: Expr, bias: Expr) -> Expr:
+    rank = len(node.inputs[0].shape)
+    trailing = rank - 1 - node.attrs["axis"] % rank
+    return op.add(x, op.expand_dims(bias, list(range(1, 1 + trailing))) if trailing else bias)
+
+
+def _take(node: Node, x: Expr, indices: Expr) -> Expr:
+    """With no axis, Relay takes from the flattened tensor."""
+    axis = node.attrs["axis"]
+    return op.take(op.flatten(x) if axis is None else x, indices, axis or 0, node.attrs["mode"])
+
+
+_SAME_NAME = """
+    abs add ceil cos divide equal erf exp floor greater greater_equal less less_equal log
+    logical_and logical_not logical_or maximum minimum multiply negative not_equal power rsqrt
+    sigmoid sign sin sqrt subtract tan tanh trunc
+""".split()  # noqa: SIM905
+
+_LOWERINGS: dict[str, Lowering] = {
+    **{name: _direct(getattr(op, name)) for name in _SAME_NAME},
+    **{name: _reduction(getattr(op, name)) for name in ("sum", "mean", "max", "min")},
+    **NORM_LOWERINGS,
+    **SPATIAL_LOWERINGS,
+    "broadcast_to": _direct(op.broadcast_to, "shape"),
+    "cast": _direct(op.astype, "dtype"),
+    "clip": _clip,
+    "concatenate": lambda node, *parts: op.concat(list(parts), node.attrs["axis"]),
+    "copy": _direct(lambda x: x),
+    "expand_dims": _expand_dims,
+    "reshape": _reshape,
+    "round": _round,
+    "scatter_elements": _direct(op.scatter_elements, "axis", "reduction"),
+    "split": _split,
+    "squeeze": _direct(op.squeeze, "axis"),
+    "strided_slice": _strided_slice,
+    "take": _take,
+    "transpose": _direct(op.permute_dims, "axes"),
+    "variance": _variance,
+    "where": _where,
+    "nn.batch_flatten": _reshape,
+    "nn.batch_matmul": _product,
+    "nn.bias_add": _bias_add,
+    "nn.dense": _product,
+    "nn.dropout": _direct(op.nn.dropout, "rate"),
+    "nn.leaky_relu": _direct(op.nn.leakyrelu, "alpha"),
+    "nn.log_softmax": _direct(op.nn.log_softmax, "axis"),
+    "nn.matmul": _product,
+    "nn.pad": _pad,
+    "nn.prelu": _direct(op.nn.prelu, "axis"),
+    "nn.relu": _direct(op.nn.relu),
+    "nn.softmax": _direct(op.nn.softmax, "axis"),
+}

@@ -1,0 +1,200 @@
+"""Relax as a `PlanRunner` and a `KernelScheduler`: it carries out a plan kernel by kernel.
+
+A worker remembers its last few modules, which saves time and changes no result.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import tvm
+import tvm_ffi
+from tvm import relax, tirx
+
+from relay_gym.compilers.backends.plans import Kernel, Machine, Plan
+from relay_gym.compilers.backends.relax.backend import Program
+from relay_gym.compilers.backends.relax.passes import PASSES
+from relay_gym.compilers.backends.relax.worker.calls import find_calls, legalized, scheduled
+from relay_gym.compilers.backends.relax.worker.kernel_cache import (
+    Compiled,
+    cached_folding,
+    compile_kernel,
+)
+from relay_gym.compilers.backends.relax.worker.kernels import build as build
+from relay_gym.compilers.backends.relax.worker.kernels import describe, target_of
+from relay_gym.compilers.backends.relax.worker.kernels import kernel_text as kernel_text
+from relay_gym.compilers.backends.relax.worker.kernels import time_schedules as time_schedules
+from relay_gym.compilers.backends.relax.worker.stages import nodes
+from relay_gym.compilers.backends.relax.worker.tasks import apply_passes, lower_program
+from relay_gym.compilers.runtime.worker.protocol import stage
+from relay_gym.compilers.runtime.worker.timing import Timing, time_calls, with_threads
+from relay_gym.graph.ir import Array
+
+
+@dataclass(frozen=True)
+class _Source:
+    key: str
+    program: Program = field(compare=False)
+    weights: dict[int, Array] = field(compare=False)
+    machine: Machine
+
+
+class _Lowered(NamedTuple):
+    """A module that is ready for the virtual machine, and whose kernels are compiled apart."""
+
+    module: tvm.IRModule
+    kernels: dict[Any, Compiled]
+    target: Any
+
+
+def effects(source: Any, passes: Sequence[str], candidates: Sequence[str]) -> list[bool | str]:
+    def effect(name: str) -> bool | str:
+        own = name in _Source(*source).program.passes
+        before = (*passes, *(() if own else PASSES[name].before))
+        try:
+            old, new = (_after(_Source(*source), steps) for steps in (before, (*passes, name)))
+        except Exception as error:
+            return f"{type(error).__name__}: {error}"
+        if name == "FuseOps":  # It renames kernels even where it fuses none.
+            return len(nodes(new["main"].body, relax.Call)) < len(
+                nodes(old["main"].body, relax.Call)
+            )
+        if not own:  # A user's pass may change only the kernels.
+            old, new = old["main"], new["main"]
+        return not tvm_ffi.structural_equal(old, new)
+
+    _after(_Source(*source), tuple(passes))
+    return [effect(name) for name in candidates]
+
+
+def kernels(source: Any, plan: Plan) -> list[Kernel]:
+    calls = find_calls(_legalized(_Source(*source), plan.passes), plan.channels)
+    counts = collections.Counter(call.key for call in calls)
+    return [
+        Kernel(
+            key=key,
+            name=call.expression.args[0].name_hint,
+            source=tvm.ir.save_json(call.function),
+            layouts=call.layouts,
+            weights=call.weights,
+            calls=counts[key],
+            **fields,
+        )
+        for key, call in {call.key: call for call in calls}.items()
+        if (fields := describe(call.function, call.layouts, call.weights))
+    ]
+
+
+def text(source: Any, plan: Plan) -> str:
+    return str(_scheduled(_Source(*source), plan).script())
+
+
+def run(source: Any, plan: Plan, arguments: Sequence[Array]) -> dict[str, Any]:
+    _lowered.cache_clear()  # so that `compiled` counts what this task did
+    lowered = _lowered(_Source(*source), plan)
+    main = _entry(lowered)
+    calls = nodes(lowered.module["main"].body, relax.Call)
+    storage = [call for call in calls if call.op.same_as(tvm.ir.Op.get("relax.vm.alloc_storage"))]
+    stage("run")
+    tensors = [tvm.runtime.tensor(array) for array in arguments]
+    outputs = with_threads(
+        _Source(*source).machine.threads, tvm.runtime.num_threads, lambda: main(*tensors)
+    )
+    return {
+        "outputs": [output.numpy() for output in outputs],
+        "kernels": sum(call.op in lowered.kernels for call in calls),
+        "memory": sum(int(call.args[0].values[0]) for call in storage),
+        "code_size": sum(path.stat().st_size for path in _object_files(lowered)),
+        "compiled": sum(kernel.is_new for kernel in lowered.kernels.values()),
+    }
+
+
+def time(
+    source: Any, plans: Sequence[Plan], arguments: Sequence[Array], seconds: float
+) -> list[Timing]:
+    tensors = [tvm.runtime.tensor(array) for array in arguments]
+    entries = [_entry(_lowered(_Source(*source), plan)) for plan in plans]
+    calls = [functools.partial(main, *tensors) for main in entries]
+    stage("run")
+    return with_threads(
+        _Source(*source).machine.threads,
+        tvm.runtime.num_threads,
+        lambda: time_calls(calls, seconds),
+    )
+
+
+def export(source: Any, plan: Plan) -> bytes:
+    lowered = _lowered(_Source(*source), plan)
+    objects = [
+        tvm.runtime.load_static_library(str(path), [symbol])
+        for path, symbol in _object_files(lowered).items()
+    ]
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "library.so")
+        _link(lowered, objects).export_library(str(path))
+        return path.read_bytes()
+
+
+@functools.lru_cache(maxsize=64)
+def _after(source: _Source, passes: tuple[str, ...]) -> tvm.IRModule:
+    """The module after some passes. Its weights are constants."""
+    if passes:
+        module = _after(source, passes[:-1])
+        with cached_folding():
+            return apply_passes(module, passes[-1:], source.program.passes)
+    module = lower_program(source.program)
+    main = module["main"]
+    weights = {main.params[index]: relax.const(data) for index, data in source.weights.items()}
+    module["main"] = main.bind_params(weights)
+    return module
+
+
+@functools.lru_cache(maxsize=4)
+def _legalized(source: _Source, passes: tuple[str, ...]) -> tvm.IRModule:
+    module = _after(source, passes)
+    stage("compile")
+    with tvm.target.Target("llvm"):
+        return legalized(module)
+
+
+def _scheduled(source: _Source, plan: Plan) -> tvm.IRModule:
+    module = _legalized(source, plan.passes)
+    stage("compile")
+    return scheduled(module, plan.channels, dict(plan.schedules))
+
+
+@functools.lru_cache(maxsize=2)
+def _lowered(source: _Source, plan: Plan) -> _Lowered:
+    module, target = _scheduled(source, plan), target_of(source.machine)
+    compiled = {
+        name.name_hint: compile_kernel(function, target)
+        for name, function in module.functions_items()
+        if isinstance(function, tirx.PrimFunc)
+    }
+    with target:
+        module = relax.get_pipeline("default")(module)
+    found = {module.get_global_var(name): kernel for name, kernel in compiled.items()}
+    for name, kernel in found.items():
+        module[name] = relax.ExternFunc(kernel.symbol)
+    return _Lowered(module, found, target)
+
+
+def _object_files(lowered: _Lowered) -> dict[Path, str]:
+    return {kernel.object_file: kernel.symbol for kernel in lowered.kernels.values()}
+
+
+def _link(lowered: _Lowered, libraries: list[Any]) -> Any:
+    stage("compile")
+    module = lowered.module.with_attr("external_mods", libraries)
+    return relax.build(module, lowered.target, relax_pipeline=None)
+
+
+def _entry(lowered: _Lowered) -> Any:
+    libraries = [kernel.load() for kernel in lowered.kernels.values()]
+    return relax.VirtualMachine(_link(lowered, libraries).mod, tvm.cpu())["main"]

@@ -1,0 +1,59 @@
+"""The part of a standalone script that reads a program into Relay and compiles it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from relay_gym.compilers.backends.relay.worker.rewrites import make_runnable
+from relay_gym.compilers.backends.relay.worker.tasks import (
+    ARGUMENTS,
+    BUILD_CONFIG,
+    read,
+    with_prerequisites,
+)
+
+_TEMPLATE = '''\
+import os
+
+os.environ["TOPHUB_LOCATION"] = "NONE"  # Relay would otherwise download tuning logs.
+
+import tvm
+from tvm import relay
+from tvm.contrib import graph_executor
+
+TEXT = r"""{text}"""
+
+
+def run(inputs):
+    module = relay.parse(TEXT)
+    target = tvm.target.Target({target!r}){passes}
+    with tvm.transform.PassContext(config={config!r}):
+        library = relay.build(module, target=target)
+    executor = graph_executor.GraphModule(library["default"](tvm.cpu()))
+    for index, array in enumerate(inputs):
+        executor.get_input(index).copyfrom(array)
+    executor.run()
+    return [executor.get_output(i).numpy() for i in range(executor.get_num_outputs())]
+'''
+
+
+def script(
+    program: str, passes: Sequence[str], target: Mapping[str, Any]
+) -> tuple[str, dict[str, Any]]:
+    """Source that defines `run(inputs)`. The text holds its constants, so none come beside it."""
+    steps = [
+        f"module = relay.transform.{step}({', '.join(map(repr, ARGUMENTS.get(step, [])))})(module)"
+        for name in with_prerequisites(passes)
+        for step in (name, "InferType")
+    ]
+    module = read(program)
+    runnable = make_runnable(module)
+    source = _TEMPLATE.format(
+        # Our own text is exact, whereas Relay prints floats to 6 digits.
+        text=program if runnable is module else runnable.astext(show_meta_data=True),
+        target=dict(target),
+        passes="\n        ".join(["\n    with target:", *steps]) if steps else "",
+        config=BUILD_CONFIG,
+    )
+    return source, {}

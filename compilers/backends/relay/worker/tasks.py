@@ -1,0 +1,136 @@
+"""Relay as a `Checker` and a `RewriteReporter`. A program is Relay text."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import tvm
+from tvm import relay
+from tvm.contrib import graph_executor
+
+from relay_gym.compilers.backends.relay.worker.rewrites import make_runnable
+from relay_gym.compilers.backends.worker.targets import checked_target
+from relay_gym.compilers.runtime.worker.protocol import OWN_STAGE, Unsupported, stage
+
+_OPERATORS = set(map(str, tvm.ir.Op.list_op_names()))
+_BACKTRACE = re.compile(r"^(Traceback .*\n(?:  .*\n)*)(\w+Error: )?", re.MULTILINE)
+_PREREQUISITES = {  # The first two fail on a normalisation that is still one operator.
+    "CanonicalizeCast": ["SimplifyInference"],
+    "FuseOps": ["SimplifyInference"],
+    "PartialEvaluate": ["SimplifyInference", "ToANormalForm"],
+}
+
+ARGUMENTS = {"ConvertLayout": [{"nn.conv2d": ["NHWC", "default"]}]}
+# TVM 0.19 describes common subexpressions with debug records that newer LLVMs refuse.
+BUILD_CONFIG = {"tir.disable_cse_tir": tvm.target.codegen.llvm_version_major() > 19}
+
+
+def version() -> str:
+    return f"TVM {tvm.__version__}"
+
+
+def infer(program: str) -> list[tuple[tuple[int, ...], str]]:
+    result = read(program)["main"].ret_type
+    fields = result.fields if isinstance(result, relay.TupleType) else [result]
+    return [(tuple(map(int, field.shape)), str(field.dtype)) for field in fields]
+
+
+def text(program: str, passes: Sequence[str]) -> str:
+    return str(apply_passes(read(program), passes).astext(show_meta_data=True))
+
+
+def rewriting_passes(program: str, passes: Sequence[str]) -> list[str]:
+    """A pass that raises has rewritten nothing."""
+    module, rewriting = read(program), []
+    for name in passes:
+        with contextlib.suppress(Exception):
+            before = apply_passes(module, _PREREQUISITES.get(name, []))
+            if not tvm.ir.structural_equal(before["main"], _apply(before, name)["main"]):
+                rewriting.append(name)
+    return rewriting
+
+
+def execute(
+    program: str, arguments: Sequence[Any], passes: Sequence[str], target: Mapping[str, Any]
+) -> list[Any]:
+    module = read(program)
+    stage(OWN_STAGE)
+    module = make_runnable(module)
+    stage("target")
+    machine = checked_target(target)
+    with machine:
+        module = apply_passes(module, passes)
+    executor = graph_executor.GraphModule(build(module, machine)["default"](tvm.cpu()))
+    stage("run")
+    for index, argument in enumerate(arguments):
+        executor.get_input(index).copyfrom(argument)
+    executor.run()
+    return [executor.get_output(index).numpy() for index in range(executor.get_num_outputs())]
+
+
+def warm_up() -> None:
+    """Compile once and fail once, so that what TVM loads lazily is shared by every worker."""
+    build(read("def @main(%x: Tensor[(2), float32]) { nn.relu(%x) }"), "llvm")
+    with contextlib.suppress(tvm.TVMError):  # The first backtrace reads all of TVM's symbols.
+        read("def @main(%x: Tensor[(2), float32]) { nn.bias_add(%x, %x) }")
+
+
+def build(module: Any, target: Any, level: int = 2) -> Any:
+    """`relay.build`, by default at Relay's own default opt level."""
+    stage("compile")
+    with diagnostics(), tvm.transform.PassContext(opt_level=level, config=BUILD_CONFIG):
+        return relay.build(module, target=target)
+
+
+def read(program: str) -> Any:
+    """The typed module.
+
+    Relay's parser of modules also infers types. Its parser of expressions does not, which keeps
+    text that it cannot read, our mistake, apart from an ill-typed program.
+    """
+    for name in re.findall(r"^  %\d+ = ([^(]+)\(", program, re.MULTILINE):
+        if name not in _OPERATORS:
+            raise Unsupported(f"Relay has no operator {name}")
+    with diagnostics():
+        module = tvm.IRModule.from_expr(relay.parse_expr(program.replace("def @main", "fn ", 1)))
+        stage("infer")
+        return relay.transform.InferType()(module)
+
+
+def with_prerequisites(passes: Sequence[str]) -> list[str]:
+    return [step for name in passes for step in (*_PREREQUISITES.get(name, []), name)]
+
+
+def apply_passes(module: Any, passes: Sequence[str]) -> Any:
+    """Run passes by name, and infer types after each."""
+    for name in with_prerequisites(passes):
+        module = _apply(module, name)
+    return module
+
+
+def _apply(module: Any, name: str) -> Any:
+    stage(f"pass:{name}")
+    transform = getattr(relay.transform, name)(*ARGUMENTS.get(name, []))
+    with diagnostics():
+        return relay.transform.InferType()(transform(module))
+
+
+@contextlib.contextmanager
+def diagnostics() -> Iterator[None]:
+    """Make TVM's errors state their cause.
+
+    Relay prints its diagnostics and raises an error without them, and other errors start with
+    a long backtrace. The original error stays in the task's log.
+    """
+    messages: list[str] = []
+    tvm.ir.diagnostics.override_renderer(
+        lambda context: messages.extend(str(found.message) for found in context.diagnostics)
+    )
+    try:
+        yield
+    except tvm.TVMError as error:
+        cause = "\n".join(dict.fromkeys(messages)) or _BACKTRACE.sub("", str(error))
+        raise type(error)(cause.strip()) from error

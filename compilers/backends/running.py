@@ -1,0 +1,105 @@
+"""Ask TVM about a graph: its types, its text, the passes that rewrite it, and its results."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Mapping
+
+from numpy.typing import ArrayLike
+
+from relay_gym.compilers.backends.interface import Checker, RewriteReporter
+from relay_gym.compilers.backends.pipeline import Pipeline, target_config
+from relay_gym.compilers.backends.registry import get_backend
+from relay_gym.compilers.runtime.pool import current_pool
+from relay_gym.compilers.runtime.tasks import Limits, Outcome, Task
+from relay_gym.core.errors import UsageError
+from relay_gym.graph.ir import Array, Graph
+from relay_gym.graph.reference import bind
+
+_ATTEMPTS_IF_KILLED = 3
+
+
+def run(
+    graph: Graph,
+    inputs: Mapping[str, ArrayLike] | None = None,
+    backend: str = "relax",
+    *,
+    passes: Iterable[str] = (),
+    target: str = "llvm",
+    opt_level: int = 3,
+    limits: Limits | None = None,
+) -> list[Array]:
+    """Compile the graph with TVM and run it. Raises `CompilerError` if TVM fails."""
+    pipeline = Pipeline(backend, passes, target, opt_level)  # type: ignore[arg-type]
+    return list(
+        execute(graph, bind(graph, {} if inputs is None else inputs), pipeline, limits).unwrap()
+    )
+
+
+def execute(
+    graph: Graph, arguments: Mapping[str, Array], pipeline: Pipeline, limits: Limits | None = None
+) -> Outcome:
+    """Compile and run on the arguments that `bind` returns. The value is the list of outputs."""
+    return run_task(execution(graph, arguments, pipeline, limits))
+
+
+def execution(
+    graph: Graph, arguments: Mapping[str, Array], pipeline: Pipeline, limits: Limits | None = None
+) -> Task:
+    """The task behind `execute`."""
+    backend = get_backend(pipeline.backend)
+    return backend.request(
+        Checker.execute,
+        program=backend.encode(graph),
+        arguments=[arguments[value.name] for value in graph.inputs + graph.parameters],
+        passes=pipeline.passes,
+        target=target_config(pipeline.target, pipeline.opt_level),
+    ).within(limits)
+
+
+def infer_types(graph: Graph, backend: str = "relax") -> Outcome:
+    """TVM's own type inference. The value is the (shape, dtype) of each output."""
+    chosen = get_backend(backend)
+    return run_task(chosen.request(Checker.infer, chosen.encode(graph)))
+
+
+def rewriting_passes(
+    graph: Graph,
+    backend: str = "relax",
+    passes: Iterable[str] | None = None,
+    limits: Limits | None = None,
+) -> Outcome:
+    """Try each pass (by default, each rewarded one) alone. The value lists those that rewrite."""
+    chosen = get_backend(backend)
+    names = chosen.rewarded_passes if passes is None else Pipeline(backend, tuple(passes)).passes
+    return run_task(
+        chosen.request(RewriteReporter.rewriting_passes, chosen.encode(graph), names).within(limits)
+    )
+
+
+def compiler_text(graph: Graph, backend: str = "relax", passes: Iterable[str] = ()) -> str:
+    """The program as TVM itself prints it, after some passes."""
+    chosen, names = get_backend(backend), Pipeline(backend, tuple(passes)).passes
+    return str(run_task(chosen.request(Checker.text, chosen.encode(graph), names)).unwrap())
+
+
+@functools.cache
+def toolchain_version(backend: str = "relax") -> str:
+    """The version of the back end's TVM."""
+    return str(run_task(get_backend(backend).request(Checker.version)).unwrap())
+
+
+def host_cpu(backend: str = "relax") -> str:
+    """LLVM's name for the processor on which the workers run."""
+    task = Task(get_backend(backend), "relay_gym.compilers.backends.worker.targets:host_cpu")
+    return str(run_task(task).unwrap())
+
+
+def run_task(task: Task) -> Outcome:
+    """Run a task in the current pool, and again if something else kills its worker."""
+    for _ in range(_ATTEMPTS_IF_KILLED):
+        if not (outcome := current_pool().run(task)).killed:
+            break
+    if outcome.stage == "target" and outcome.message and not outcome.killed:
+        raise UsageError(f"TVM refuses the target: {outcome.message:.300}")
+    return outcome

@@ -1,0 +1,1 @@
+"""What the workers of all back ends share."""

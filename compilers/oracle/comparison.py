@@ -1,0 +1,129 @@
+"""Compare a compiler's outputs with the reference, and choose inputs that make that possible."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from relay_gym.compilers.oracle.rounding import Tolerances, error_bounds, trace
+from relay_gym.compilers.runtime.tasks import Verdict
+from relay_gym.graph.ir import FLOATS, Array, Graph, TensorType
+from relay_gym.graph.reference import bind, random_inputs
+
+_THOROUGH_RUNS = 24
+_ORDINARY = {"float16": 0.05, "float32": 1e-3, "float64": 1e-3}
+"""A difference within the bounds is `ok` up to this size, relative or absolute."""
+
+
+class Judgement(NamedTuple):
+    """`ok`, `wrong-result` or `inconclusive`, and why."""
+
+    verdict: Verdict
+    message: str = ""
+
+
+@dataclass(frozen=True, eq=False)
+class Expectation:
+    """What a graph must give for the arguments that `bind` returns. It judges any number of runs.
+
+    `fast_math` allows for approximate exponentials.
+    """
+
+    graph: Graph
+    arguments: Mapping[str, Array]
+    fast_math: bool = False
+    _bounds: dict[int, Tolerances] = field(default_factory=dict, init=False, repr=False)
+
+    def bounds(self, runs: int = _THOROUGH_RUNS) -> Tolerances:
+        if runs not in self._bounds:
+            self._bounds[runs] = error_bounds(self.graph, self.arguments, runs, self.fast_math)
+        return self._bounds[runs]
+
+    @property
+    def _quick_runs(self) -> int:
+        """Each run leaves under a tenth as many bounds too narrow, and one such costs all runs."""
+        elements = sum(value.size for value in self.graph.outputs)
+        return max(2, math.ceil(math.log10(elements + 1)))
+
+    def judge(self, outputs: Sequence[Array]) -> Judgement:
+        if len(outputs) != len(self.graph.outputs):
+            counts = f"{len(outputs)} outputs, not {len(self.graph.outputs)}"
+            return Judgement(Verdict.WRONG_RESULT, f"there are {counts}")
+        if wrong := next(self.wrong_outputs(outputs), None):
+            return Judgement(Verdict.WRONG_RESULT, f"output {wrong[0]} {wrong[1]}")
+        exact, _, undefined, _ = self.bounds(self._quick_runs)
+        judged = differing = 0
+        for value, got in zip(self.graph.outputs, outputs, strict=True):
+            defined = np.broadcast_to(~undefined[value.id], value.shape)
+            expected = exact[value.id][defined]
+            usual = _ORDINARY.get(value.dtype, 0) * (np.abs(expected) + 1.0)
+            judged += expected.size
+            differing += int((~_within(got[defined], expected, usual)).sum())
+        if differing:
+            why = "near a step, a pole or an overflow, where rounding can explain it"
+            return Judgement(
+                Verdict.INCONCLUSIVE, f"{differing} of {judged} elements differ, {why}"
+            )
+        if outputs and not judged:
+            return Judgement(Verdict.INCONCLUSIVE, "no element of the reference is finite")
+        return Judgement(Verdict.OK)
+
+    def wrong_outputs(self, outputs: Sequence[Array]) -> Iterator[tuple[int, str]]:
+        """The position of each output that rounding cannot explain, and what is wrong with it."""
+        for index, (value, got) in enumerate(zip(self.graph.outputs, outputs, strict=False)):
+            if (found := TensorType(got.shape, got.dtype.name)) != value.type:
+                yield index, f"has the type {found}, not {value.type}"
+                continue
+            for runs in (self._quick_runs, _THOROUGH_RUNS):
+                exact, allowed, *_ = self.bounds(runs)
+                wrong = ~_within(got, exact[value.id], allowed[value.id])
+                if not wrong.any():
+                    break
+            else:
+                at = tuple(np.argwhere(wrong)[0].tolist())
+                first = f"at {list(at)} it is {got[at]:.9g}, not {exact[value.id][at]:.9g}"
+                yield index, f"is wrong in {wrong.sum()} of {value.size} elements: {first}"
+
+
+def judge(graph: Graph, arguments: Mapping[str, Array], outputs: Sequence[Array]) -> Judgement:
+    """Compare the outputs that a compiled graph gave for `arguments` with the reference."""
+    return Expectation(graph, arguments).judge(outputs)
+
+
+@np.errstate(all="ignore")
+def choose_arguments(graph: Graph, seed: int = 0) -> dict[str, Array]:
+    """Seeded arguments that keep the graph as finite as a few tries can.
+
+    Data of both signs comes first, since positive data hides some faults.
+    """
+    best, most = {}, -math.inf
+    for attempt, (positive, scale) in enumerate([(False, 1), (True, 1), (False, 0.5), (True, 0.5)]):
+        drawn = random_inputs(graph, 4 * seed + attempt)
+        for name, data in drawn.items():
+            if data.dtype.kind == "f":
+                drawn[name] = (np.abs(data) if positive else data) * scale
+        arguments = bind(graph, drawn)
+        exact = trace(graph, arguments)
+        shares = [
+            (np.abs(exact[value.id]) <= np.finfo(value.dtype).max).mean()
+            for node in graph.nodes
+            for value in node.outputs
+            if value.dtype in FLOATS
+        ]
+        if (share := np.mean(shares or [1.0]) - 0.02 * attempt) > most:
+            best, most = arguments, float(share)
+        if most > 0.9:
+            break
+    return best
+
+
+@np.errstate(all="ignore")
+def _within(got: Array, expected: Array, allowed: Array) -> Array:
+    if expected.dtype.kind != "f":
+        return np.asarray(np.isinf(allowed) | (got == expected))
+    rounded = expected.astype(got.dtype)
+    return np.asarray(np.isinf(allowed) | (got == rounded) | (np.abs(got - expected) <= allowed))

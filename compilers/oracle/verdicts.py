@@ -1,0 +1,203 @@
+"""The verdict on a program: compile it, run it, compare it with the reference, and lay blame."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import hashlib
+import platform
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from relay_gym.compilers.backends import Pipeline
+from relay_gym.compilers.backends.relax.backend import BACKEND as RELAX
+from relay_gym.compilers.backends.running import execute, toolchain_version
+from relay_gym.compilers.oracle.comparison import Expectation, choose_arguments
+from relay_gym.compilers.oracle.signatures import family, symptom_of
+from relay_gym.compilers.runtime import cache as disk_cache
+from relay_gym.compilers.runtime.tasks import CompilerError, Limits, Outcome, Verdict
+from relay_gym.core.errors import whole_number
+from relay_gym.graph import reference
+from relay_gym.graph.builder import main_results
+from relay_gym.graph.ir import Graph
+from relay_gym.graph.operators import OPERATORS
+
+_ATTEMPTS_IF_INCONCLUSIVE = 2
+_IN_PLACE = "DataflowUseInplaceCalls"
+_RAN = {Verdict.OK, Verdict.INCONCLUSIVE, Verdict.WRONG_RESULT}
+
+
+@dataclass(frozen=True)
+class Report:
+    """What became of one program under one pipeline."""
+
+    verdict: Verdict
+    stage: str = ""
+    """The last stage that began: "infer", "pass:NAME", "compile" or "run"."""
+    message: str = ""
+    signature: str = ""
+    """For a fault, the name of its kind. Programs that fail in one way share it.
+
+    It is empty for any other verdict, and for the `crash` of a worker that was killed from outside.
+    """
+    seconds: Mapping[str, float] = field(default_factory=dict)
+    """The time that TVM spent in each stage, when the verdict was first reached."""
+    blamed: str = ""
+    """For a fault: "pass:NAME", a stage of the default build, or an operator."""
+    operation: int | None = None
+    """If an operator is blamed: its position in the graph."""
+    seed: int = 0
+    """The seed of the inputs that gave the verdict, for `expectation`."""
+
+
+class _Killed(CompilerError):
+    """Something else kept killing the worker, which says nothing about the program."""
+
+
+def check(
+    graph: Graph,
+    pipeline: Pipeline = Pipeline(),  # noqa: B008  (it is immutable)
+    *,
+    seed: int = 0,
+    limits: Limits | None = None,
+    cache: bool = True,
+) -> Report:
+    """Compile the graph, run it on seeded inputs, and compare it with the reference.
+
+    A fault is put down to the first pass that brings it about, and a wrong result otherwise to
+    the first operator that diverges. Inconclusive inputs are replaced once by others.
+    """
+    seed, limits = whole_number("seed", seed, 0), limits or Limits()
+    key = _cache_key(graph, pipeline, seed, limits) if cache else None
+    if key and (record := disk_cache.load(key)):
+        return Report(**record | {"verdict": Verdict(record["verdict"])})
+    try:
+        report = _check(graph, pipeline, seed, limits)
+    except _Killed as killed:
+        return Report(Verdict.CRASH, killed.outcome.stage, killed.outcome.message, seed=seed)
+    if key and report.verdict is not Verdict.TIMEOUT:
+        disk_cache.store(key, dataclasses.asdict(report))
+    return report
+
+
+def expectation(graph: Graph, pipeline: Pipeline, seed: int) -> Expectation:
+    """The arguments that `check` uses for a `Report.seed`, and what they must give."""
+    fast_math = "fast-math" in pipeline.target or any("FastMath" in p for p in pipeline.passes)
+    return Expectation(graph, choose_arguments(graph, seed), fast_math)
+
+
+def _check(graph: Graph, pipeline: Pipeline, seed: int, limits: Limits) -> Report:
+    for attempt in range(seed, seed + _ATTEMPTS_IF_INCONCLUSIVE):
+        expected = expectation(graph, pipeline, attempt)
+        report = replace(_observe(expected, pipeline, limits), seed=attempt)
+        if report.verdict is not Verdict.INCONCLUSIVE:
+            break
+    if not report.verdict.is_fault:
+        return replace(report, signature="")
+    if report.verdict is Verdict.WRONG_RESULT:
+        report = _blame_wrong_result(report, expected, pipeline, limits)
+    elif pipeline.passes and report.verdict is not Verdict.TIMEOUT:
+        report = _blame_failure(report, expected, pipeline, limits)
+    blamed = report.blamed or report.stage
+    signature = f"{report.verdict} in {blamed}: {report.signature}"
+    return replace(report, blamed=blamed, signature=signature if report.verdict.is_fault else "")
+
+
+def _observe(expected: Expectation, pipeline: Pipeline, limits: Limits) -> Report:
+    """One run. The signature holds only the symptom so far."""
+    outcome = _execute(expected, pipeline, limits)
+    verdict, message = outcome.verdict, outcome.message.strip()[:2000]
+    symptom = symptom_of(outcome)
+    if verdict is Verdict.OK:
+        verdict, message = expected.judge(outcome.value)
+        symptom = _kind_of_difference(message)
+    elif "SIGILL" in message or "architecture mismatch" in message:
+        if pipeline.target != "llvm":
+            verdict, message = Verdict.UNSUPPORTED, f"this machine cannot run {pipeline.target}"
+    elif outcome.stage == "run" and expected.bounds().hazardous:
+        verdict = Verdict.INCONCLUSIVE
+        message += ", but an index or an integer divisor is undefined for these inputs"
+    return Report(verdict, outcome.stage, message, symptom, outcome.seconds)
+
+
+def _kind_of_difference(message: str) -> str:
+    return "values" if "is wrong in" in message else "type"
+
+
+def _execute(expected: Expectation, pipeline: Pipeline, limits: Limits) -> Outcome:
+    if (outcome := execute(expected.graph, expected.arguments, pipeline, limits)).killed:
+        raise _Killed(outcome)
+    return outcome
+
+
+def _blame_failure(
+    report: Report, expected: Expectation, pipeline: Pipeline, limits: Limits
+) -> Report:
+    """A failure that the default build has too is the build's, whichever pass meets it first."""
+    plain = _observe(expected, replace(pipeline, passes=()), limits)
+    if plain.signature == report.signature:
+        return replace(report, blamed=plain.stage)
+    if report.stage.startswith("pass:") or plain.verdict not in _RAN:
+        return report
+    return _blame_pass(report, expected, pipeline, limits)
+
+
+def _blame_wrong_result(
+    report: Report, expected: Expectation, pipeline: Pipeline, limits: Limits
+) -> Report:
+    plain = replace(pipeline, passes=())
+    without_passes = (
+        _observe(expected, plain, limits).verdict if pipeline.passes else report.verdict
+    )
+    if without_passes in _RAN - {Verdict.WRONG_RESULT}:
+        return _blame_pass(report, expected, pipeline, limits)
+    graph = expected.graph
+    results = [(i, value) for i, node in enumerate(graph.nodes) for value in main_results(node)]
+    exposed = replace(expected, graph=replace(graph, outputs=tuple(v for _, v in results)))
+    outcome = _execute(exposed, plain if without_passes in _RAN else pipeline, limits)
+    if outcome.verdict is Verdict.OK and (wrong := next(exposed.wrong_outputs(outcome.value), ())):
+        position = results[wrong[0]][0]
+        op = graph.nodes[position].op
+        return replace(
+            report,
+            message=f"{report.message}; the first to diverge is operation {position}, {op}",
+            signature=_kind_of_difference(wrong[1]),
+            blamed=family(op),
+            operation=position,
+        )
+    return replace(report, blamed="compile")  # It shows only where values are not kept.
+
+
+def _blame_pass(
+    report: Report, expected: Expectation, pipeline: Pipeline, limits: Limits
+) -> Report:
+    """Bisect for the first pass after which the program fails."""
+    good, bad = 0, len(pipeline.passes)
+    while bad - good > 1:
+        middle = (good + bad) // 2
+        found = _observe(expected, replace(pipeline, passes=pipeline.passes[:middle]), limits)
+        good, bad = (good, middle) if found.verdict is report.verdict else (middle, bad)
+    name = pipeline.passes[good]
+    if report.verdict is Verdict.WRONG_RESULT and _IN_PLACE in pipeline.passes[:good]:
+        message = f"{name} cannot follow {_IN_PLACE}, which overwrites values that it finds dead"
+        return replace(report, verdict=Verdict.UNSUPPORTED, message=message)
+    return replace(report, blamed=f"pass:{name}", message=f"after {name}: {report.message}")
+
+
+def _cache_key(graph: Graph, pipeline: Pipeline, seed: int, limits: Limits) -> str | None:
+    """None if a user's code takes part, since nothing tells when that changes."""
+    own = all(OPERATORS.is_built_in(node.op) for node in graph.nodes)
+    users = {*RELAX.user_passes, *RELAX.user_lowerings}
+    if not own or users & {*pipeline.passes, *(node.op for node in graph.nodes)}:
+        return None
+    toolchain = toolchain_version(pipeline.backend), platform.machine(), _own_code()
+    return repr((graph.content_hash, pipeline, seed, limits, toolchain))
+
+
+@functools.cache
+def _own_code() -> str:
+    """A hash of the lowerings, the reference and the oracle, on which every verdict rests."""
+    folders = Path(__file__).parents[1], Path(reference.__file__).parent
+    sources = sorted(path for folder in folders for path in folder.rglob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()

@@ -1,0 +1,1 @@
+"""Fork servers, pools, tasks, limits and caches. Nothing here knows of graphs."""

@@ -1,0 +1,150 @@
+"""A fork server: a process that imports TVM once, and forks a worker whenever its owner asks.
+
+Run as `python server.py CONTROL_FD OWNER_PID TASK_MODULE OWN|FOREIGN`. It ends, with all its
+workers, when its owner does.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import faulthandler
+import fcntl
+import gc
+import importlib
+import os
+import resource
+import signal
+import socket
+import sys
+import tempfile
+import traceback
+import types
+from collections.abc import Iterator
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+_PROTOCOL = "relay_gym.compilers.runtime.worker.protocol"
+_PR_SET_PDEATHSIG = 1
+
+
+def main() -> None:
+    descriptor, owner_pid, task_module, interpreter = sys.argv[1:]
+    sys.path.pop(0)
+    sys.modules["torch"] = None  # type: ignore[assignment]  # TVM would load it: 2 s and 200 MB
+    if interpreter == "FOREIGN":
+        _expose_worker_folders()
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    module = importlib.import_module(task_module)
+    del sys.modules["torch"]  # Some libraries take any entry there for the real module.
+    getattr(module, "warm_up", lambda: None)()
+    gc.freeze()  # Collections in a worker would otherwise copy every page that it inherits.
+    try:
+        _serve_owner(socket.socket(fileno=int(descriptor)), int(owner_pid))
+    finally:
+        os.killpg(0, signal.SIGKILL)
+
+
+def _expose_worker_folders() -> None:
+    """Let a Python without relay-gym import them, and run none of the packages around them."""
+    root = Path(__file__).parents[3]
+    for folder in root.glob("compilers/**/worker"):
+        for package in folder.relative_to(root).parents:
+            name = ".".join(("relay_gym", *package.parts))
+            sys.modules[name] = types.ModuleType(name)
+            sys.modules[name].__path__ = [str(root / package)]
+
+
+def _serve_owner(control: socket.socket, owner_pid: int) -> None:
+    """A request with descriptors asks for a worker; one without names a worker to end."""
+    control.settimeout(0.5)
+    while os.getppid() == owner_pid:
+        try:
+            request, descriptors, *_ = socket.recv_fds(control, 8, 2)
+        except socket.timeout:  # noqa: UP041  (it is not TimeoutError before Python 3.10)
+            continue
+        if not request:
+            return
+        if descriptors:
+            answer = _fork_worker(control, *descriptors)
+        else:
+            pid = int.from_bytes(request, "big")
+            os.kill(pid, signal.SIGKILL)
+            answer = os.waitpid(pid, 0)[1]
+        control.sendall(answer.to_bytes(8, "big"))
+
+
+def _fork_worker(control: socket.socket, channel: int, log: int) -> int:
+    pid = os.fork()
+    if pid:
+        os.close(channel)
+        os.close(log)
+        return pid
+    try:
+        control.close()
+        if sys.platform == "linux":
+            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        os.dup2(log, 1)
+        os.dup2(log, 2)
+        faulthandler.enable()
+        _serve_tasks(Connection(channel))
+    except (EOFError, ConnectionError):
+        pass
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(0)
+
+
+def _serve_tasks(connection: Connection) -> None:
+    protocol: Any = importlib.import_module(_PROTOCOL)
+    protocol.owner = connection
+    while True:
+        _limit_memory(None)
+        function, arguments, memory, exclusive = protocol.receive(connection)
+        protocol.send(connection, ("waiting", None))
+        with _machine(exclusive):
+            protocol.stage(protocol.OWN_STAGE)
+            try:
+                module, name = function.split(":")
+                task = getattr(importlib.import_module(module), name)
+                _limit_memory(memory)
+                reply = ("done", task(**arguments))
+            except Exception as error:
+                _limit_memory(None)
+                declared = isinstance(error, protocol.Unsupported)
+                message = str(error) if declared else f"{type(error).__name__}: {error}"
+                reply = ("failed", (declared, message, traceback.format_exc()))
+        _limit_memory(None)
+        protocol.send(connection, reply)
+
+
+def _limit_memory(extra: int | None) -> None:
+    """Allow `extra` bytes of address space beyond what the worker has. Only Linux enforces it."""
+    if sys.platform == "linux":
+        limit = hard = resource.getrlimit(resource.RLIMIT_AS)[1]
+        if extra is not None:
+            with open("/proc/self/statm") as status:
+                limit = int(status.read().split()[0]) * resource.getpagesize() + extra
+        unlimited = hard == resource.RLIM_INFINITY
+        resource.setrlimit(resource.RLIMIT_AS, (limit if unlimited else min(limit, hard), hard))
+
+
+@contextlib.contextmanager
+def _machine(exclusive: bool) -> Iterator[None]:
+    """Share the machine with this user's other workers, or have it alone.
+
+    A task that waits to be alone holds the gate, so that no new task overtakes it.
+    """
+    with contextlib.ExitStack() as files:
+        with contextlib.suppress(OSError):  # With no temporary folder, tasks do not take turns.
+            stem = os.path.join(tempfile.gettempdir(), f"relay-gym-{os.getuid()}")
+            gate, room = (files.enter_context(open(f"{stem}.{n}", "a")) for n in ("gate", "room"))
+            fcntl.flock(gate, fcntl.LOCK_EX)
+            fcntl.flock(room, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH)
+            fcntl.flock(gate, fcntl.LOCK_UN)
+        yield
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The space of schedules, the heuristic over it, and measuring plans."""

@@ -1,1 +1,0 @@
-"""The code that runs inside a worker process. Nothing else may import TVM."""

@@ -1,0 +1,95 @@
+"""Files: atomic writes, text as people save it, versioned JSON and the cache folder."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import secrets
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import platformdirs
+
+from relay_gym.core.errors import FormatError, StorageError
+
+PathLike = str | os.PathLike[str]
+
+
+def cache_dir() -> Path:
+    """The folder for all that can be made again: `RELAY_GYM_CACHE`, or the user's cache."""
+    chosen = os.environ.get("RELAY_GYM_CACHE")
+    return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("relay-gym")
+
+
+@contextlib.contextmanager
+def storage_errors(verb: str, path: PathLike) -> Iterator[None]:
+    """Turn an `OSError` into "cannot VERB PATH: cause"."""
+    try:
+        yield
+    except StorageError:
+        raise
+    except OSError as error:
+        raise StorageError(f"cannot {verb} {path}: {error.strerror or error}") from None
+
+
+@contextlib.contextmanager
+def atomic_writer(path: PathLike) -> Iterator[BinaryIO]:
+    """A binary file that replaces `path` only once it is whole. Missing folders are made."""
+    target = Path(path)
+    partial = target.parent / f".{target.name[:100]}.{secrets.token_hex(4)}.partial"
+    with storage_errors("write", target):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with partial.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(target)
+        finally:
+            with contextlib.suppress(OSError):
+                partial.unlink()
+
+
+def write_file(path: PathLike, content: str | bytes) -> None:
+    """Write `content` atomically; text is UTF-8."""
+    with atomic_writer(path) as file:
+        file.write(content.encode() if isinstance(content, str) else content)
+
+
+def read_text(path: PathLike, max_bytes: int = 256 << 20) -> str:
+    """A text file with plain newlines, whatever its byte-order mark and line ends.
+
+    Text that is not Unicode is read as Windows-1252.
+    """
+    from bs4 import UnicodeDammit  # It is slow to import, and many commands read no text.
+
+    with storage_errors("read", path), open(path, "rb") as file:
+        data = b"" if os.fstat(file.fileno()).st_size > max_bytes else file.read(max_bytes + 1)
+        if max(len(data), os.fstat(file.fileno()).st_size) > max_bytes:
+            raise FormatError(f"{path} is larger than the limit of {max_bytes >> 20} MB")
+    text = UnicodeDammit(data, user_encodings=["utf-8", "cp1252", "latin-1"]).unicode_markup or ""
+    if "\0" in text:
+        raise FormatError(f"{path} is not a text file")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def write_record(path: PathLike, kind: str, version: int, fields: Mapping[str, Any]) -> None:
+    """Write one JSON object that names its format and the format's version."""
+    write_file(path, json.dumps({"format": kind, "version": version, **fields}, indent=2) + "\n")
+
+
+def read_record(path: PathLike, kind: str, version: int) -> dict[str, Any]:
+    """The fields that `write_record` wrote, if this release knows their format and version."""
+    try:
+        record = json.loads(read_text(path))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise FormatError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(record, dict) or record.pop("format", None) != kind:
+        raise FormatError(f"{path} is not a {kind} file")
+    if (found := record.pop("version", None)) != version:
+        raise FormatError(
+            f"{path} has {kind} version {found!r}, and this relay-gym reads version {version}"
+        )
+    return record

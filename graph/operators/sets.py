@@ -1,0 +1,34 @@
+"""The released lists of operators. Their order is that of actions and ids, so none may change."""
+
+V0_OPERATORS = tuple(
+    """
+    ceil cos erf exp floor round sigmoid sin tan tanh trunc log sqrt rsqrt abs negative nn.relu sign
+    copy logical_not nn.leaky_relu clip cast nn.dropout add subtract multiply maximum minimum divide
+    power logical_and logical_or equal not_equal less less_equal greater greater_equal where
+    nn.dense nn.matmul nn.batch_matmul nn.conv1d nn.conv1d_transpose nn.conv2d nn.conv2d_transpose
+    nn.conv3d nn.conv3d_transpose strided_slice nn.pad take scatter_elements nn.bias_add nn.prelu
+    nn.batch_norm nn.layer_norm nn.instance_norm nn.group_norm nn.max_pool1d nn.adaptive_max_pool1d
+    nn.avg_pool1d nn.adaptive_avg_pool1d nn.max_pool2d nn.adaptive_max_pool2d nn.global_max_pool2d
+    nn.avg_pool2d nn.adaptive_avg_pool2d nn.global_avg_pool2d nn.max_pool3d nn.adaptive_max_pool3d
+    nn.avg_pool3d nn.adaptive_avg_pool3d sum max min mean variance nn.softmax nn.log_softmax
+    nn.upsampling nn.upsampling3d image.resize2d reshape expand_dims squeeze nn.batch_flatten
+    transpose concatenate split broadcast_to
+    """.split()  # noqa: SIM905
+)
+"""The operators that Optimize-v0 tells apart."""
+
+_NOT_IN_ALL = {
+    *("sign", "copy", "logical_not", "logical_and", "logical_or"),
+    *("scatter_elements", "variance", "broadcast_to"),
+}
+
+OPSETS: dict[str, tuple[str, ...]] = {
+    "common": (
+        *("sigmoid", "add", "subtract", "multiply", "maximum", "minimum"),
+        *("reshape", "transpose", "concatenate", "strided_slice"),
+        *("nn.relu", "nn.leaky_relu", "nn.prelu", "nn.softmax", "nn.conv1d", "nn.conv2d"),
+        *("nn.max_pool2d", "nn.avg_pool2d", "nn.pad", "nn.batch_norm", "nn.dense", "nn.bias_add"),
+    ),
+    "all": tuple(sorted(set(V0_OPERATORS) - _NOT_IN_ALL)),
+}
+"""The named sets. None changes when an operator is added, so generated graphs stay put."""
