@@ -105,6 +105,8 @@ class ScheduleState:
             *(heuristic.for_channels(size, self.measurer.machine) for _, size in self.options[1:]),
         ]
 
+    advice = heuristic  # The released name, which users' guides call.
+
     def completed(self) -> Plan:
         """The plan so far, with a half-made schedule finished by the rules of thumb."""
         if not (self.kernel and self.values):

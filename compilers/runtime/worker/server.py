@@ -23,6 +23,7 @@ import types
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
 
 _PROTOCOL = "relay_gym.compilers.runtime.worker.protocol"
 _PR_SET_PDEATHSIG = 1
