@@ -43,7 +43,7 @@ def test_the_search_improves_on_a_poor_guide(monkeypatch):
     env, reports, costs = OptimizeEnv(graphs.dense(64, 128, 128), target="llvm", threads=1), [], []
     env.reset()
     monkeypatch.setattr("relay_gym.agents.tuning.time", SimpleNamespace(monotonic=reports.__len__))
-    monkeypatch.setattr(env.draft.measurer, "race", race)
+    monkeypatch.setattr(env.draft.measurer, "time_schedules", time_schedules)
     monkeypatch.setattr(env.draft.measurer, "time_plans", lambda plans: [1.0] * len(plans))
     [(_, first)] = tune(env, 0, no_vectors).draft.plan.schedules
     tuned = tune(env, 40, no_vectors, report=reports.append)
