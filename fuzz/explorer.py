@@ -152,5 +152,5 @@ def _traits(node: Node, backend: str) -> list[object]:
     """What a failure of one operator may hinge on: its dtype, or one attribute."""
     return [
         (backend, family(node.op), *trait)
-        for trait in [("dtype", node.inputs[0].dtype), *free_attrs(node).items()]
+        for trait in [("dtype", node.dtype), *free_attrs(node).items()]
     ]

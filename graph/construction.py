@@ -17,6 +17,7 @@ from relay_gym.graph.choices import Bounds, Call, Choice, Choices, New, Scope
 from relay_gym.graph.ir import DTYPES, Graph, Node, Value
 from relay_gym.graph.operators import Operator, get_opset
 from relay_gym.graph.operators.registry import same_type
+from relay_gym.graph.operators.sets import DEFAULT_BOUNDS
 
 WINDOW = 64
 """Operands come from this many latest values, so a step costs the same in a graph of any size."""
@@ -59,6 +60,9 @@ class Vocabulary:
 def get_vocabulary(
     opset: str | Iterable[str], bounds: Bounds | dict[str, Any] | None = None
 ) -> Vocabulary:
+    """A set may have default bounds of its own."""
+    if isinstance(opset, str) and isinstance(bounds, dict | None):
+        bounds = DEFAULT_BOUNDS.get(opset, {}) | (bounds or {})
     return _vocabulary(get_opset(opset), Bounds.of(bounds))
 
 
@@ -88,6 +92,8 @@ class Construction:
         self.ops_left = max_ops
         self.error = ""
         self.operator: Operator | None = None
+        self.main: Value | None = None
+        """The value from which the latest typed operation started."""
         self.taken: list[Any] = []
         """The options taken so far within the pending operation."""
         self.usable: list[Value] = []
@@ -162,9 +168,8 @@ class Construction:
             if self.typed:
                 raise TypeCheckError(f"the choices of {operator.name} are wrong: {error}") from None
             self.error = str(error)
-            builder.append(
-                operator.name, operands, operator.complete(attrs), [same_type(*operands)]
-            )
+            like = same_type(*operands or builder.values)
+            builder.append(operator.name, operands, operator.complete(attrs), [like])
         node = builder.nodes[-1]
         self.ops_left -= 1
         self.operator, self.taken, self._process = None, [], None
@@ -183,6 +188,7 @@ class Construction:
             ]
             dtype = yield Choice("dtype", dtypes)
             main = yield from scope.input([r for r in ranks if operator.generates(r, dtype)], dtype)
+        self.main = main
         return (yield from operator.choices(scope, main))
 
     def _blind(self, operator: Operator, scope: Scope) -> Choices[Call]:
@@ -191,7 +197,8 @@ class Construction:
             operands = [(yield Choice("main", [value for value, _ in self.anchors]))]
         else:
             operands = [(yield from scope.input(ranks, (yield Choice("dtype", bounds.dtypes))))]
-        count = operator.operands or (yield Choice("operands", range(1, bounds.variadic + 1)))
+        if (count := operator.operands) is None:
+            count = yield Choice("operands", range(1, bounds.variadic + 1))
         while len(operands) < count:
             taken = yield Choice("operand", [*self.usable, *New])
             if isinstance(taken, New):
@@ -201,7 +208,7 @@ class Construction:
         attrs = {}
         for name, attribute in operator.attrs.items():
             attrs[name] = yield from attribute.choose_blindly(name, bounds)
-        return operands, attrs
+        return operands[: operator.operands], attrs
 
     def _offer(self, new: Sequence[Value]) -> None:
         """Move the window on, and ask for the next operator."""

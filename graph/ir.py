@@ -90,6 +90,11 @@ class Node(NamedTuple):
     attrs: Attrs
     outputs: tuple[Value, ...]
 
+    @property
+    def dtype(self) -> str:
+        """That of its first operand, or of its result if it has none."""
+        return (self.inputs or self.outputs)[0].dtype
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Graph:

@@ -159,7 +159,7 @@ class Coverage(Passes):
         self._parts: frozenset[str] = frozenset()
 
     def after_operation(self, context: RewardContext, node: Node) -> float:
-        new = {node.op, node.inputs[0].dtype} - self._parts
+        new = {node.op, node.dtype} - self._parts
         self._parts |= new
         return 0.5 * self._rarity(new) + super().after_operation(context, node)
 

@@ -52,13 +52,12 @@ class ConstrainedGenerator(Generator):
             node = construction.take(self.vocabulary.operators[index])
             while node is None:
                 node = construction.take(self._answer(construction.choice, index, mains))
-            for value in node.inputs:
+            assert construction.main is not None
+            for value in (construction.main, *node.inputs):
                 if value.id in producers:
                     self._unpaired[producers[value.id]] &= ~(1 << index)
             producers.update((value.id, index) for value in node.outputs)
-            self._record(
-                index, node.inputs[self.vocabulary.operators[index].main], configuration(node)
-            )
+            self._record(index, construction.main, configuration(node))
         return Sample(construction.graph())
 
     def _plan(

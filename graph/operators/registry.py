@@ -46,7 +46,8 @@ class Operator:
     """Completes an operation around any main operand. None: the operator is never generated."""
     attrs: Mapping[str, Attribute] = field(default_factory=dict)
     operands: int | None = 1
-    """None: any number, which Relay passes as one tuple."""
+    """None: any number, which Relay passes as one tuple. With 0, `choices` still gets a value of
+    the graph, from which it may take a shape and a dtype."""
     main: int = 0
     """Which operand `dtypes` and `ranks` describe. It is the first to be chosen."""
     dtypes: Sequence[str] = DTYPES
@@ -58,6 +59,8 @@ class Operator:
     implied: Callable[..., Mapping[str, Any]] | None = None
     """The attributes that follow from the operands. They are filled in, or checked if given."""
     returns_tuple: bool = False
+    bare: Callable[[Attrs], bool] = lambda attrs: False
+    """Whether with these attributes Relay returns the only result, and no tuple of one."""
     by_products: bool = False
     """Whether the results after the first matter only in training. Generators leave them."""
     positive: Sequence[int] = ()
@@ -115,8 +118,12 @@ class Operator:
         return rank in self.ranks and dtype in self.dtypes and self.generated_for(rank, dtype)
 
     def _check_operands(self, operands: Sequence[Value]) -> None:
-        if not operands or self.operands not in (None, len(operands)):
-            raise TypeCheckError(f"it takes {self.operands or 'one or more'} operands")
+        if self.operands is None:
+            require(operands, "it takes one or more operands")
+        elif self.operands != len(operands):
+            raise TypeCheckError(f"it takes {self.operands or 'no'} operands")
+        if not operands:
+            return
         _, shape, dtype, *_ = operands[self.main]
         if dtype not in self.dtypes:
             raise TypeCheckError(f"it takes {', '.join(self.dtypes)}, not {dtype}")

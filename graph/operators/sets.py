@@ -22,6 +22,9 @@ _NOT_IN_ALL = {
     *("scatter_elements", "variance", "broadcast_to"),
 }
 
+_NEW_IN_V1 = """
+""".split()  # noqa: SIM905
+
 OPSETS: dict[str, tuple[str, ...]] = {
     "common": (
         *("sigmoid", "add", "subtract", "multiply", "maximum", "minimum"),
@@ -30,5 +33,13 @@ OPSETS: dict[str, tuple[str, ...]] = {
         *("nn.max_pool2d", "nn.avg_pool2d", "nn.pad", "nn.batch_norm", "nn.dense", "nn.bias_add"),
     ),
     "all": tuple(sorted(set(V0_OPERATORS) - _NOT_IN_ALL)),
+    "all-v1": tuple(sorted(set(V0_OPERATORS) - _NOT_IN_ALL | set(_NEW_IN_V1))),
 }
 """The named sets. None changes when an operator is added, so generated graphs stay put."""
+
+DEFAULT_BOUNDS: dict[str, dict[str, object]] = {
+    "all-v1": {
+        "dtypes": ("float16", "float32", "float64", "int8", "uint8", "int32", "int64", "bool")
+    }
+}
+"""Where a set's bounds differ from the defaults of `Bounds`."""

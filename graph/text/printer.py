@@ -51,8 +51,9 @@ def to_relay(graph: Graph) -> str:
         if operator.operands is None:
             operands = [_tuple(operands)]
         lines.append(f"  %{number} = {node.op}({', '.join([*operands, *_attributes(node)])});")
+        is_tuple = operator.returns_tuple and not operator.bare(node.attrs)
         for index, value in enumerate(node.outputs):
-            names[value.id] = f"%{number}.{index}" if operator.returns_tuple else f"%{number}"
+            names[value.id] = f"%{number}.{index}" if is_tuple else f"%{number}"
     outputs = [mention(value) for value in graph.outputs]
     lines += [f"  {outputs[0] if len(outputs) == 1 else _tuple(outputs)}", "}"]
     if tensors:

@@ -223,7 +223,8 @@ class _Reader:
         self._spend(at, len(operands) + len(results))
         if results and results[0].size >> 63:
             raise self._ill_typed(at, "the number of elements in the result is beyond 64 bits")
-        return list(results) if operator.returns_tuple else results[0]
+        is_tuple = operator.returns_tuple and not operator.bare(self._builder.nodes[-1].attrs)
+        return list(results) if is_tuple else results[0]
 
     def _attributes(self, operation: syntax.Operation, operands: list[Value]) -> dict[str, Any]:
         at = operation.at

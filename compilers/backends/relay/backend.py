@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from relay_gym.compilers.backends.interface import Backend, PlanRunner, ScriptWriter
+from relay_gym.compilers.backends.relay.composed import composed
 from relay_gym.compilers.backends.relay.toolchain import relay_interpreter
 from relay_gym.graph.ir import Graph
 from relay_gym.graph.text import to_relay
@@ -63,7 +64,7 @@ class RelayBackend(Backend):
         return _REWARDED
 
     def encode(self, graph: Graph) -> str:
-        return to_relay(graph)
+        return to_relay(composed(graph))
 
     def interpreter(self) -> str:
         return relay_interpreter()
