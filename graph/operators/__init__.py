@@ -1,15 +1,23 @@
 """The operators. Each is declared once, with its attributes, type rule, choices and traits."""
 
 from relay_gym.graph.operators import (  # noqa: F401  (importing a module registers its operators)
+    activations,
+    attention,
+    blocking,
+    contraction,
     convolution,
     elementwise,
+    gathering,
     indexing,
     linear,
+    magnitudes,
     normalization,
     pooling,
+    quantization,
     reduction,
     resizing,
     shaping,
+    tiling,
 )
 from relay_gym.graph.operators.attributes import Flag, Int, Ints, Real, Text
 from relay_gym.graph.operators.numerics import Numerics, pole, steps

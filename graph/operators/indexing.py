@@ -11,6 +11,7 @@ from relay_gym.graph.choices import Call, Choice, Choices, Scope, among, axis_of
 from relay_gym.graph.ir import INTEGERS, NUMBERS, Array, Node, Shape, TensorType, Value
 from relay_gym.graph.operators.attributes import Int, Ints, Pairs, Text
 from relay_gym.graph.operators.elementwise import numbers_only
+from relay_gym.graph.operators.index_choices import choose_scatter_elements
 from relay_gym.graph.operators.numerics import EXACT, UNIT, Numerics, Site
 from relay_gym.graph.operators.registry import (
     at_least,
@@ -223,11 +224,16 @@ def _infer_scatter(
 def _scatter(x: Array, indices: Array, updates: Array, axis: int, reduction: str) -> Array:
     where: list[Array] = list(np.indices(indices.shape, sparse=True))
     where[axis] = indices % x.shape[axis]
+    return updated(x, tuple(where), updates, reduction)
+
+
+def updated(x: Array, where: tuple[Array, ...], updates: Array, reduction: str) -> Array:
+    """A copy of `x`, with the updates written or reduced into `x[where]`."""
     result = x.copy()
     if reduction == "update":
-        result[tuple(where)] = updates
+        result[where] = updates
     else:
-        _SCATTER[reduction].at(result, tuple(where), updates)
+        _SCATTER[reduction].at(result, where, updates)
     return result
 
 
@@ -242,7 +248,7 @@ declare(
         hazard=lambda site: _out_of_range(site, True),
     ),
     relay_attrs="relay.attrs.ScatterElementsAttrs",
-    choices=None,
+    choices=choose_scatter_elements,
     operands=3,
     dtypes=NUMBERS,
     ranks=at_least(1),

@@ -123,9 +123,9 @@ def _choose_upsampling3d(scope: Scope, x: Value) -> Choices[Call]:
 
 
 def _choose_resize(scope: Scope, x: Value) -> Choices[Call]:
-    layout = yield layout_choice(scope.bounds, 2)
+    layout = yield layout_choice(scope.bounds, len(x.shape) - 2)
     total, size = x.size, []
-    for axis in spatial_axes(layout, 2):
+    for axis in spatial_axes(layout, len(x.shape) - 2):
         total //= x.shape[axis]
         most = min(2 * x.shape[axis], scope.bounds.size // total)
         size.append((yield among("output_size", range(1, most + 1))))
@@ -198,22 +198,23 @@ declare(
     ranks=exactly(5),
     **_SHARED,
 )
-declare(
-    "image.resize2d",
-    _resize,
-    attrs={
-        "size": Ints(least=1, length=2),
-        "roi": Reals((0.0,) * 4),
-        "layout": Text("NCHW"),
-        "method": Text("linear", _METHODS),
-        "coordinate_transformation_mode": _TRANSFORM,
-        "rounding_method": Text("round", ("", *_ROUNDINGS)),
-        "cubic_alpha": Real(-0.5),
-        "cubic_exclude": Int(0, least=0),
-        "extrapolation_value": Real(0.0),
-        "out_dtype": Text("", ("", *FLOATS)),
-    },
-    choices=_choose_resize,
-    ranks=exactly(4),
-    **_SHARED,
-)
+for _n in (2, 3):
+    declare(
+        f"image.resize{_n}d",
+        _resize,
+        attrs={
+            "size": Ints(least=1, length=_n),
+            "roi": Reals((0.0,) * 2 * _n),
+            "layout": Text("NC" + spatial(_n)),
+            "method": Text("linear", _METHODS),
+            "coordinate_transformation_mode": _TRANSFORM,
+            "rounding_method": Text("round", ("", *_ROUNDINGS)),
+            "cubic_alpha": Real(-0.5),
+            "cubic_exclude": Int(0, least=0),
+            "extrapolation_value": Real(0.0),
+            "out_dtype": Text("", ("", *FLOATS)),
+        },
+        choices=_choose_resize,
+        ranks=exactly(_n + 2),
+        **_SHARED,
+    )

@@ -23,6 +23,11 @@ _NOT_IN_ALL = {
 }
 
 _NEW_IN_V1 = """
+    nn.attention nn.attention_bias nn.gelu nn.gelu_tanh nn.silu nn.softplus nn.selu nn.relu6
+    nn.rms_norm nn.lrn nn.l2_normalize einsum matmul gather gather_nd scatter_nd scatter_elements
+    slice_scatter adv_index reverse_sequence one_hot tile repeat stack reverse nn.depth_to_space
+    nn.space_to_depth image.resize3d layout_transform qnn.quantize qnn.dequantize qnn.requantize
+    qnn.add qnn.dense qnn.conv2d
 """.split()  # noqa: SIM905
 
 OPSETS: dict[str, tuple[str, ...]] = {

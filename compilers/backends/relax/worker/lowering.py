@@ -15,7 +15,10 @@ import tvm
 from tvm import relax
 from tvm.relax import op
 
+from relay_gym.compilers.backends.relax.worker.layers import LAYER_LOWERINGS
+from relay_gym.compilers.backends.relax.worker.movement import MOVEMENT_LOWERINGS
 from relay_gym.compilers.backends.relax.worker.norms import NORM_LOWERINGS
+from relay_gym.compilers.backends.relax.worker.quantized import QUANTIZED_LOWERINGS
 from relay_gym.compilers.backends.relax.worker.spatial import SPATIAL_LOWERINGS
 from relay_gym.compilers.runtime.worker.protocol import Unsupported
 from relay_gym.graph.ir import FLOATS, Graph, Node, TensorType, Value
@@ -196,7 +199,10 @@ _SAME_NAME = """
 _LOWERINGS: dict[str, Lowering] = {
     **{name: _direct(getattr(op, name)) for name in _SAME_NAME},
     **{name: _reduction(getattr(op, name)) for name in ("sum", "mean", "max", "min")},
+    **LAYER_LOWERINGS,
+    **MOVEMENT_LOWERINGS,
     **NORM_LOWERINGS,
+    **QUANTIZED_LOWERINGS,
     **SPATIAL_LOWERINGS,
     "broadcast_to": _direct(op.broadcast_to, "shape"),
     "cast": _direct(op.astype, "dtype"),

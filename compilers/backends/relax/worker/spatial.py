@@ -100,6 +100,7 @@ def _resize(node: Node, x: Expr) -> Expr:
 
 SPATIAL_LOWERINGS: dict[str, Callable[..., Expr]] = {
     "image.resize2d": _resize,
+    "image.resize3d": _resize,
     "nn.upsampling": _resize,
     "nn.upsampling3d": _resize,
     "nn.global_avg_pool2d": functools.partial(_in_usual_layout, _adaptive_average, 2),
