@@ -33,7 +33,9 @@ class Vocabulary:
         self.operators, self.bounds = tuple(operators), bounds
         self.index = {operator.name: i for i, operator in enumerate(operators)}
         self._takers = {
-            (rank, dtype): sum(op.generates(rank, dtype) << i for i, op in enumerate(operators))
+            (rank, dtype): sum(
+                op.generates(rank, dtype, bounds.rank) << i for i, op in enumerate(operators)
+            )
             for rank in range(bounds.rank + 1)
             for dtype in DTYPES
         }
@@ -183,11 +185,10 @@ class Construction:
             main = yield Choice("main", existing)
         else:
             ranks = self.vocabulary.input_ranks
-            dtypes = [
-                d for d in scope.bounds.dtypes if any(operator.generates(r, d) for r in ranks)
-            ]
+            takes = functools.partial(operator.generates, most_rank=scope.bounds.rank)
+            dtypes = [d for d in scope.bounds.dtypes if any(takes(r, d) for r in ranks)]
             dtype = yield Choice("dtype", dtypes)
-            main = yield from scope.input([r for r in ranks if operator.generates(r, dtype)], dtype)
+            main = yield from scope.input([r for r in ranks if takes(r, dtype)], dtype)
         self.main = main
         return (yield from operator.choices(scope, main))
 

@@ -77,7 +77,7 @@ class GraphFuzzGenerator(Generator):
         if not operators:
             raise UsageError(f"no operator of the set takes {x.dtype}")
         operator = self.pick(operators)
-        if not operator.generates(len(x.shape), x.dtype):
+        if not operator.generates(len(x.shape), x.dtype, self.vocabulary.bounds.rank):
             shape = _with_rank(x.shape, self.pick(self._ranks(operator, x.dtype)))
             x = builder.call("reshape", x, newshape=shape)
         assert operator.choices is not None
@@ -103,7 +103,8 @@ class GraphFuzzGenerator(Generator):
         return math.prod(shape) * count > self.vocabulary.bounds.size
 
     def _ranks(self, operator: Operator, dtype: str) -> list[int]:
-        return [rank for rank in self.vocabulary.input_ranks if operator.generates(rank, dtype)]
+        ranks = self.vocabulary.input_ranks
+        return [rank for rank in ranks if operator.generates(rank, dtype, ranks[-1])]
 
     def _run(self, choices: Choices[T]) -> T:
         """Take every choice at random."""

@@ -251,7 +251,8 @@ declare(
     choices=_choose_one_hot,
     operands=3,
     dtypes=INTEGERS,
-    generated_for=lambda rank, dtype: rank <= 4 and dtype in ("int32", "int64"),
+    generated_for=lambda rank, dtype: dtype in ("int32", "int64"),
+    adds_axis=True,
     mixes_dtypes=True,
     numerics=Numerics(exact=True, spread=everywhere, trouble=lambda site: site.radii[0].any()),
 )

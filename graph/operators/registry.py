@@ -54,6 +54,8 @@ class Operator:
     ranks: range = range(MAX_RANK + 1)
     generated_for: Callable[[int, str], bool] = lambda rank, dtype: True
     """Narrows the rank and dtype of the main operand in generated graphs."""
+    adds_axis: bool = False
+    """Whether its result always has one axis more than the main operand."""
     mixes_dtypes: bool = False
     """Whether the operands may differ in dtype."""
     implied: Callable[..., Mapping[str, Any]] | None = None
@@ -113,9 +115,10 @@ class Operator:
                 attrs[name] = kind.default
         return attrs
 
-    def generates(self, rank: int, dtype: str) -> bool:
+    def generates(self, rank: int, dtype: str, most_rank: int = MAX_RANK) -> bool:
         """Whether `choices` can start from a main operand of this rank and dtype."""
-        return rank in self.ranks and dtype in self.dtypes and self.generated_for(rank, dtype)
+        fits = rank in self.ranks and rank + self.adds_axis <= most_rank
+        return fits and dtype in self.dtypes and self.generated_for(rank, dtype)
 
     def _check_operands(self, operands: Sequence[Value]) -> None:
         if self.operands is None:

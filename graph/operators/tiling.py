@@ -84,7 +84,7 @@ declare(
     infer=_infer_stack,
     choices=_choose_stack,
     operands=None,
-    generated_for=lambda rank, dtype: rank <= 4,
+    adds_axis=True,
     numerics=EXACT,
 )
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from relay_gym.compilers.backends.relay.composed_layers import LAYER_COMPOSITIONS
 from relay_gym.graph.builder import GraphBuilder
 from relay_gym.graph.ir import Graph, Node, Value
 from relay_gym.graph.operators import OPERATORS
@@ -40,5 +41,6 @@ def _composition(node: Node) -> Composition | None:
 
 
 COMPOSITIONS: dict[str, Composition] = {
+    **LAYER_COMPOSITIONS,
     "square": lambda builder, node, x: builder.call("multiply", x, x),
 }
