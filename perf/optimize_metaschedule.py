@@ -32,7 +32,7 @@ def main() -> None:
     from tvm import relax
 
     from relay_gym.compilers.backends.relax.worker.lowering import lower
-    from relay_gym.compilers.backends.relax.worker.tasks import apply_passes
+    from relay_gym.compilers.backends.relax.worker.passes import apply_passes
 
     if sys.modules["torch"] is None:
         del sys.modules["torch"]

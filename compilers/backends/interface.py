@@ -129,6 +129,15 @@ class Backend(abc.ABC):
     def rewarded_passes(self) -> tuple[str, ...]:
         """Those of `passes` that need no LLVM and leave some graphs unchanged."""
 
+    @property
+    def effect_passes(self) -> tuple[str, ...]:
+        """The cheap passes on the graph that rewrite some graphs and not all. It never changes."""
+        return self.rewarded_passes
+
+    def phase(self, name: str) -> int:
+        """Where a pass stands: 0 for one on the graph. A pipeline that goes down is unsupported."""
+        return 0
+
     @abc.abstractmethod
     def encode(self, graph: Graph) -> Any:
         """The graph as the worker takes it, without the data of its parameters."""

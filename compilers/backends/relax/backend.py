@@ -16,7 +16,8 @@ from relay_gym.compilers.backends.interface import (
     RewriteReporter,
     ScriptWriter,
 )
-from relay_gym.compilers.backends.relax.passes import PASSES, V0_PASSES
+from relay_gym.compilers.backends.relax.passes import EFFECT_PASSES, PASSES, SWITCHES, V0_PASSES
+from relay_gym.compilers.backends.relax.recipes import phase
 from relay_gym.core.registry import Registry
 from relay_gym.graph.ir import Graph
 from relay_gym.graph.operators import OPERATORS
@@ -56,7 +57,14 @@ class RelaxBackend(Backend):
 
     @property
     def all_passes(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys((*PASSES, *self.passes)))
+        return tuple(dict.fromkeys((*PASSES, *SWITCHES, *self.passes)))
+
+    @property
+    def effect_passes(self) -> tuple[str, ...]:
+        return EFFECT_PASSES
+
+    def phase(self, name: str) -> int:
+        return 0 if name in self.user_passes else phase(name)
 
     @property
     def rewarded_passes(self) -> tuple[str, ...]:

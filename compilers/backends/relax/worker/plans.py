@@ -30,8 +30,9 @@ from relay_gym.compilers.backends.relax.worker.kernels import build as build
 from relay_gym.compilers.backends.relax.worker.kernels import describe, target_of
 from relay_gym.compilers.backends.relax.worker.kernels import kernel_text as kernel_text
 from relay_gym.compilers.backends.relax.worker.kernels import time_schedules as time_schedules
+from relay_gym.compilers.backends.relax.worker.passes import apply_passes
 from relay_gym.compilers.backends.relax.worker.stages import nodes
-from relay_gym.compilers.backends.relax.worker.tasks import apply_passes, lower_program
+from relay_gym.compilers.backends.relax.worker.tasks import lower_program
 from relay_gym.compilers.runtime.worker.protocol import stage
 from relay_gym.compilers.runtime.worker.timing import Timing, time_calls, with_threads
 from relay_gym.graph.ir import Array

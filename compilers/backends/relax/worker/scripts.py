@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,7 +10,9 @@ from typing import Any
 from tvm import IRModule, relax
 
 from relay_gym.compilers.backends.relax.backend import Program
-from relay_gym.compilers.backends.relax.passes import PASSES
+from relay_gym.compilers.backends.relax.passes import Given
+from relay_gym.compilers.backends.relax.recipes import Step, recipe
+from relay_gym.compilers.backends.relax.worker import steps
 from relay_gym.compilers.backends.relax.worker.tasks import lower_program
 from relay_gym.graph.ir import Array
 
@@ -25,7 +28,8 @@ from tvm import relax
 def run(inputs):
     module = {bound}
     target = tvm.target.Target({target!r}){passes}
-    main = relax.VirtualMachine(tvm.compile(module, target), tvm.cpu())["main"]
+    {compiled}
+    main = relax.VirtualMachine(executable, tvm.cpu())["main"]
     return [output.numpy() for output in main(*map(tvm.runtime.tensor, inputs))]
 """
 
@@ -36,22 +40,38 @@ def script(
     """Source that defines `run(inputs)`, and the arrays that it expects in `constants`."""
     module, constants = _with_constants_as_parameters(lower_program(program))
     imports, _, text = module.script().partition("@I.ir_module")
-    steps = []
-    for name in passes:
-        if name in program.passes:
-            steps.append(f"raise NotImplementedError({f'apply your own pass {name} here'!r})")
-            continue
-        for step in (*PASSES[name].before, name, *PASSES[name].after):
-            arguments = ", ".join(map(repr, PASSES[step].arguments))
-            steps.append(f"module = relax.transform.{step}({arguments})(module)")
+    taken, disabled = recipe(passes, program.passes)
+    functions = dict.fromkeys(how.function for _, how in taken if how and "." not in how.function)
+    quoted = [inspect.getsource(getattr(steps, name)).strip() for name in functions]
+    lines = [line for each in taken for line in _lines(each)]
+    if any(how and Given.WEIGHTS in how.arguments for _, how in taken):
+        lines.insert(0, f"weights = inputs[{len(program.graph.inputs)}:]")
+    compiled = "executable = tvm.compile(module, target)"
+    if disabled:
+        context = f"tvm.transform.PassContext(disabled_pass={list(disabled)!r})"
+        compiled = f"with {context}:\n        {compiled}"
     source = _TEMPLATE.format(
         imports=re.sub(r"(?m)^# ", "", imports).strip(),
-        module=f"@I.ir_module{text}".strip(),
+        module="\n\n\n".join([f"@I.ir_module{text}".strip(), *quoted]),
         bound='relax.transform.BindParams("main", constants)(Module)' if constants else "Module",
         target=dict(target),
-        passes="\n        ".join(["\n    with target:", *steps]) if steps else "",
+        passes="\n        ".join(["\n    with target:", *lines]) if lines else "",
+        compiled=compiled,
     )
     return source, constants
+
+
+def _lines(step: Step) -> list[str]:
+    name, how = step
+    if how is None:
+        return [f"raise NotImplementedError({f'apply your own pass {name} here'!r})"]
+    arguments = [repr(argument) for argument in how.arguments]
+    if "." not in how.function:
+        return [f"module = {how.function}({', '.join(['module', *arguments])})"]
+    function = how.function if how.function.startswith("relax.") else f"tvm.{how.function}"
+    line = f"module = {function}({', '.join(arguments)})(module)"
+    context = f"with tvm.transform.PassContext(config={how.config!r}):"
+    return [context, f"    {line}"] if how.config else [line]
 
 
 def _with_constants_as_parameters(module: IRModule) -> tuple[IRModule, dict[str, Array]]:

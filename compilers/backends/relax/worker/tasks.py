@@ -14,8 +14,9 @@ import tvm_ffi
 from tvm import relax
 
 from relay_gym.compilers.backends.relax.backend import BACKEND, Program
-from relay_gym.compilers.backends.relax.passes import PASSES
+from relay_gym.compilers.backends.relax.recipes import recipe
 from relay_gym.compilers.backends.relax.worker.lowering import lower, type_of
+from relay_gym.compilers.backends.relax.worker.passes import apply_passes, before_and_after
 from relay_gym.compilers.backends.worker.targets import checked_target
 from relay_gym.compilers.runtime.worker.protocol import stage
 from relay_gym.graph.builder import GraphBuilder
@@ -31,25 +32,18 @@ def infer(program: Program) -> list[TensorType]:
 
 
 def text(program: Program, passes: Sequence[str]) -> str:
-    return str(apply_passes(lower_program(program), passes, program.passes).script())
+    module = apply_passes(lower_program(program), passes, program.passes, _stand_ins(program))
+    return str(module.script())
 
 
 def rewriting_passes(program: Program, passes: Sequence[str]) -> list[str]:
     """A pass that raises has rewritten nothing."""
-    prepared: dict[tuple[str, ...], Any] = {(): lower_program(program)}
-    rewriting = []
+    module, weights, rewriting = lower_program(program), _stand_ins(program), []
+    prepared: dict[tuple[str, ...], tvm.IRModule] = {}
     for name in passes:
-        before = PASSES[name].before if name not in program.passes else ()
         with contextlib.suppress(Exception):
-            for length in range(1, len(before) + 1):
-                if before[:length] not in prepared:
-                    prepared[before[:length]] = _apply(
-                        prepared[before[: length - 1]], before[length - 1]
-                    )
-            old, new = (
-                prepared[before]["main"],
-                _apply(prepared[before], name, program.passes)["main"],
-            )
+            both = before_and_after(module, name, program.passes, prepared, weights)
+            old, new = (each["main"] for each in both)
             if not tvm_ffi.structural_equal(old, new) and _outline(old) != _outline(new):
                 rewriting.append(name)
     return rewriting
@@ -71,9 +65,11 @@ def execute(
     stage("target")
     machine = checked_target(target)
     with machine:
-        module = apply_passes(module, passes, program.passes)
+        weights = arguments[len(program.graph.inputs) :]
+        module = apply_passes(module, passes, program.passes, weights)
     stage("compile")
-    executable = tvm.compile(module, machine)
+    with tvm.transform.PassContext(disabled_pass=recipe(passes, program.passes).disabled):
+        executable = tvm.compile(module, machine)
     if target.get("opt-level") == 0:
         executable = _linked(executable)
     main = relax.VirtualMachine(executable, tvm.cpu())["main"]
@@ -104,22 +100,6 @@ def lower_program(program: Program) -> tvm.IRModule:
     return lower(program.graph, users)
 
 
-def apply_passes(
-    module: tvm.IRModule, passes: Sequence[str], user_passes: Mapping[str, bytes] | None = None
-) -> tvm.IRModule:
-    """Run passes by name, each with those that it needs before and after it."""
-    for name in passes:
-        own = user_passes and name in user_passes
-        for step in [name] if own else (*PASSES[name].before, name, *PASSES[name].after):
-            module = _apply(module, step, user_passes)
-    return module
-
-
-def _apply(
-    module: tvm.IRModule, name: str, user_passes: Mapping[str, bytes] | None = None
-) -> tvm.IRModule:
-    stage(f"pass:{name}")
-    if user_passes and name in user_passes:
-        return pickle.loads(user_passes[name])(module)
-    # Some passes change the module that they are given, so each gets its own.
-    return getattr(relax.transform, name)(*PASSES[name].arguments)(module.clone())
+def _stand_ins(program: Program) -> list[Array]:
+    """Weights for a task that is sent none."""
+    return [np.broadcast_to(np.ones((), v.dtype), v.shape) for v in program.graph.parameters]
