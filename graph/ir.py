@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, NoReturn
 
@@ -123,6 +123,20 @@ class Graph:
     def producers(self) -> Mapping[int, Node]:
         """The node that makes each result, by the result's id."""
         return {value.id: node for node in self.nodes for value in node.outputs}
+
+    def with_values(self, values: Iterable[Value]) -> Graph:
+        """The graph with each of these in place of the value with its id, unchecked."""
+        new = list(self.values)
+        for value in values:
+            new[value.id] = value
+
+        def renewed(old: Iterable[Value]) -> tuple[Value, ...]:
+            return tuple(new[value.id] for value in old)
+
+        nodes = (
+            n._replace(inputs=renewed(n.inputs), outputs=renewed(n.outputs)) for n in self.nodes
+        )
+        return replace(self, values=tuple(new), nodes=tuple(nodes), outputs=renewed(self.outputs))
 
     @cached_property
     def structural_hash(self) -> str:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from relay_gym.compilers.oracle.rounding import Tolerances, error_bounds, trace
+from relay_gym.compilers.oracle.rounding import Tolerances, error_bounds, halved, trace
 from relay_gym.compilers.runtime.tasks import Verdict
 from relay_gym.graph.ir import FLOATS, Array, Graph, TensorType
 from relay_gym.graph.reference import bind, random_inputs
@@ -30,17 +30,20 @@ class Judgement(NamedTuple):
 class Expectation:
     """What a graph must give for the arguments that `bind` returns. It judges any number of runs.
 
-    `fast_math` allows for approximate exponentials.
+    `fast_math` allows for approximate exponentials, and `half` for float16 in place of float32.
     """
 
     graph: Graph
     arguments: Mapping[str, Array]
     fast_math: bool = False
+    half: bool = False
     _bounds: dict[int, Tolerances] = field(default_factory=dict, init=False, repr=False)
 
     def bounds(self, runs: int = _THOROUGH_RUNS) -> Tolerances:
         if runs not in self._bounds:
-            self._bounds[runs] = error_bounds(self.graph, self.arguments, runs, self.fast_math)
+            self._bounds[runs] = error_bounds(
+                self.graph, self.arguments, runs, self.fast_math, self.half
+            )
         return self._bounds[runs]
 
     @property
@@ -60,7 +63,9 @@ class Expectation:
         for value, got in zip(self.graph.outputs, outputs, strict=True):
             defined = np.broadcast_to(~undefined[value.id], value.shape)
             expected = exact[value.id][defined]
-            usual = _ORDINARY.get(value.dtype, 0) * (np.abs(expected) + 1.0)
+            usual = _ORDINARY.get(halved(value.dtype) if self.half else value.dtype, 0) * (
+                np.abs(expected) + 1.0
+            )
             judged += expected.size
             differing += int((~_within(got[defined], expected, usual)).sum())
         if differing:

@@ -8,6 +8,7 @@ no bound. Each operator's `Numerics` say where that is.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -54,15 +55,25 @@ def trace(
 
 @np.errstate(all="ignore")
 def error_bounds(
-    graph: Graph, arguments: Mapping[str, Array], runs: int, fast_math: bool = False
+    graph: Graph,
+    arguments: Mapping[str, Array],
+    runs: int,
+    fast_math: bool = False,
+    half: bool = False,
 ) -> Tolerances:
-    """The bounds from `runs` noisy runs. More runs widen the few that came out too narrow."""
-    exact = trace(graph, arguments)
+    """The bounds from `runs` noisy runs. More runs widen the few that came out too narrow.
+
+    With `half`, the compiler may keep any float32 value in float16.
+    """
+    exact, starts = trace(graph, arguments), [(graph, arguments)]
+    if half:
+        graph = graph.with_values(v._replace(dtype=halved(v.dtype)) for v in graph.values)
+        starts = [(graph, arguments), _rounded(graph, arguments)]
     allowed = {id_: np.zeros(()) for id_ in exact}
     rng = np.random.default_rng(0)
-    for _ in range(runs):
-        noisy = trace(graph, arguments, lambda n, xs: _evaluate_noisily(n, xs, rng, fast_math))
-        for id_ in graph.producers:
+    for start in itertools.islice(itertools.cycle(starts), runs):
+        noisy = trace(*start, lambda n, xs: _evaluate_noisily(n, xs, rng, fast_math))
+        for id_ in exact if half else graph.producers:
             deviation = np.abs(np.subtract(noisy[id_], exact[id_], dtype=float))
             allowed[id_] = np.maximum(allowed[id_], MARGIN * deviation)
     undefined = {value.id: _overflows(value, exact[value.id]) for value in graph.values}
@@ -90,6 +101,17 @@ def error_bounds(
                 allowed[value.id] = np.where(allowed[value.id] == 0, 0, np.inf)
             undefined[value.id] = undefined[value.id] | spoilt[index]
     return Tolerances(exact, allowed, undefined, hazardous)
+
+
+def halved(dtype: str) -> str:
+    return "float16" if dtype == "float32" else dtype
+
+
+def _rounded(graph: Graph, arguments: Mapping[str, Array]) -> tuple[Graph, dict[str, Array]]:
+    """The constants and the arguments, rounded to the types that the graph gives them."""
+    constants = (v._replace(data=np.asarray(v.data, v.dtype)) for v in graph.constants)
+    given = graph.inputs + graph.parameters
+    return graph.with_values(constants), {v.name: arguments[v.name].astype(v.dtype) for v in given}
 
 
 def _overflows(value: Value, data: Array) -> Array:

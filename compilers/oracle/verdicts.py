@@ -84,7 +84,8 @@ def check(
 def expectation(graph: Graph, pipeline: Pipeline, seed: int) -> Expectation:
     """The arguments that `check` uses for a `Report.seed`, and what they must give."""
     fast_math = "fast-math" in pipeline.target or any("FastMath" in p for p in pipeline.passes)
-    return Expectation(graph, choose_arguments(graph, seed), fast_math)
+    half = any(name.startswith("ToMixedPrecision") for name in pipeline.passes)
+    return Expectation(graph, choose_arguments(graph, seed), fast_math, half)
 
 
 def _check(graph: Graph, pipeline: Pipeline, seed: int, limits: Limits) -> Report:

@@ -100,9 +100,7 @@ def without_weights(graph: Graph) -> Graph:
     """The graph without the data of its parameters, which is often most of its size."""
     if all(value.data is None for value in graph.parameters):
         return graph
-    values = tuple(v._replace(data=None) if v.kind == "parameter" else v for v in graph.values)
-    nodes = tuple(n._replace(inputs=tuple(values[v.id] for v in n.inputs)) for n in graph.nodes)
-    return Graph(values, nodes, tuple(values[v.id] for v in graph.outputs))
+    return graph.with_values(value._replace(data=None) for value in graph.parameters)
 
 
 def _by_value(function: Callable[..., Any]) -> bytes:

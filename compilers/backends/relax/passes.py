@@ -52,6 +52,7 @@ HELPERS = {
     "mark_weights": Pass((Given.WEIGHTS,), function="mark_weights"),
     "outline": Pass(function="outline"),
     "take_back": Pass(function="take_back"),
+    "unblock": Pass(function="unblock"),
 }
 """Steps of our own, which give a pass something to work on or make its result runnable."""
 
@@ -92,9 +93,7 @@ _RELAX = {
     "CombineParallelMatmul": Pass(rewarded=True),
     "ConvertLayout": _layouts("N*C", "*IO")._replace(rewarded=True),
     "ConvertLayout:NCHW": _layouts("NC*", "OI*"),
-    "ConvertLayout:NCHW4c": Pass(  # TVM has no kernel for a blocked convolution on a CPU.
-        ({"relax.nn.conv2d": ["NCHW4c", "OIHW4o"]},), after=("ConvertLayout:NCHW",)
-    ),
+    "ConvertLayout:NCHW4c": Pass(({"relax.nn.conv2d": ["NCHW4c", "OIHW4o"]},), after=("unblock",)),
     "ConvertLayout:OHWI": _layouts("N*C", "O*I"),
     "ConvertToDataflow": Pass(before=("ToNonDataflow",)),
     "ConvertToDataflow:1": Pass((1,), before=("ToNonDataflow",)),

@@ -47,7 +47,7 @@ def fuse_ops_by_pattern(
     if elementwise:
         patterns += [call(name, wildcard()) for name in ("nn.relu", "sigmoid", "tanh", "exp")]
         patterns += [call(name, wildcard(), wildcard()) for name in ("add", "multiply")]
-    named = [
+    named: list[object] = [
         (f"library.pattern{i}", pattern, {}, lambda at: not has_leaking_intermediate_variables(at))
         for i, pattern in enumerate(patterns)
     ]
@@ -59,6 +59,29 @@ def take_back(module: tvm.IRModule) -> tvm.IRModule:
     for name, function in module.functions_items():
         if "Codegen" in function.attrs:
             module[name] = function.without_attr("Codegen").without_attr("global_symbol")
+    return module
+
+
+def unblock(module: tvm.IRModule) -> tvm.IRModule:
+    """TVM has no CPU kernel for a convolution in NCHW4c, so that one operator runs in NCHW."""
+    transform = relax.op.layout_transform
+
+    class Unblocker(relax.PyExprMutator):  # type: ignore[misc]
+        def visit_call_(self, call: relax.Call) -> relax.Expr:
+            call = self.visit_expr_post_order(call)
+            a = call.attrs
+            if call.op != tvm.ir.Op.get("relax.nn.conv2d") or a.kernel_layout != "OIHW4o":
+                return call
+            data = transform(call.args[0], lambda n, i, h, w, j: (n, 4 * i + j, h, w))
+            weight = transform(call.args[1], lambda i, c, h, w, j: (4 * i + j, c, h, w))
+            window = a.strides, a.padding, a.dilation, a.groups
+            result = relax.op.nn.conv2d(data, weight, *window, out_dtype=str(call.ty.dtype))
+            return transform(result, lambda n, c, h, w: (n, c // 4, h, w, c % 4))
+
+    mutator = relax.expr_functor.mutator(Unblocker)(module)
+    for name, function in module.functions_items():
+        if isinstance(function, relax.Function):
+            module[name] = mutator.visit_expr(function)
     return module
 
 
