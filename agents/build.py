@@ -169,4 +169,7 @@ RECIPE = Recipe(
     },
     product=lambda env: env.graph.structural_hash,
     showcase=showcase,
+    showcase_files=[
+        f"graphs/{n}.{kind}" for n in range(SHOWCASE_GRAPHS) for kind in ("relay", "png")
+    ],
 )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import itertools
 import statistics
 from collections.abc import Callable, Sequence
@@ -13,8 +14,17 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from relay_gym.agents.policy import ScoringPolicy
-from relay_gym.agents.recipe import get_recipe
-from relay_gym.agents.runs import VERSION, Progress, Settings, load_checkpoint, load_policy
+from relay_gym.agents.runs import (
+    CURVE,
+    EPISODES,
+    RESULTS,
+    VERSION,
+    Progress,
+    Settings,
+    claim_run,
+    load_checkpoint,
+    load_policy,
+)
 from relay_gym.agents.threaded import Threads
 from relay_gym.benchmarks import get_dataset
 from relay_gym.core.errors import UsageError, whole_number
@@ -25,6 +35,8 @@ from relay_gym.graph.picture import png_of
 
 _UNSEEN = 1 << 40  # Training's seeds are all below 2**31.
 _BATCH = 32
+_WARM_UP = 8
+"""Episodes that fill the memory of a reward that has one, and are not counted."""
 
 
 def evaluate_run(
@@ -41,7 +53,7 @@ def evaluate_run(
     into the folder.
     """
     settings, policy = Settings.load(folder), load_policy(folder)
-    recipe = get_recipe(settings.env)
+    recipe = settings.recipe
     count = whole_number("episodes", recipe.episodes if episodes is None else episodes, 1)
     seeds = range(_UNSEEN * (seed + 1), _UNSEEN * (seed + 1) + count)
     starts = list(zip(seeds, itertools.cycle(_test_benchmarks(settings, count)), strict=False))
@@ -52,9 +64,14 @@ def evaluate_run(
             listener(len(played) / (2 * count), f"playing {name}")
             played += play(settings, player, starts[first : first + _BATCH], temperature)
     agent, uniform = played[:count], played[count:]
+    if any(env.memory for env in played):
+        before = [(seeds[0] - n - 1, starts[n % count][1]) for n in range(_WARM_UP)]
+        for player, envs in ((policy, agent), (None, uniform)):
+            _replay_in_a_row([*play(settings, player, before, temperature), *envs])
     progress = load_checkpoint(folder, policy)
     results: dict[str, Any] = {
         "env": settings.env,
+        "env_id": settings.env_id,
         "steps": progress.steps,
         "train_seconds": round(progress.seconds, 1),
         "episodes": count,
@@ -64,10 +81,11 @@ def evaluate_run(
     }
     if write:
         listener(1, "writing samples")
-        results |= recipe.showcase(agent, Path(folder)) if recipe.showcase else {}
-        save_states(Path(folder, "episodes.jsonl"), [env.state for env in agent])
-        write_file(Path(folder, "learning-curve.png"), _curve_picture(progress, results))
-        write_record(Path(folder, "results.json"), "relay-gym results", VERSION, results)
+        with claim_run(settings, folder):
+            results |= recipe.showcase(agent, Path(folder)) if recipe.showcase else {}
+            save_states(Path(folder, EPISODES), [env.state for env in agent])
+            write_file(Path(folder, CURVE), _curve_picture(progress, results))
+            write_record(Path(folder, RESULTS), "relay-gym results", VERSION, results)
     return results
 
 
@@ -96,6 +114,12 @@ def play(
             steps = threads.map(lambda index, action: envs[index].step(action), pending, actions)
             pending = {i: s[0] for i, s in zip(pending, steps, strict=True) if not (s[2] or s[3])}
     return envs
+
+
+def _replay_in_a_row(envs: Sequence[MaskedEnv]) -> None:
+    """Pay each episode as in training, where the reward remembers those before it."""
+    for before, env in itertools.pairwise(envs):
+        env.apply(dataclasses.replace(env.state, memory=before.memory))
 
 
 def _test_benchmarks(settings: Settings, count: int) -> Sequence[object]:

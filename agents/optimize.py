@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, ClassVar
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 
 from relay_gym.agents.recipe import Recipe
 from relay_gym.agents.runs import Settings, load_policy
+from relay_gym.compilers.backends import get_backend
 from relay_gym.compilers.tuning.state import DECISIONS, ScheduleState, all_actions
 from relay_gym.core.errors import UsageError
 from relay_gym.core.storage import PathLike, write_file
@@ -78,16 +80,19 @@ class PolicyGuide:
     """The policy of a training run, as a guide for `tuning.tune`."""
 
     def __init__(self, folder: PathLike, env: OptimizeEnv) -> None:
-        if (trained_on := Settings.load(folder).env) != "optimize":
-            raise UsageError(f"{folder} holds a policy for {trained_on}, not for optimize")
+        settings = Settings.load(folder)
+        if settings.env != "optimize":
+            raise UsageError(f"{folder} holds a policy for {settings.env}, not for optimize")
         self.policy = load_policy(folder)
-        if self.policy.action_space != env.action_space:
+        self.passes = settings.passes or ()
+        """Those that the policy knows. It never takes another."""
+        if not {*self.passes} <= {*get_backend(env.settings["backend"]).all_passes}:
             raise UsageError(f"the policy in {folder} was trained on another back end")
 
     def __call__(self, state: ScheduleState) -> list[float]:
-        numbers = all_actions(state.measurer.passes)
+        numbers = all_actions(self.passes)
         logits = self.policy.logits([observe(state, numbers)])[0]
-        return [float(logits[numbers[action]]) for action in state.options]
+        return [float(logits[numbers[a]]) if a in numbers else -math.inf for a in state.options]
 
 
 def showcase(envs: Sequence[OptimizeEnv], folder: Path) -> dict[str, Any]:
@@ -119,4 +124,5 @@ RECIPE = Recipe(
         "ent_coef": 0.05,
     },
     showcase=showcase,
+    showcase_files=["plans.txt"],
 )

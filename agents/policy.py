@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -15,6 +16,7 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.type_aliases import Schedule
 from torch import Tensor, nn
 
+from relay_gym.core.errors import UsageError
 from relay_gym.graph.ir import Array
 
 Network = Callable[[spaces.Dict, int], nn.Module]
@@ -48,7 +50,12 @@ class ScoringPolicy(MaskableMultiInputActorCriticPolicy):
         action_space: spaces.Discrete,
         lr_schedule: Schedule,
         network: Network,
+        optimizer_class: type[torch.optim.Optimizer] = torch.optim.Adam,
+        optimizer_kwargs: dict[str, Any] | None = None,
     ) -> None:
+        if optimizer_class is torch.optim.Adam:
+            fast = {} if (optimizer_kwargs or {}).get("fused") else {"foreach": True}
+            optimizer_kwargs = {"eps": 1e-5, **fast, **(optimizer_kwargs or {})}
         super().__init__(
             observation_space,
             action_space,
@@ -56,7 +63,22 @@ class ScoringPolicy(MaskableMultiInputActorCriticPolicy):
             net_arch=[],
             features_extractor_class=_Scores,
             features_extractor_kwargs={"network": network, "actions": int(action_space.n)},
+            optimizer_class=optimizer_class,
+            optimizer_kwargs=optimizer_kwargs,
         )
+
+    def extract_features(  # type: ignore[override]
+        self, obs: dict[str, Tensor], features_extractor: BaseFeaturesExtractor | None = None
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        """Refuses scaled whole numbers, which no longer name operators and edges."""
+        boxes: Any = self.observation_space
+        for name, seen in obs.items():
+            if boxes[name].dtype.kind == "i" and seen.is_floating_point() and seen.frac().any():
+                raise UsageError(
+                    f"the observation {name!r} holds indices, and they have been scaled."
+                    " Under VecNormalize, normalise only the rewards: norm_obs=False"
+                )
+        return super().extract_features(obs, features_extractor)
 
     def logits(self, observations: Sequence[Mapping[str, Array]]) -> Array:
         """A row of unmasked logits for each observation."""
@@ -75,7 +97,14 @@ class ScoringPolicy(MaskableMultiInputActorCriticPolicy):
         self._build_mlp_extractor()
         self.action_net = _Columns(slice(None, -1))
         self.value_net = _Columns(slice(-1, None))  # type: ignore[assignment]
-        self.optimizer = torch.optim.Adam(self.parameters(), lr_schedule(1), eps=1e-5, foreach=True)
+        keywords = {"lr": lr_schedule(1), **self.optimizer_kwargs}
+        self.optimizer = self.optimizer_class(self.parameters(), **keywords)
+
+    def _get_constructor_parameters(self) -> dict[str, Any]:
+        usual = super()._get_constructor_parameters()
+        ours = inspect.signature(ScoringPolicy).parameters
+        network = self.features_extractor_kwargs["network"]
+        return {"network": network} | {name: usual[name] for name in ours if name in usual}
 
 
 class _Scores(BaseFeaturesExtractor):

@@ -13,12 +13,24 @@ from torch import nn
 
 from relay_gym.core.errors import look_up
 
-ENVIRONMENTS = {name: f"relay_gym.agents.{name}" for name in ("build", "optimize", "layout")}
+RECIPES = {
+    "relay_gym/GraphBuild-v0": "relay_gym.agents.build:RECIPE",
+    "relay_gym/Optimize-v0": "relay_gym.agents.optimize:RECIPE",
+    "relay_gym/Layout-v0": "relay_gym.agents.layout:RECIPE",
+}
+"""Where the recipe for each environment stands."""
+
+ENVIRONMENTS = {
+    "build": "relay_gym/GraphBuild-v0",
+    "optimize": "relay_gym/Optimize-v0",
+    "layout": "relay_gym/Layout-v0",
+}
+"""Short names. Stored runs hold them, so they keep their meaning."""
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """The defaults of `train` for one environment. Each module of `ENVIRONMENTS` holds one."""
+    """The defaults of `train` for one environment."""
 
     env_id: str
     network: Callable[[gymnasium.spaces.Dict, int], nn.Module]
@@ -41,8 +53,18 @@ class Recipe:
     showcase: Callable[[Sequence[Any], Path], Mapping[str, Any]] | None = None
     """Given the agent's finished environments and the run's folder, writes what is worth a look,
     and returns more fields for the results."""
+    showcase_files: Sequence[str] = ()
+    """What `showcase` writes, as glob patterns."""
+
+
+def environment_id(name: str) -> str:
+    """The id for a short name, or for an id with or without its "relay_gym/"."""
+    ids = {each.removeprefix("relay_gym/"): each for each in RECIPES}
+    bare = name.removeprefix("relay_gym/") if isinstance(name, str) else name
+    return look_up("environment", bare, ENVIRONMENTS | ids)
 
 
 def get_recipe(name: str) -> Recipe:
-    recipe: Recipe = importlib.import_module(look_up("environment", name, ENVIRONMENTS)).RECIPE
+    module, _, attribute = RECIPES[environment_id(name)].partition(":")
+    recipe: Recipe = getattr(importlib.import_module(module), attribute)
     return recipe

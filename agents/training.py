@@ -19,12 +19,12 @@ from stable_baselines3.common.logger import Logger, TensorBoardOutputFormat
 from stable_baselines3.common.monitor import Monitor
 
 from relay_gym.agents.policy import ScoringPolicy, one_torch_thread
-from relay_gym.agents.recipe import get_recipe
 from relay_gym.agents.runs import (
     CHECKPOINT,
     SETTINGS,
     Progress,
     Settings,
+    claim_run,
     load_checkpoint,
     save_checkpoint,
 )
@@ -53,10 +53,15 @@ def train(
     On Ctrl-C it saves a checkpoint before it raises. After a kill, at most the last
     `SECONDS_BETWEEN_CHECKPOINTS` and one rollout are lost.
     """
-    _check_resumable(settings, Path(folder))
     if tensorboard and importlib.util.find_spec("tensorboard") is None:
         raise UsageError("logging to TensorBoard needs the package `tensorboard`")
-    recipe = get_recipe(settings.env)
+    with claim_run(settings, folder):
+        settings = _resumed(settings, Path(folder)).pinned()
+        return _learn(settings, Path(folder), listener, tensorboard)
+
+
+def _learn(settings: Settings, folder: Path, listener: Listener, tensorboard: bool) -> Progress:
+    recipe = settings.recipe
     envs = ThreadedVecEnv([functools.partial(_make_env, settings)] * settings.n_envs)
     try:
         keywords = {"network": recipe.network}
@@ -68,9 +73,9 @@ def train(
             device="cpu",
             **recipe.ppo,
         )
-        recorder = _Recorder(model, Path(folder), listener)
+        recorder = _Recorder(model, folder, listener)
         settings.save(folder)
-        outputs = [TensorBoardOutputFormat(str(Path(folder, "tensorboard")))] if tensorboard else []
+        outputs = [TensorBoardOutputFormat(str(folder / "tensorboard"))] if tensorboard else []
         model.set_logger(Logger(None, list(outputs)))
         # A resumed run must not play its first episodes again.
         seeds = np.random.SeedSequence([settings.seed, model.num_timesteps])
@@ -93,10 +98,13 @@ def _make_env(settings: Settings) -> gymnasium.Env[Any, Any]:
     return Monitor(env)
 
 
-def _check_resumable(settings: Settings, folder: Path) -> None:
+def _resumed(settings: Settings, folder: Path) -> Settings:
+    """The settings, with the passes of the run in `folder`, which may differ only in its steps."""
     if not (folder / SETTINGS).exists():
-        return
+        return settings
     before = dataclasses.asdict(Settings.load(folder))
+    if settings.passes is None:
+        settings = dataclasses.replace(settings, passes=before["passes"])
     changes = [
         f"{name} was {before[name]!r} and is now {value!r}"
         for name, value in dataclasses.asdict(settings).items()
@@ -104,6 +112,7 @@ def _check_resumable(settings: Settings, folder: Path) -> None:
     ]
     if changes:
         raise UsageError(f"{folder} holds another run ({'; '.join(changes)}): choose a new folder")
+    return settings
 
 
 class _Recorder(BaseCallback):

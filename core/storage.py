@@ -6,7 +6,7 @@ import contextlib
 import json
 import os
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -80,15 +80,27 @@ def write_record(path: PathLike, kind: str, version: int, fields: Mapping[str, A
     write_file(path, json.dumps({"format": kind, "version": version, **fields}, indent=2) + "\n")
 
 
-def read_record(path: PathLike, kind: str, version: int) -> dict[str, Any]:
-    """The fields that `write_record` wrote, if this release knows their format and version."""
+def read_record(
+    path: PathLike,
+    kind: str,
+    version: int,
+    migrations: Mapping[int, Callable[[dict[str, Any]], dict[str, Any]]] | None = None,
+) -> dict[str, Any]:
+    """The fields that `write_record` wrote, if this release knows their format and version.
+
+    `migrations` turn the fields of an earlier version into those of the next.
+    """
     try:
         record = json.loads(read_text(path))
     except (json.JSONDecodeError, RecursionError) as error:
         raise FormatError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(record, dict) or record.pop("format", None) != kind:
         raise FormatError(f"{path} is not a {kind} file")
-    if (found := record.pop("version", None)) != version:
+    found = record.pop("version", None)
+    for older, migrate in sorted((migrations or {}).items()):
+        if found == older:
+            record, found = migrate(record), older + 1
+    if found != version:
         raise FormatError(
             f"{path} has {kind} version {found!r}, and this relay-gym reads version {version}"
         )

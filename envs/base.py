@@ -51,6 +51,8 @@ class MaskedEnv(gymnasium.Env[Observation, int], abc.ABC):
     """By what share a replayed return may differ, where the reward measures time."""
     reward_margin = 0.0
     """The same as an amount. Either is enough."""
+    passes: tuple[str, ...] = ()
+    """The passes in the spaces, where the environment has the option `passes`."""
 
     def __init__(
         self, settings: Mapping[str, Any], benchmark: object, render_mode: str | None
@@ -174,6 +176,11 @@ class MaskedEnv(gymnasium.Env[Observation, int], abc.ABC):
             reward=self.episode_reward,
             toolchain=self._toolchain(),
         )
+
+    @property
+    def memory(self) -> tuple[str, ...]:
+        """What the rewards keep for the next episode. `reset` takes it as an option."""
+        return self._memory
 
     def apply(self, state: EnvState) -> Step:
         """Replay `state` from a reset. It must come from an environment with these settings."""

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-import math
 import numbers
 from collections.abc import Iterable
 from typing import Any
 
 from relay_gym.core.errors import UsageError
+
+MAX_WEIGHT = 1e6
+"""Learners square returns in float32."""
 
 
 def weighted_terms(mix: Any, names: Iterable[str]) -> dict[Any, float]:
@@ -24,10 +26,10 @@ def weighted_terms(mix: Any, names: Iterable[str]) -> dict[Any, float]:
     except (TypeError, ValueError):
         terms = {}
     if not terms or not all(
-        isinstance(weight, numbers.Real) and math.isfinite(weight) for weight in terms.values()
+        isinstance(weight, numbers.Real) and abs(weight) <= MAX_WEIGHT for weight in terms.values()
     ):
         raise UsageError(
-            f"a reward is a name, or a mix such as 'a,b=0.1' whose weights are finite numbers,"
-            f" not {mix!r}. Valid names: {', '.join(names)}"
+            f"a reward is a name, or a mix such as 'a,b=0.1' whose weights are finite numbers"
+            f" of at most {MAX_WEIGHT:g} either way, not {mix!r}. Valid names: {', '.join(names)}"
         )
     return {term: float(weight) for term, weight in terms.items()}

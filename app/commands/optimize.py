@@ -61,7 +61,13 @@ def optimize(
     if not math.isfinite(seconds):
         raise UsageError(f"--seconds must be a finite number, not {seconds}")
     dense = search in (Search.GREEDY, Search.BEAM)
-    env = OptimizeEnv(benchmark, dense=dense, backend=backend, target=target, threads=threads)
+    options: dict[str, Any] = {"backend": backend, "target": target, "threads": threads}
+    env = OptimizeEnv(benchmark, dense=dense, **options)
+    if policy:
+        from relay_gym.agents.optimize import PolicyGuide
+
+        if (passes := PolicyGuide(policy, env).passes) != env.passes:
+            env = OptimizeEnv(benchmark, dense=dense, passes=passes, **options)
     if out:  # A folder that cannot be made is refused before the search.
         with storage_errors("make", out):
             out.mkdir(parents=True, exist_ok=True)

@@ -30,7 +30,7 @@ def register(app: typer.Typer) -> None:
 def train(
     out: Annotated[Path, typer.Option(help="The run's folder. A run in it is resumed.")],
     env: Annotated[
-        str | None, typer.Option(help="build (the default), optimize or layout.")
+        str | None, typer.Option(help="An id, or for v0: build (the default), optimize or layout.")
     ] = None,
     steps: Annotated[int | None, typer.Option(min=1, help="Environment steps in all.")] = None,
     seed: Annotated[int | None, typer.Option("--seed", "-s", min=0, help="0 by default.")] = None,

@@ -25,6 +25,7 @@ from relay_gym.envs.build.rewards import (
     RewardSpec,
     kind_of,
 )
+from relay_gym.envs.passes import listed_passes, without_registered
 from relay_gym.envs.reward_mix import weighted_terms
 from relay_gym.graph.choices import MAX_OPTIONS, Bounds, Choice
 from relay_gym.graph.construction import FINISH, Construction, get_vocabulary
@@ -42,6 +43,8 @@ class GraphBuildEnv(MaskedEnv):
     - `type_masks`: if false, masks ignore types, and an ill-typed operation ends the episode.
     - `max_passes`: if above 0, the agent goes on to choose up to so many passes, one of
       `targets`, and LLVM's opt-level. Otherwise the first target is used, with no passes.
+    - `passes`: those to choose from and to observe. By default the back end's, and with
+      `max_passes` the registered ones too.
     - `known_faults`: kinds of fault that the `faults` reward counts as known from the start.
     - `time_limit`, `memory_limit`: seconds and megabytes for each job in TVM.
     """
@@ -66,6 +69,7 @@ class GraphBuildEnv(MaskedEnv):
         type_masks: bool = True,
         backend: str = "relax",
         max_passes: int = 0,
+        passes: Iterable[str] | None = None,
         targets: Sequence[str] = ("llvm",),
         known_faults: Iterable[str] = (),
         time_limit: float = Limits.seconds,
@@ -100,6 +104,12 @@ class GraphBuildEnv(MaskedEnv):
             "time_limit": time_limit,
             "memory_limit": memory_limit,
         }
+        if passes is not None:
+            settings["passes"] = self.passes = listed_passes(backend, passes)
+        elif max_passes:
+            self.passes = get_backend(backend).passes
+        else:
+            self.passes = without_registered(backend, get_backend(backend).passes)
         super().__init__(settings, benchmark, render_mode)
         self._timed = "compile_time" in self._weights
         self.reward_tolerance = 0.5 * self._timed
@@ -107,9 +117,8 @@ class GraphBuildEnv(MaskedEnv):
             get_backend(backend).require(RewriteReporter)
         if self._weights.keys() & NEED_TVM:
             get_backend(backend).require(Checker)
-        self._passes = get_backend(backend).passes
-        self._layout = Actions(self._vocabulary.operators, self._passes if max_passes else ())
-        self._blank = Observer(self._vocabulary, self._passes, self._max_ops)
+        self._layout = Actions(self._vocabulary.operators, self.passes if max_passes else ())
+        self._blank = Observer(self._vocabulary, self.passes, self._max_ops)
         self.action_names = self._layout.names
         self.action_space = spaces.Discrete(len(self.action_names))  # type: ignore[assignment]
         self.observation_space = self._blank.space  # type: ignore[assignment]
@@ -180,7 +189,7 @@ class GraphBuildEnv(MaskedEnv):
             node = construction.take(option)
             choice = construction.choice
             if choice is None and self._max_passes and not construction.error:
-                choice = Choice("pass", (FINISH, *self._passes))
+                choice = Choice("pass", (FINISH, *self.passes))
         self._ask(choice)
         if node is None and choice is not None:
             return 0.0, False, {}
@@ -221,7 +230,7 @@ class GraphBuildEnv(MaskedEnv):
         self._observer.show_graph(self._construction)
         for reward, _ in self._rewards:
             if isinstance(reward, Passes):
-                self._observer.show_passes(0, reward.triggered)
+                self._observer.show_passes(0, reward.triggered & {*self.passes})
 
     def _observation(self) -> Observation:
         return self._observer.observe(self._construction, self._choice)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -30,6 +30,7 @@ from relay_gym.core.errors import UsageError, look_up, whole_number
 from relay_gym.core.storage import PathLike, cache_dir, write_record
 from relay_gym.envs.base import Info, Mask, MaskedEnv, Observation
 from relay_gym.envs.optimize.observation import observation_space, observe
+from relay_gym.envs.passes import listed_passes
 from relay_gym.envs.reward_mix import weighted_terms
 from relay_gym.graph.networks import to_networkx
 from relay_gym.graph.text import save, to_relay
@@ -55,6 +56,7 @@ class OptimizeEnv(MaskedEnv):
     `reward` is one of `REWARDS`, or a mapping from those to weights. It is paid at the end; with
     `dense`, each step is paid what it adds, and the return is the same. `threads` defaults to all
     cores. A program that is wrong or fails is saved in `fault_dir`, by default in the cache.
+    `passes` are those to choose from: by default the back end's, and the registered ones.
     """
 
     env_id = "relay_gym/Optimize-v0"
@@ -77,6 +79,7 @@ class OptimizeEnv(MaskedEnv):
         reward: str | Mapping[str, float] = "speedup",
         dense: bool = False,
         backend: str = "relax",
+        passes: Iterable[str] | None = None,
         target: str = NATIVE,
         threads: int | None = None,
         fault_dir: PathLike | None = None,
@@ -93,8 +96,8 @@ class OptimizeEnv(MaskedEnv):
         if target != NATIVE:
             target_config(target, 3)
         get_backend(backend).require(PlanRunner)
-        self._passes = pass_names(backend)
-        self._numbers = all_actions(self._passes)
+        self.passes = pass_names(backend) if passes is None else listed_passes(backend, passes)
+        self._numbers = all_actions(self.passes)
         self._choices = list(self._numbers)
         settings = {
             "reward": reward,
@@ -103,6 +106,8 @@ class OptimizeEnv(MaskedEnv):
             "target": target,
             "threads": threads,
         }
+        if passes is not None:
+            settings["passes"] = self.passes
         super().__init__(settings, benchmark, render_mode)
         self.fault_dir = fault_dir
         self.action_names = tuple(map(str, self._choices))
@@ -137,7 +142,7 @@ class OptimizeEnv(MaskedEnv):
             raise UsageError("Optimize-v0 needs a benchmark")
         machine = find_machine(self.settings["target"], self.settings["threads"])
         self._draft = ScheduleState(
-            get_measurer(self.benchmark.graph, self.settings["backend"], machine, self._passes)
+            get_measurer(self.benchmark.graph, self.settings["backend"], machine, self.passes)
         )
         self._paid = 0.0
         return {}

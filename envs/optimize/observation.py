@@ -75,10 +75,12 @@ def observe(state: ScheduleState, actions: Mapping[Action, int]) -> Observation:
     chosen += [Action("channels", state.plan.channels)] * bool(state.plan.channels)
     chosen += map(Action, Schedule._fields, state.values)
     flags = np.zeros(len(actions))
-    flags[[actions[action] for action in chosen]] = 1
+    flags[[actions[action] for action in chosen if action in actions]] = 1
     candidates = np.zeros((len(actions), len(CANDIDATE_FEATURES)))
     scores = np.array(state.heuristic())
     for action, score in zip(state.options, scores - scores.max(), strict=True):
+        if action not in actions:
+            continue
         features = _candidate(state, action) | {"advice": max(score, _WORST_SCORE) / 2}
         candidates[actions[action]] = [features.get(name, 0) for name in CANDIDATE_FEATURES]
     numbers = {
