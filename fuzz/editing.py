@@ -6,9 +6,8 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from relay_gym.core.errors import TypeCheckError
-from relay_gym.graph.builder import GraphBuilder, main_results
-from relay_gym.graph.ir import Graph, Node, Value
-from relay_gym.graph.operators import get_operator
+from relay_gym.graph.builder import GraphBuilder, free_attrs, main_results
+from relay_gym.graph.ir import Graph, Value
 
 
 def edited(
@@ -55,10 +54,3 @@ def edited(
 def as_input(value: Value) -> Value:
     """An input of the value's type. It keeps a name, from which its random data follows."""
     return value._replace(kind="input", name=value.name or f"v{value.id}", data=None)
-
-
-def free_attrs(node: Node) -> dict[str, Any]:
-    """A node's attributes without those that merely repeat its operands' shapes."""
-    implied = get_operator(node.op).implied
-    repeated = implied(*node.inputs, **node.attrs) if implied else {}
-    return {name: value for name, value in node.attrs.items() if name not in repeated}

@@ -14,8 +14,8 @@ from relay_gym.compilers.backends.running import host_cpu, rewriting_passes
 from relay_gym.compilers.oracle.signatures import family
 from relay_gym.compilers.runtime.tasks import Limits
 from relay_gym.core.errors import UsageError
-from relay_gym.fuzz.editing import edited, free_attrs
-from relay_gym.graph.builder import main_results
+from relay_gym.fuzz.editing import edited
+from relay_gym.graph.builder import free_attrs, main_results
 from relay_gym.graph.generators import GENERATORS, generate
 from relay_gym.graph.ir import FLOATS, Graph, Node
 from relay_gym.graph.operators import get_opset

@@ -16,7 +16,8 @@ from relay_gym.compilers.backends import Pipeline
 from relay_gym.compilers.oracle import Report, check
 from relay_gym.compilers.runtime.tasks import Limits, LoweringError
 from relay_gym.core.errors import TypeCheckError, UsageError
-from relay_gym.fuzz.editing import as_input, edited, free_attrs
+from relay_gym.fuzz.editing import as_input, edited
+from relay_gym.graph.builder import free_attrs
 from relay_gym.graph.ir import FLOATS, Graph, Shape, Value
 from relay_gym.graph.operators import get_operator
 

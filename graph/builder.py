@@ -31,10 +31,23 @@ class GraphBuilder:
         self._kept = start.outputs if start else ()
         self._inherited = len(self.nodes)
         self._names = {value.name for value in self.values}
+        self._dims = dict(start.dims) if start else {}
 
-    def input(self, name: str, shape: Iterable[int], dtype: str = "float32") -> Value:
-        """A value that each run supplies."""
-        return self._leaf("input", name, shape, dtype, None)
+    def input(
+        self, name: str, shape: Iterable[int], dtype: str = "float32", symbols: Sequence[str] = ()
+    ) -> Value:
+        """A value that each run supplies.
+
+        With `symbols` such as `("batch", "")`, the compiler is not told the named sizes.
+        """
+        shape, symbols = tuple(shape), tuple(symbols) if any(symbols) else ()
+        if symbols:
+            if len(symbols) != len(shape) or not all(isinstance(s, str) for s in symbols):
+                raise UsageError(f"the symbols of {name} must be one string for each dimension")
+            for symbol, size in zip(symbols, shape, strict=True):
+                if symbol and self._dims.setdefault(symbol, size) != size:
+                    raise TypeCheckError(f"{symbol} is both {self._dims[symbol]} and {size}")
+        return self._leaf("input", name, shape, dtype, None, symbols)
 
     def parameter(
         self, name: str, shape: Iterable[int], dtype: str = "float32", data: ArrayLike | None = None
@@ -100,10 +113,17 @@ class GraphBuilder:
         twin = copy.copy(self)
         twin.values, twin.nodes = self.values.copy(), self.nodes.copy()
         twin.producers, twin._names = self.producers.copy(), self._names.copy()
+        twin._dims = self._dims.copy()
         return twin
 
     def _leaf(
-        self, kind: Kind, name: str, shape: Iterable[int], dtype: str, data: ArrayLike | None
+        self,
+        kind: Kind,
+        name: str,
+        shape: Iterable[int],
+        dtype: str,
+        data: ArrayLike | None,
+        symbols: tuple[str, ...] = (),
     ) -> Value:
         if kind != "constant" and (not name or name in self._names):
             raise UsageError(f"each {kind} needs a name of its own, not {name!r}")
@@ -118,9 +138,16 @@ class GraphBuilder:
             array.flags.writeable = False
             if array.shape != dims:
                 raise TypeCheckError(f"the data of {name} has the shape {array.shape}, not {dims}")
-        return self.adopt(Value(len(self.values), dims, str(dtype), kind, name, array))
+        return self.adopt(Value(len(self.values), dims, str(dtype), kind, name, array, symbols))
 
 
 def main_results(node: Node) -> tuple[Value, ...]:
     """A node's results without its by-products, such as a batch norm's running statistics."""
     return node.outputs[:1] if OPERATORS[node.op].by_products else node.outputs
+
+
+def free_attrs(node: Node) -> dict[str, Any]:
+    """A node's attributes without those that merely repeat its operands' shapes."""
+    implied = get_operator(node.op).implied
+    repeated = implied(*node.inputs, **node.attrs) if implied else {}
+    return {name: value for name, value in node.attrs.items() if name not in repeated}

@@ -52,6 +52,9 @@ class Value(NamedTuple):
     An input gets its data at each run. A parameter is a weight: it has a name, by which a run
     may replace it, and may carry `data`. A constant's `data` is part of the program. A result
     comes from a node.
+
+    If some of an input's sizes are unknown to the compiler, `symbols` has a name for each such
+    dimension and "" for the others. `shape` then holds the sizes that they have for now.
     """
 
     id: int
@@ -60,6 +63,7 @@ class Value(NamedTuple):
     kind: Kind = "result"
     name: str = ""
     data: Array | None = None
+    symbols: tuple[str, ...] = ()
 
     @property
     def type(self) -> TensorType:
@@ -120,6 +124,12 @@ class Graph:
         return tuple(value for value in self.values if value.kind == "constant")
 
     @cached_property
+    def dims(self) -> Mapping[str, int]:
+        """The present size of each symbol."""
+        pairs = (zip(value.symbols, value.shape, strict=False) for value in self.inputs)
+        return {name: size for each in pairs for name, size in each if name}
+
+    @cached_property
     def producers(self) -> Mapping[int, Node]:
         """The node that makes each result, by the result's id."""
         return {value.id: node for node in self.nodes for value in node.outputs}
@@ -150,12 +160,14 @@ class Graph:
             [(n.op, [label[v.id] for v in n.inputs], sorted(n.attrs.items())) for n in self.nodes],
             [label[value.id] for value in self.outputs],
         )
-        return _hash(repr(structure).encode())
+        numbers = {name: number for number, name in enumerate(self.dims)}
+        symbols = [[numbers.get(name) for name in value.symbols] for value in self.inputs]
+        return _hash(repr((structure, symbols) if numbers else structure).encode())
 
     @cached_property
     def content_hash(self) -> str:
         """`structural_hash` together with the names and the data of parameters."""
-        arguments = [(v.name, _data_hash(v)) for v in self.inputs + self.parameters]
+        arguments = [(v.name, _data_hash(v), *v.symbols) for v in self.inputs + self.parameters]
         return _hash(repr((self.structural_hash, arguments)).encode())
 
     def __eq__(self, other: object) -> bool:

@@ -7,7 +7,7 @@ import json
 import os
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -44,18 +44,21 @@ def save(graph: Graph, path: PathLike) -> None:
         write_file(path, text)  # If this fails, the old weights stay with the old text.
 
 
-def load(path: PathLike) -> Graph:
-    """The graph in a file of Relay text, with the weights that `save` left beside it."""
+def load(path: PathLike, dims: Mapping[str, int] | None = None) -> Graph:
+    """The graph in a file of Relay text, with the weights that `save` left beside it.
+
+    `dims` gives unknown sizes, as in `parse`.
+    """
     text, beside = read_text(path, MAX_TEXT), Path(f"{path}.npz")
     if not os.path.exists(beside):
-        return read_graph(text, str(path))
+        return read_graph(text, str(path), dims=dims)
     with storage_errors("read", beside), _damage(beside), zipfile.ZipFile(beside) as archive:
         numbers = _index(archive)
 
         def weights(name: str, type_: TensorType) -> Array | None:
             return _weight(archive, numbers[name], name, type_) if name in numbers else None
 
-        return read_graph(text, str(path), weights)
+        return read_graph(text, str(path), weights, dims)
 
 
 @contextlib.contextmanager

@@ -105,7 +105,9 @@ class Parser(Scanner):
         return token.text
 
     def _dimension(self) -> int:
-        if self.token.text == "?" or self.token.kind == "word":
+        if self.accept("?"):
+            return syntax.ANY
+        if self.token.kind == "word":
             raise self._refusal(self.token, f"a dynamic shape ({self.token.text:.60})")
         return self._whole_number("a dimension")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import math
 import re
@@ -12,6 +13,7 @@ import numpy as np
 
 from relay_gym.graph.ir import Array, Graph, Node, Value
 from relay_gym.graph.operators import OPERATORS, get_operator
+from relay_gym.graph.sizes import DEFAULT_SIZE
 from relay_gym.graph.text.metadata import write_metadata
 
 HEADER = '#[version = "0.0.5"]'
@@ -75,9 +77,19 @@ def _argument_names(arguments: tuple[Value, ...]) -> Iterator[tuple[int, str]]:
 
 def _declaration(value: Value, written: str) -> str:
     marks = ["parameter"] if value.kind == "parameter" else []
-    if written[1:] != value.name:  # With no star in it, a name cannot end the comment.
-        marks.append("name=" + json.dumps(value.name).replace("*", r"\u002a"))
-    return f"{written}: {value.type}" + (f" /* {' '.join(marks)} */" if marks else "")
+    if written[1:] != value.name:
+        marks.append(f"name={_quoted(value.name)}")
+    axes = list(itertools.zip_longest(value.symbols, value.shape))
+    if (unknown := [axis for axis in axes if axis[0]]) != [("?", DEFAULT_SIZE)] * len(unknown):
+        marks += [f"{_quoted(symbol)}={size}" for symbol, size in unknown]
+    shape = ", ".join("?" if symbol else str(size) for symbol, size in axes)
+    comment = f" /* {' '.join(marks)} */" if marks else ""
+    return f"{written}: Tensor[({shape}), {value.dtype}]{comment}"
+
+
+def _quoted(name: str) -> str:
+    """With no star in it, a name cannot end a comment."""
+    return json.dumps(name).replace("*", r"\u002a")
 
 
 def _tuple(items: list[str]) -> str:

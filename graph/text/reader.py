@@ -7,18 +7,19 @@ import json
 import re
 import warnings
 from collections import ChainMap
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from relay_gym.core.errors import Error, FormatError, Notice, TypeCheckError, UsageError
 from relay_gym.graph.builder import GraphBuilder
 from relay_gym.graph.ir import Array, Graph, TensorType, Value
 from relay_gym.graph.operators import get_operator
+from relay_gym.graph.sizes import DEFAULT_SIZE, checked_dims
 from relay_gym.graph.text import syntax
 from relay_gym.graph.text.grammar import Parser, commented_type
 from relay_gym.graph.text.metadata import read_object
 from relay_gym.graph.text.scanner import Source, UnsupportedConstruct
-from relay_gym.graph.text.syntax import MAX_NESTING, Expression, Type, Variable
+from relay_gym.graph.text.syntax import ANY, MAX_NESTING, Expression, Type, Variable
 
 MAX_TEXT = 1 << 30
 MAX_PROGRAM = 32 << 20
@@ -30,7 +31,9 @@ MAX_STEPS = 2_000_000
 Weights = Callable[[str, TensorType], Array | None]
 """Gives the data of a parameter, from its name and type."""
 
-_MARKS = re.compile(r'\s*(parameter\b)?\s*(?:name=("(?>[^"\\]|\\.)*+"))?\s*')
+_STRING = r'"(?>[^"\\]|\\.)*+"'
+_SIZE = re.compile(rf"({_STRING})=(\d{{1,18}})\s*")
+_MARKS = re.compile(rf"\s*(parameter\b)?\s*(?:name=({_STRING}))?\s*((?>{_SIZE.pattern})*+)")
 
 
 class Closure(NamedTuple):
@@ -43,8 +46,8 @@ Item = Value | list["Item"] | Closure
 Frame = ChainMap[Variable, Item]
 
 
-def parse(text: str) -> Graph:
-    """The graph of a static Relay program.
+def parse(text: str, dims: Mapping[str, int] | None = None) -> Graph:
+    """The graph of a Relay program. Each `?` has the size 2, unless `dims={"?": n}`.
 
     Its arguments become inputs, and its result, with tuples flattened, the outputs. An error
     names a line and a column. It is a `TypeCheckError` if the program is ill-typed, an
@@ -52,10 +55,15 @@ def parse(text: str) -> Graph:
     """
     if not isinstance(text, str):
         raise UsageError(f"parse takes Relay text, not {type(text).__name__}; load reads a file")
-    return read_graph(text)
+    return read_graph(text, dims=dims)
 
 
-def read_graph(text: str, name: str = "", weights: Weights = lambda name, type_: None) -> Graph:
+def read_graph(
+    text: str,
+    name: str = "",
+    weights: Weights = lambda name, type_: None,
+    dims: Mapping[str, int] | None = None,
+) -> Graph:
     """`parse`, for the text of the file `name`."""
     if len(text) > MAX_TEXT or (text.rfind("#[metadata]") + 1 or len(text)) > MAX_PROGRAM:
         raise FormatError(
@@ -63,20 +71,22 @@ def read_graph(text: str, name: str = "", weights: Weights = lambda name, type_:
             f" or {MAX_TEXT >> 20} MB with its metadata"
         )
     text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-    reader = _Reader(Parser(Source(text, name)), weights)
+    reader = _Reader(Parser(Source(text, name)), weights, checked_dims(dims, None))
     graph = reader.graph()
+    checked_dims(dims, graph.dims)
     for notice in reader.notices():
         warnings.warn(notice, Notice, stacklevel=3)
     return graph
 
 
 class _Reader:
-    def __init__(self, parser: Parser, weights: Weights) -> None:
+    def __init__(self, parser: Parser, weights: Weights, dims: Mapping[str, int]) -> None:
         self._main = parser.program()
         self._source, self._functions = parser.source, parser.functions
         self._metadata, self._weights = parser.metadata, weights
         self._has_metadata = parser.metadata is not None
-        self._builder = GraphBuilder()
+        self._builder, self._dims = GraphBuilder(), dims
+        self._sizes: dict[str, int] = {}
         self._globals: Frame = ChainMap()
         self._argument_names: set[str] = set()
         self._constants: dict[int, Value] = {}
@@ -112,17 +122,25 @@ class _Reader:
         return notices
 
     def _argument(self, variable: Variable) -> Item:
-        """Our printer's comment may mark it as a parameter, and may give its real name."""
+        """Our printer's comment may mark a parameter, give its real name, and name each `?`."""
         marks = variable.comment and _MARKS.fullmatch(self._source.text, *variable.comment)
-        is_parameter, quoted = marks.groups() if marks else (None, None)
+        is_parameter, quoted, sizes = marks.groups()[:3] if marks else (None, None, "")
         try:
             name = json.loads(quoted) if quoted else variable.name
-        except ValueError:
-            raise self._source.error(variable.at, f"{quoted:.60} is no valid string") from None
+            named = [(json.loads(symbol) or "?", int(n)) for symbol, n in _SIZE.findall(sizes)]
+        except json.JSONDecodeError as error:
+            raise self._source.error(variable.at, f"{error.doc:.60} is no valid string") from None
         stated = variable.stated or commented_type(self._source, variable.comment)
-        return self._leaf(variable.at, name, stated, bool(is_parameter))
+        return self._leaf(variable.at, name, stated, bool(is_parameter), named)
 
-    def _leaf(self, at: int, name: str, type_: Type, is_parameter: bool) -> Item:
+    def _leaf(
+        self,
+        at: int,
+        name: str,
+        type_: Type,
+        is_parameter: bool,
+        named: Sequence[tuple[str, int]] = (),
+    ) -> Item:
         self._spend(at, 1 + len(name) // 100)
         if type_ is None:
             raise self._source.error(at, f"%{name:.60} needs a tensor type; InferType gives one")
@@ -131,11 +149,27 @@ class _Reader:
         if 0 in type_.shape:
             raise self._source.error(at, "an empty tensor is not supported", UnsupportedConstruct)
         self._argument_names.add(name)
+        if ANY in type_.shape:
+            if is_parameter:
+                raise self._source.error(at, "a weight needs a known size", UnsupportedConstruct)
+            return self._symbolic(at, name, type_, iter(named))
         data = self._weights(name, type_) if is_parameter else None
         try:
             if is_parameter:
                 return self._builder.parameter(name, *type_, data)
             return self._builder.input(name, *type_)
+        except Error as error:
+            raise self._source.error(at, f"{error!s:.200}", TypeCheckError) from None
+
+    def _symbolic(
+        self, at: int, name: str, type_: TensorType, named: Iterator[tuple[str, int]]
+    ) -> Value:
+        axes = [next(named, ("?", DEFAULT_SIZE)) if n == ANY else ("", n) for n in type_.shape]
+        symbols = [symbol for symbol, _ in axes]
+        shape = [self._dims.get(symbol, size) if symbol else size for symbol, size in axes]
+        self._sizes.update(pair for pair in zip(symbols, shape, strict=True) if pair[0])
+        try:
+            return self._builder.input(name, shape, type_.dtype, symbols)
         except Error as error:
             raise self._source.error(at, f"{error!s:.200}", TypeCheckError) from None
 
@@ -300,7 +334,7 @@ class _Reader:
         if isinstance(stated, list) and isinstance(item, list) and len(item) == len(stated):
             for field, type_ in zip(item, stated, strict=True):
                 self._check(at, field, type_)
-        elif stated is not None and not (isinstance(item, Value) and item.type == stated):
+        elif stated is not None and not (isinstance(item, Value) and _fits(item.type, stated)):
             message = f"the text states {_described(stated)}, but it is {_described(item)}"
             raise self._ill_typed(at, message)
 
@@ -316,7 +350,16 @@ class _Reader:
             raise self._source.error(at, f"with functions inlined, a program is limited to {limit}")
 
     def _ill_typed(self, at: int, message: str) -> Error:
+        if sizes := ", ".join(f"{name}={size}" for name, size in self._sizes.items()):
+            message += f" (with {sizes:.200}; --dim or dims= gives other sizes)"
         return self._source.error(at, message, TypeCheckError)
+
+
+def _fits(found: TensorType, stated: Type) -> bool:
+    if not isinstance(stated, TensorType) or len(stated.shape) != len(found.shape):
+        return False
+    sizes = zip(stated.shape, found.shape, strict=True)
+    return stated.dtype == found.dtype and all(wanted in (ANY, size) for wanted, size in sizes)
 
 
 def _lacks(attribute: Any) -> bool:
@@ -328,4 +371,6 @@ def _lacks(attribute: Any) -> bool:
 def _described(item: Item | Type) -> str:
     if isinstance(item, list):
         return f"a tuple of {len(item)}"
-    return "a function" if isinstance(item, Closure) else f"{getattr(item, 'type', item)!s:.200}"
+    if isinstance(item, Closure):
+        return "a function"
+    return f"{getattr(item, 'type', item)!s:.200}".replace(str(ANY), "?")

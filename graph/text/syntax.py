@@ -1,4 +1,4 @@
-"""The syntax tree of static Relay. Each `at` is an offset into the text."""
+"""The syntax tree of Relay text. Each `at` is an offset into the text."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ from typing import Any
 from relay_gym.graph.ir import Array, TensorType
 
 MAX_NESTING = 100
+ANY = -1
+"""A `?` in a shape."""
 
 Type = TensorType | list["Type"] | None
 """A tensor, a tuple, or None where the text gives no type or that of a function."""

@@ -6,7 +6,7 @@ from support import cli, cli_json, shared
 PROGRAMS = {
     "ok": "def @main(%x: Tensor[(2), float32]) { exp(%x) }",
     "invalid": "def @main(%x: Tensor[(2), float32], %y: Tensor[(3), float32]) { add(%x, %y) }",
-    "unsupported": "def @main(%x: Tensor[(?), float32]) { exp(%x) }",
+    "unsupported": "def @main(%x: Tensor[(0), float32]) { exp(%x) }",
     "wrong-result": "def @main(%x: Tensor[(2), float32]) {nn.layer_norm(%x, %x, %x, scale=False)}",
 }
 

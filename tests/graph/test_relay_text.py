@@ -128,7 +128,7 @@ def test_a_constant_without_values_is_one_parameter():
         ("match (%x) { _ => %x }", UnsupportedConstruct, 3, r"control flow \(match\)"),
         ("ref(%x)", UnsupportedConstruct, 3, "a mutable reference"),
         ("@main(%x)", UnsupportedConstruct, 3, "recursion"),
-        ("free_var %y: Tensor[(?, 2), bool]; %y", UnsupportedConstruct, 24, "a dynamic shape"),
+        ("free_var %y: Tensor[(n, 2), bool]; %y", UnsupportedConstruct, 24, "a dynamic shape"),
         ("free_var %y: Tensor[(n), bool]; %y", UnsupportedConstruct, 24, r"a dynamic shape \(n"),
         ("free_var %y: bfloat16; %y", UnsupportedConstruct, 16, "unknown dtype 'bfloat16'"),
         ("free_var %y: List[int8]; %y", UnsupportedConstruct, 16, "the type 'List'"),
