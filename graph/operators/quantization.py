@@ -19,7 +19,6 @@ from relay_gym.graph.operators.registry import (
     Operator,
     declare,
     normal_axis,
-    register_operator,
     require,
 )
 
@@ -198,7 +197,7 @@ _declare_rounding(
 )
 
 
-def _quantized_product(plain: Operator, rank: int) -> Operator:
+def _declare_product(plain: Operator, rank: int) -> None:
     """`plain` on operands less their zero points, in int32. The scales only describe the result."""
 
     def infer(x: Value, w: Value, *encodings: Value, **attrs: Any) -> TensorType:
@@ -226,7 +225,7 @@ def _quantized_product(plain: Operator, rank: int) -> Operator:
         kernel_scale, kernel_zero = yield from _choose_encoding(scope)
         return [*operands, zero, kernel_zero, scale, kernel_scale], attrs
 
-    return dataclasses.replace(
+    quantized = dataclasses.replace(
         plain,
         name=f"q{plain.name}",
         reference=reference,
@@ -242,7 +241,8 @@ def _quantized_product(plain: Operator, rank: int) -> Operator:
         positive=[4, 5],
         numerics=Numerics(exact=True, spread=everywhere),
     )
+    OPERATORS.declare(quantized.name, quantized)
 
 
-register_operator(_quantized_product(OPERATORS["nn.dense"], 2))
-register_operator(_quantized_product(OPERATORS["nn.conv2d"], 4))
+_declare_product(OPERATORS["nn.dense"], 2)
+_declare_product(OPERATORS["nn.conv2d"], 4)
