@@ -6,18 +6,21 @@ import contextlib
 import functools
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from relay_gym.compilers.backends import Pipeline
-from relay_gym.compilers.oracle import Report, check
+from relay_gym.compilers.oracle import Report, check, expectation
+from relay_gym.compilers.oracle.rounding import trace
 from relay_gym.compilers.runtime.tasks import Limits, LoweringError
 from relay_gym.core.errors import TypeCheckError, UsageError
 from relay_gym.fuzz.editing import as_input, edited
 from relay_gym.graph.builder import free_attrs
+from relay_gym.graph.inputs import inputs_of, with_inputs
 from relay_gym.graph.ir import FLOATS, Graph, Shape, Value
 from relay_gym.graph.operators import get_operator
 
@@ -43,11 +46,14 @@ def reduce(
     seconds: float = math.inf,
     limits: Limits | None = None,
     on_progress: Callable[[Case], None] | None = None,
+    inputs: Mapping[str, ArrayLike] | None = None,
 ) -> Case:
     """The smallest case found within `seconds` that has the same signature as the given one.
 
+    Your own `inputs` shrink with the program, and stay with it as the `data` of its inputs.
     Raises `UsageError` if the program shows no fault.
     """
+    graph = with_inputs(graph, inputs)
     report = check(graph, pipeline, seed=seed, limits=limits)
     if not report.signature:
         found = f"{report.verdict}: {report.message}" if report.message else report.verdict
@@ -96,10 +102,11 @@ class Reducer:
 
     def _shrink_operators(self) -> None:
         graph, blamed = self.case.graph, self.case.report.operation
-        every = range(len(graph.nodes))
+        every, leaf = range(len(graph.nodes)), _with_data_at_cuts(self.case)
 
         def keeping(kept: Sequence[int]) -> bool:
-            return self._accepts_edit(functools.partial(edited, graph, cut={*every} - {*kept}))
+            cut = {*every} - {*kept}
+            return self._accepts_edit(functools.partial(edited, graph, cut=cut, leaf=leaf))
 
         if blamed is None or not keeping([blamed]):
             _minimise(every, keeping)
@@ -137,6 +144,21 @@ class Reducer:
 
 def _key(case: Case) -> tuple[str, Pipeline, int]:
     return case.graph.content_hash, case.pipeline, case.seed
+
+
+def _with_data_at_cuts(case: Case) -> Callable[[Value], Value]:
+    """With the user's own data, an input that replaces a result holds what that result was."""
+    graph = case.graph
+    if not inputs_of(graph):
+        return lambda value: value
+    exact = trace(graph, expectation(graph, case.pipeline, case.report.seed).arguments)
+
+    @np.errstate(over="ignore")
+    def leaf(value: Value) -> Value:
+        is_cut = value.id in graph.producers
+        return value._replace(data=np.array(exact[value.id], value.dtype)) if is_cut else value
+
+    return leaf
 
 
 def _minimise(items: Sequence[int], keeping: Callable[[Sequence[int]], bool]) -> None:

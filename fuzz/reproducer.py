@@ -16,9 +16,10 @@ from relay_gym.compilers.backends.running import host_cpu, run_task, toolchain_v
 from relay_gym.compilers.oracle import expectation
 from relay_gym.compilers.runtime.tasks import Verdict
 from relay_gym.core.errors import UsageError
-from relay_gym.core.storage import atomic_writer, write_file, write_record
+from relay_gym.core.storage import write_file, write_record
 from relay_gym.fuzz.reduction import Case
 from relay_gym.fuzz.store import Group
+from relay_gym.graph.inputs import write_inputs
 from relay_gym.graph.ir import Array
 from relay_gym.graph.picture import to_png
 from relay_gym.graph.text import to_relay
@@ -30,6 +31,7 @@ _COMPARISON = """\
 for got, want, bound in zip(run(inputs), expected, allowed, strict=True):
     assert (got.shape, got.dtype) == (want.shape, want.dtype), f"got {got.dtype} {got.shape}"
     close = (got == want) | (abs(got.astype(float) - want) <= bound) | np.isinf(bound)
+    close |= np.isnan(got) & np.isnan(want)
     assert close.all(), f"wrong result:\\n{got}\\nexpected:\\n{want}"
 """
 
@@ -45,8 +47,7 @@ def write_group(campaign: Path, group: Group) -> None:
     write_file(folder / "reproduce.py", standalone_script(group.case))
     marked = [] if report.operation is None else [report.operation]
     write_file(folder / "graph.png", to_png(graph, marked))
-    with atomic_writer(folder / "inputs.npz") as file:
-        np.savez(file, allow_pickle=False, **expectation(graph, pipeline, report.seed).arguments)
+    write_inputs(folder / "inputs.npz", expectation(graph, pipeline, report.seed).arguments)
     fields = {
         **{name: getattr(report, name) for name in ("signature", "verdict", "blamed", "message")},
         "pipeline": dataclasses.asdict(pipeline),

@@ -86,8 +86,8 @@ def bind(graph: Graph, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
     arguments = {}
     for name, value in declared.items():
         if name in inputs:
-            arguments[name] = _converted(inputs[name], value)
-        elif value.kind == "input":
+            arguments[name] = converted(inputs[name], value)
+        elif value.kind == "input" and value.data is None:
             raise UsageError(f"the input {name!r} of type {value.type} is missing")
         else:
             arguments[name] = sample(value) if value.data is None else value.data
@@ -125,20 +125,21 @@ def _sampler(graph: Graph, seed: int) -> Callable[[Value], Array]:
     return sample
 
 
-def _converted(given: ArrayLike, value: Value) -> Array:
+def converted(given: ArrayLike, value: Value) -> Array:
+    """What a user gives for an input, as an array of its type."""
     try:
         array = np.asarray(given)
         with np.errstate(all="ignore"):
-            converted = (
+            typed = (
                 np.asarray(array, value.dtype, order="C") if array.dtype.kind in "biuf" else None
             )
     except (TypeError, ValueError, RuntimeError) as error:
         raise UsageError(f"the input {value.name!r} is not an array: {error}") from None
-    if converted is None or not (value.dtype in FLOATS or np.array_equal(converted, array)):
+    if typed is None or not (value.dtype in FLOATS or np.array_equal(typed, array)):
         raise UsageError(f"the input {value.name!r} holds values that are not {value.dtype}")
     if array.shape != value.shape:
         raise UsageError(f"the input {value.name!r} has the shape {array.shape}, not {value.shape}")
-    return converted
+    return typed
 
 
 def _widened(array: object, value: Value) -> Array:

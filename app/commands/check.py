@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from relay_gym.commands._data import Data, Dims, Inputs, StrictNan
 from relay_gym.commands._shared import (
     BackendName,
     Json,
@@ -43,6 +44,9 @@ def check(
     opt_level: OptLevel = 3,
     seed: Seed = 0,
     timeout: Timeout = 120,
+    dim: Dims = None,
+    inputs: Inputs = None,
+    strict_nan: StrictNan = False,
     cache: Annotated[bool, typer.Option(help="Reuse and keep verdicts on disk.")] = True,
     count: Workers = None,
     ray: Ray = None,
@@ -55,13 +59,16 @@ def check(
     from relay_gym.compilers.runtime.pool import current_pool
     from relay_gym.compilers.runtime.tasks import Limits
 
-    pipeline = Pipeline(backend, split_names(passes), target, opt_level)
+    pipeline = Pipeline(backend, split_names(passes), target, opt_level, strict_nan)
+    data = Data.from_options(dim, inputs)
     limits, status = Limits(timeout), 0
     paths = [path for given in files for path in _programs(given)]
     with workers(ray, count):
         threads = ThreadPoolExecutor(current_pool().size)
         try:
-            futures = [threads.submit(_report, p, pipeline, seed, limits, cache) for p in paths]
+            futures = [
+                threads.submit(_report, p, data, pipeline, seed, limits, cache) for p in paths
+            ]
             for path, future in zip(paths, futures, strict=True):
                 try:
                     report = future.result()
@@ -87,13 +94,15 @@ def _programs(given: Path) -> list[Path]:
     return found
 
 
-def _report(path: Path, pipeline: Pipeline, seed: int, limits: Limits, cache: bool) -> Report:
+def _report(
+    path: Path, data: Data, pipeline: Pipeline, seed: int, limits: Limits, cache: bool
+) -> Report:
     from relay_gym.compilers import oracle
     from relay_gym.compilers.runtime.tasks import Verdict
     from relay_gym.graph.text import UnsupportedConstruct, load
 
     try:
-        graph = load(path)
+        graph = data.given_to(load(path, data.dims))
     except TypeCheckError as error:
         return oracle.Report(Verdict.INVALID, message=str(error))
     except UnsupportedConstruct as error:

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from relay_gym.commands._data import Data, Dims, Inputs, StrictNan
 from relay_gym.commands._shared import (
     BackendName,
     Json,
@@ -37,6 +38,9 @@ def reduce(
     opt_level: OptLevel = 3,
     seed: Seed = 0,
     timeout: Timeout = 120,
+    dim: Dims = None,
+    inputs: Inputs = None,
+    strict_nan: StrictNan = False,
     minutes: Annotated[float, typer.Option(min=0, help="Stop shrinking after this long.")] = 10,
     as_json: Json = False,
 ) -> None:
@@ -45,12 +49,17 @@ def reduce(
     from relay_gym.compilers.backends import Pipeline
     from relay_gym.compilers.runtime.tasks import Limits
     from relay_gym.core.storage import write_file
+    from relay_gym.graph.inputs import inputs_of, write_inputs
     from relay_gym.graph.text import load, save
 
-    pipeline = Pipeline(backend, split_names(passes), target, opt_level)
-    graph, best = load(file), None
+    pipeline = Pipeline(backend, split_names(passes), target, opt_level, strict_nan)
+    data = Data.from_options(dim, inputs)
+    graph, best = data.given_to(load(file, data.dims)), None
     if len({path.resolve() for path in (file, out, script) if path}) < (3 if script else 2):
         raise UsageError("the program, --out and --script must be different files")
+    reduced_inputs = Path(f"{out}.inputs.npz")
+    if inputs and inputs.resolve() in {p.resolve() for p in (out, script, reduced_inputs) if p}:
+        raise UsageError(f"the results would replace {inputs}: choose another --out or --script")
     with progress("reducing", len(graph.nodes)) as update:
 
         def keep(case: fuzz.Case) -> None:
@@ -58,6 +67,8 @@ def reduce(
             nonlocal best
             if case.graph is not best:
                 save(best := case.graph, out)
+                if inputs:
+                    write_inputs(reduced_inputs, inputs_of(best))
             left = len(case.graph.nodes)
             update(len(graph.nodes) - left, f"{left} operators, {len(case.pipeline.passes)} passes")
 
@@ -75,6 +86,8 @@ def reduce(
         "target": case.pipeline.target,
         "opt_level": case.pipeline.opt_level,
         "seed": case.seed,
+        **({"strict_nan": True} if strict_nan else {}),
+        **({"inputs": str(reduced_inputs)} if inputs else {}),
     }
     counts = {"ops_before": len(graph.nodes), "ops_after": len(case.graph.nodes)}
     fault = {"verdict": case.report.verdict, "signature": case.report.signature}

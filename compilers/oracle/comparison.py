@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from relay_gym.compilers.oracle.nans import with_nans_required
 from relay_gym.compilers.oracle.rounding import Tolerances, error_bounds, halved, trace
 from relay_gym.compilers.runtime.tasks import Verdict
 from relay_gym.graph.ir import FLOATS, Array, Graph, TensorType
@@ -31,19 +32,20 @@ class Expectation:
     """What a graph must give for the arguments that `bind` returns. It judges any number of runs.
 
     `fast_math` allows for approximate exponentials, and `half` for float16 in place of float32.
+    With `strict_nan`, a NaN of the reference is required, and not merely allowed.
     """
 
     graph: Graph
     arguments: Mapping[str, Array]
     fast_math: bool = False
     half: bool = False
+    strict_nan: bool = False
     _bounds: dict[int, Tolerances] = field(default_factory=dict, init=False, repr=False)
 
     def bounds(self, runs: int = _THOROUGH_RUNS) -> Tolerances:
         if runs not in self._bounds:
-            self._bounds[runs] = error_bounds(
-                self.graph, self.arguments, runs, self.fast_math, self.half
-            )
+            found = error_bounds(self.graph, self.arguments, runs, self.fast_math, self.half)
+            self._bounds[runs] = with_nans_required(self.graph, found) if self.strict_nan else found
         return self._bounds[runs]
 
     @property
@@ -130,5 +132,5 @@ def choose_arguments(graph: Graph, seed: int = 0) -> dict[str, Array]:
 def _within(got: Array, expected: Array, allowed: Array) -> Array:
     if expected.dtype.kind != "f":
         return np.asarray(np.isinf(allowed) | (got == expected))
-    rounded = expected.astype(got.dtype)
-    return np.asarray(np.isinf(allowed) | (got == rounded) | (np.abs(got - expected) <= allowed))
+    same = (got == expected.astype(got.dtype)) | (np.isnan(got) & np.isnan(expected))
+    return np.asarray(np.isinf(allowed) | same | (np.abs(got - expected) <= allowed))

@@ -10,6 +10,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from numpy.typing import ArrayLike
+
 from relay_gym.compilers.backends import Pipeline
 from relay_gym.compilers.backends.relax.backend import BACKEND as RELAX
 from relay_gym.compilers.backends.running import execute, toolchain_version
@@ -20,6 +22,7 @@ from relay_gym.compilers.runtime.tasks import CompilerError, Limits, Outcome, Ve
 from relay_gym.core.errors import whole_number
 from relay_gym.graph import reference
 from relay_gym.graph.builder import main_results
+from relay_gym.graph.inputs import with_inputs
 from relay_gym.graph.ir import Graph
 from relay_gym.graph.operators import OPERATORS
 
@@ -62,12 +65,15 @@ def check(
     seed: int = 0,
     limits: Limits | None = None,
     cache: bool = True,
+    inputs: Mapping[str, ArrayLike] | None = None,
 ) -> Report:
     """Compile the graph, run it on seeded inputs, and compare it with the reference.
 
     A fault is put down to the first pass that brings it about, and a wrong result otherwise to
     the first operator that diverges. Inconclusive inputs are replaced once by others.
+    `inputs` gives your own data for some or all of them.
     """
+    graph = with_inputs(graph, inputs)
     seed, limits = whole_number("seed", seed, 0), limits or Limits()
     key = _cache_key(graph, pipeline, seed, limits) if cache else None
     if key and (record := disk_cache.load(key)):
@@ -85,7 +91,7 @@ def expectation(graph: Graph, pipeline: Pipeline, seed: int) -> Expectation:
     """The arguments that `check` uses for a `Report.seed`, and what they must give."""
     fast_math = "fast-math" in pipeline.target or any("FastMath" in p for p in pipeline.passes)
     half = any(name.startswith("ToMixedPrecision") for name in pipeline.passes)
-    return Expectation(graph, choose_arguments(graph, seed), fast_math, half)
+    return Expectation(graph, choose_arguments(graph, seed), fast_math, half, pipeline.strict_nan)
 
 
 def _check(graph: Graph, pipeline: Pipeline, seed: int, limits: Limits) -> Report:
@@ -123,6 +129,8 @@ def _observe(expected: Expectation, pipeline: Pipeline, limits: Limits) -> Repor
 
 
 def _kind_of_difference(message: str) -> str:
+    if message.endswith("not nan"):
+        return "a lost NaN"
     return "values" if "is wrong in" in message else "type"
 
 

@@ -97,10 +97,9 @@ def register_pass(name: str, transform: Callable[[Any], Any]) -> None:
 
 
 def without_weights(graph: Graph) -> Graph:
-    """The graph without the data of its parameters, which is often most of its size."""
-    if all(value.data is None for value in graph.parameters):
-        return graph
-    return graph.with_values(value._replace(data=None) for value in graph.parameters)
+    """The graph without the data of its arguments, which is often most of its size."""
+    filled = [value for value in graph.inputs + graph.parameters if value.data is not None]
+    return graph.with_values(value._replace(data=None) for value in filled) if filled else graph
 
 
 def _by_value(function: Callable[..., Any]) -> bytes:

@@ -1,0 +1,49 @@
+"""The options of `check` and `reduce` that say what a program runs on."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, NamedTuple
+
+import typer
+
+from relay_gym.commands._shared import settings_of
+from relay_gym.core.errors import UsageError
+
+if TYPE_CHECKING:
+    from relay_gym.graph.ir import Array, Graph
+
+Dims = Annotated[
+    list[str] | None,
+    typer.Option("--dim", metavar="NAME=N", help="An unknown size, such as batch=4; else it is 2."),
+]
+Inputs = Annotated[
+    Path | None, typer.Option("--inputs", help="An .npz file of your own data, by input name.")
+]
+StrictNan = Annotated[bool, typer.Option("--strict-nan", help="A lost NaN is a wrong result.")]
+
+
+class Data(NamedTuple):
+    """The sizes from `--dim`, and the arrays from `--inputs`."""
+
+    dims: dict[str, int]
+    arrays: dict[str, Array] | None
+
+    @classmethod
+    def from_options(cls, dims: list[str] | None, inputs: Path | None) -> Data:
+        from relay_gym.graph.inputs import read_inputs
+        from relay_gym.graph.sizes import checked_dims
+
+        return cls(checked_dims(settings_of(dims), None), read_inputs(inputs) if inputs else None)
+
+    def given_to(self, graph: Graph) -> Graph:
+        """The graph, which was read at `dims`, with the arrays."""
+        from relay_gym.graph.inputs import with_inputs
+
+        graph = with_inputs(graph, self.arrays)
+        for name, size in self.dims.items():
+            if graph.dims.get(name, size) != size:
+                raise UsageError(
+                    f"--dim has {name}={size}, but in --inputs it is {graph.dims[name]}"
+                )
+        return graph
