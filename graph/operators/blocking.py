@@ -157,5 +157,6 @@ declare(
     choices=_choose_layout_transform,
     ranks=at_least(1),
     generated_for=lambda rank, dtype: rank >= 2,
+    printed=["src_layout", "dst_layout"],
     numerics=EXACT,
 )

@@ -71,6 +71,7 @@ declare(
     ranks=at_least(1),
     mixes_dtypes=True,
     numerics=_reading(_gather_indices),
+    printed=["axis"],
 )
 
 
@@ -126,6 +127,7 @@ declare(
         hazard=_strays(_coordinates),
         indices=[1],
     ),
+    relay_attrs="relay.attrs.ScatterNDAttrs",
 )
 
 
@@ -255,4 +257,5 @@ declare(
     adds_axis=True,
     mixes_dtypes=True,
     numerics=Numerics(exact=True, spread=everywhere, trouble=lambda site: site.radii[0].any()),
+    printed=["dtype"],
 )

@@ -110,6 +110,7 @@ _declare_rounding(
     choices=_choose_quantize,
     operands=3,
     dtypes=["float32"],
+    printed=["out_dtype"],
     positive=[1],
 )
 declare(
@@ -124,6 +125,7 @@ declare(
     mixes_dtypes=True,
     positive=[1],
     numerics=Numerics(spread=everywhere),
+    printed=["out_dtype"],
 )
 
 
@@ -157,6 +159,7 @@ _declare_rounding(
     dtypes=(*BYTES, "int16", "int32"),
     generated_for=lambda rank, dtype: dtype in (*BYTES, "int32"),
     positive=[1, 3],
+    printed=["out_dtype"],
 )
 
 
@@ -239,6 +242,7 @@ def _declare_product(plain: Operator, rank: int) -> None:
         generated_for=lambda rank, dtype: True,
         mixes_dtypes=True,
         positive=[4, 5],
+        printed=["out_dtype"],
         numerics=Numerics(exact=True, spread=everywhere),
     )
     OPERATORS.declare(quantized.name, quantized)

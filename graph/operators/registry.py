@@ -75,6 +75,8 @@ class Operator:
     """How it rounds, and where its steps and poles are."""
     relay_attrs: str = ""
     """The class of its attributes in Relay, if Relay's parser cannot tell that by itself."""
+    printed: Sequence[str] = ()
+    """The attributes whose default Relay's parser lacks."""
 
     def check(
         self, operands: Sequence[Value], given: Mapping[str, Any]

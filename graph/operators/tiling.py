@@ -57,6 +57,7 @@ declare(
     attrs={"repeats": Int(least=1), "axis": Int(0)},
     infer=_infer_repeat,
     choices=_choose_repeat,
+    printed=["axis"],
     ranks=at_least(1),
     numerics=EXACT,
 )
@@ -104,6 +105,7 @@ declare(
     attrs={"axis": Int(0)},
     infer=_infer_reverse,
     choices=_choose_reverse,
+    printed=["axis"],
     ranks=at_least(1),
     numerics=EXACT,
 )

@@ -97,9 +97,9 @@ def _tuple(items: list[str]) -> str:
 
 
 def _attributes(node: Node) -> Iterator[str]:
-    declared = OPERATORS[node.op].attrs
+    declared, printed = OPERATORS[node.op].attrs, OPERATORS[node.op].printed
     for name, value in node.attrs.items():
-        if value != declared[name].default or name in _ALWAYS_PRINTED:
+        if value != declared[name].default or name in _ALWAYS_PRINTED or name in printed:
             yield f"{name}={_attribute(value)}"
     if holder := OPERATORS[node.op].relay_attrs:
         yield f'attrs_type_key="{holder}"'
