@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import concurrent.futures
+import contextlib
 import itertools
+import re
 import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -12,13 +14,20 @@ from typing import Any
 from relay_gym.compilers.backends.running import infer_types, toolchain_version
 from relay_gym.compilers.runtime.pool import current_pool
 from relay_gym.compilers.runtime.tasks import Verdict
+from relay_gym.core.ownership import claim_folder
 from relay_gym.core.storage import write_file
 from relay_gym.graph.diversity import Diversity
 from relay_gym.graph.generators import Sample
 from relay_gym.graph.operators import get_opset
 from relay_gym.graph.text import to_relay
+from relay_gym.graph.text.files import is_saved
 
+PICTURE = "diversity.png"
 _BATCH = 32
+_OUR_PICTURE = re.compile(
+    rb"\x89PNG.{8}IHDR\0\0\x02\xbc\0\0\x01\x90.{17}Software\0Matplotlib", re.S
+)
+"""How a plot of 700 by 400 pixels begins."""
 
 
 class Survey:
@@ -46,12 +55,28 @@ class Survey:
                 self._seconds += time.perf_counter() - began
                 for sample, passed in zip(batch, threads.map(self._passes, batch), strict=True):
                     if folder is not None:
-                        name = f"{self._graphs:0{len(str(count - 1))}}.relay"
-                        write_file(folder / name, to_relay(sample.graph))
+                        write_file(folder / _name(self._graphs, count), to_relay(sample.graph))
                     self._add(sample, passed)
                 _, vertex, edge = self._curve[-1]
                 status = f"{self._passed} valid, vertex diversity {vertex:.3f}, edge {edge:.3f}"
                 listener(self._graphs, status)
+
+    @contextlib.contextmanager
+    def writing(self, folder: Path, count: int, title: str) -> Iterator[None]:
+        """Hold a folder for `count` graphs and the picture, which marks it as ours."""
+
+        def is_ours(path: Path) -> bool:
+            with (folder / PICTURE).open("rb") as file:
+                marked = _OUR_PICTURE.match(file.read(64)) is not None
+            return marked and (path.name == PICTURE or is_saved(path))
+
+        names = itertools.chain([PICTURE], (_name(number, count) for number in range(count)))
+        with claim_folder(folder, names, is_ours):
+            write_file(folder / PICTURE, self.picture(title))
+            try:
+                yield
+            finally:
+                write_file(folder / PICTURE, self.picture(title))
 
     def results(self) -> dict[str, Any]:
         """`ms_per_graph` is the time to generate one, without TVM's to judge it."""
@@ -97,3 +122,7 @@ class Survey:
             self._diversity.add(sample.graph)
         measures = self._diversity.vertex_diversity, self._diversity.edge_diversity
         self._curve.append((self._operators, *measures))
+
+
+def _name(number: int, count: int) -> str:
+    return f"{number:0{len(str(count - 1))}}.relay"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from pathlib import Path
 from typing import Annotated
 
@@ -36,7 +37,6 @@ def generate(
     as_json: Json = False,
 ) -> None:
     """Generate graphs, have TVM type-check them, and measure their diversity."""
-    from relay_gym.core.storage import write_file
     from relay_gym.fuzz.survey import Survey
     from relay_gym.graph import generators
 
@@ -44,9 +44,12 @@ def generate(
         generator, opset=opset, max_ops=max_ops, seed=seed, bounds=settings_of(bounds), model=model
     )
     survey = Survey(opset, backend)
-    with progress("generating", count) as update:
+    title = f"{generator} generator, {opset:.40}"
+    with (
+        survey.writing(out, count, title) if out else contextlib.nullcontext(),
+        progress("generating", count) as update,
+    ):
         survey.run(samples, count, out, update)
     if out is not None:
-        write_file(out / "diversity.png", survey.picture(f"{generator} generator, {opset:.40}"))
         say(f"The graphs and diversity.png are in {out}.")
     emit({"generator": generator, **survey.results()}, as_json)

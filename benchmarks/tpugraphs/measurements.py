@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -39,7 +39,7 @@ class Measurements:
     """Each configuration's first row."""
     _codes: Array
     _settings: Array
-    _read: Callable[[Path], Measurements]
+    _read: Callable[[Path], Measurements] | None = None
     """What opens the file again in another process."""
 
     @property
@@ -109,4 +109,6 @@ class Measurements:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if self._read is None:
+            return Measurements, tuple(getattr(self, field.name) for field in fields(self))
         return self._read, (self.path,)

@@ -13,9 +13,10 @@ from pathlib import Path
 import numpy as np
 
 from relay_gym.core.errors import Error, FormatError
+from relay_gym.core.ownership import claim_file
 from relay_gym.core.storage import PathLike, atomic_writer, read_text, storage_errors, write_file
 from relay_gym.graph.ir import Array, Graph, TensorType
-from relay_gym.graph.text.printer import to_relay
+from relay_gym.graph.text.printer import is_printed, to_relay
 from relay_gym.graph.text.reader import MAX_TEXT, read_graph
 
 _FORMAT = {"format": "relay-gym weights", "version": 1}
@@ -30,6 +31,7 @@ _DAMAGE = (
 def save(graph: Graph, path: PathLike) -> None:
     """Write the graph's text to `path`, and the data of its parameters to `path` + ".npz"."""
     text, beside = to_relay(graph), Path(f"{path}.npz")
+    claim_file(beside, _holds_weights)
     weights = {value.name: value.data for value in graph.parameters if value.data is not None}
     if not weights:
         write_file(path, text)
@@ -42,6 +44,17 @@ def save(graph: Graph, path: PathLike) -> None:
             with archive.open(f"{number}.npy", "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, data, allow_pickle=False)
         write_file(path, text)  # If this fails, the old weights stay with the old text.
+
+
+def is_saved(path: PathLike) -> bool:
+    """Whether `save` wrote this text."""
+    return is_printed(read_text(path, MAX_TEXT))
+
+
+def claim_program(path: PathLike) -> None:
+    """Refuse a place where `save` would replace a text or an archive that it did not write."""
+    claim_file(path, is_saved)
+    claim_file(f"{path}.npz", _holds_weights)
 
 
 def load(path: PathLike, dims: Mapping[str, int] | None = None) -> Graph:
@@ -69,6 +82,11 @@ def _damage(path: Path) -> Iterator[None]:
         raise
     except _DAMAGE as error:
         raise FormatError(f"{path} is not a whole file of weights: {error}") from None
+
+
+def _holds_weights(path: Path) -> bool:
+    with _damage(path), zipfile.ZipFile(path) as archive:
+        return bool(_index(archive))
 
 
 def _index(archive: zipfile.ZipFile) -> dict[str, int]:

@@ -63,6 +63,18 @@ def to_relay(graph: Graph) -> str:
     return "\n".join(lines) + "\n"
 
 
+def is_printed(text: str) -> bool:
+    """Whether the text is laid out as `to_relay` does it, which people and Relay itself do not."""
+    lines = text.partition("\n#[metadata]\n")[0].splitlines()
+    return (
+        len(lines) >= 4
+        and (lines[0], lines[-1]) == (HEADER, "}")
+        and re.fullmatch(r"def @main\((?!.*\) -> ).*\) \{", lines[1]) is not None
+        and all(re.fullmatch(rf"  %{n} = [\w.]+\(.*\);", s) for n, s in enumerate(lines[2:-2]))
+        and re.fullmatch(r"  (?![a-z_.\d]+\()\S.*", lines[-2]) is not None
+    )
+
+
 def _argument_names(arguments: tuple[Value, ...]) -> Iterator[tuple[int, str]]:
     """Each argument's own name, or an unused one like it if Relay cannot read that."""
     taken = {value.name for value in arguments} | _KEYWORDS

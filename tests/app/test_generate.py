@@ -1,4 +1,8 @@
+import pytest
+
 import relay_gym
+from relay_gym.fuzz.survey import Survey
+from relay_gym.graph.generators import generate
 from support import cli, cli_json
 
 
@@ -21,3 +25,36 @@ def test_the_random_generator_is_mostly_refused():
 
 def test_an_unknown_generator_lists_the_valid_ones():
     assert "Valid: constrained" in cli("generate", "-g", "best", status=2).stderr
+
+
+def survey(folder, count, generator="constrained"):
+    survey = Survey("all", "relax")
+    with survey.writing(folder, count, generator):
+        survey.run(generate(generator, max_ops=2), count, folder)
+
+
+def test_generating_again_replaces_our_own_files(tmp_path):
+    survey(tmp_path, 10, "random")
+    (tmp_path / "notes.txt").write_text("mine")
+    survey(tmp_path, 10)
+    assert [len(relay_gym.load(path).nodes) for path in tmp_path.glob("*.relay")] == [2] * 10
+
+
+@pytest.mark.parametrize("name", ["1.relay", "diversity.png"])
+@pytest.mark.parametrize("among_ours", [False, True])
+def test_a_strangers_file_is_refused_before_any_work(tmp_path, name, among_ours):
+    if among_ours:
+        survey(tmp_path, 1)
+    text = '#[version = "0.0.5"]\ndef @main(%x: Tensor[(2), float32]) {\n  nn.relu(%x)\n}\n'
+    (tmp_path / name).write_text(text)
+    before = {path: path.stat().st_mtime_ns for path in tmp_path.iterdir()}
+    with pytest.raises(relay_gym.Error, match=f"{name} would be replaced"):
+        survey(tmp_path, 2)
+    assert {path: path.stat().st_mtime_ns for path in tmp_path.iterdir()} == before
+
+
+def test_a_saved_graph_is_not_taken_for_a_generated_one(tmp_path):
+    relay_gym.save(next(generate("constrained")).graph, tmp_path / "1.relay")
+    assert (
+        "1.relay would be replaced" in cli("generate", "-n", 2, "--out", tmp_path, status=2).stderr
+    )
