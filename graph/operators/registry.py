@@ -54,15 +54,11 @@ class Operator:
     ranks: range = range(MAX_RANK + 1)
     generated_for: Callable[[int, str], bool] = lambda rank, dtype: True
     """Narrows the rank and dtype of the main operand in generated graphs."""
-    adds_axis: bool = False
-    """Whether its result always has one axis more than the main operand."""
     mixes_dtypes: bool = False
     """Whether the operands may differ in dtype."""
     implied: Callable[..., Mapping[str, Any]] | None = None
     """The attributes that follow from the operands. They are filled in, or checked if given."""
     returns_tuple: bool = False
-    bare: Callable[[Attrs], bool] = lambda attrs: False
-    """Whether with these attributes Relay returns the only result, and no tuple of one."""
     by_products: bool = False
     """Whether the results after the first matter only in training. Generators leave them."""
     positive: Sequence[int] = ()
@@ -71,6 +67,10 @@ class Operator:
     """Whether `reference` also gets the main operand's declared type, as `dtype`."""
     configurations: int = 1024
     """The nominal number of configurations, by which vertex diversity is divided."""
+    adds_axis: bool = False
+    """Whether its result always has one axis more than the main operand."""
+    bare: Callable[[Attrs], bool] = lambda attrs: False
+    """Whether with these attributes Relay returns the only result, and no tuple of one."""
     numerics: Numerics = UNDECLARED
     """How it rounds, and where its steps and poles are."""
     relay_attrs: str = ""
