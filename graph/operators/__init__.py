@@ -1,17 +1,23 @@
 """The operators. Each is declared once, with its attributes, type rule, choices and traits."""
 
 from relay_gym.graph.operators import (  # noqa: F401  (importing a module registers its operators)
+    accumulation,
     activations,
     attention,
     blocking,
     contraction,
     convolution,
+    creation,
     elementwise,
+    functions,
     gathering,
     indexing,
+    integers,
+    likeness,
     linear,
     magnitudes,
     normalization,
+    ordering,
     pooling,
     quantization,
     reduction,

@@ -9,8 +9,8 @@ import string
 
 import numpy as np
 
+from relay_gym.core.errors import TypeCheckError
 from relay_gym.graph.choices import Call, Choice, Choices, Scope, among, flag
-from relay_gym.graph.errors import TypeCheckError
 from relay_gym.graph.ir import NUMBERS, Array, Node, Shape, TensorType, Value
 from relay_gym.graph.operators.attributes import Text
 from relay_gym.graph.operators.elementwise import broadcast, floats_only

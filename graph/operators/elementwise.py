@@ -92,9 +92,10 @@ _of_floats("rsqrt", lambda x: 1 / np.sqrt(x), Numerics(trouble=pole()), positive
 declare("abs", np.abs, dtypes=NUMBERS, numerics=_SIGNS)
 declare("negative", np.negative, dtypes=NUMBERS, numerics=_SIGNS)
 declare("nn.relu", lambda x: np.maximum(x, 0), dtypes=NUMBERS, numerics=EXACT)
-declare("sign", np.sign, dtypes=NUMBERS, choices=None, numerics=_STAIRS)
-declare("copy", lambda x: x, choices=None, numerics=EXACT)
-declare("logical_not", np.logical_not, dtypes=["bool"], choices=None, numerics=LOGICAL)
+# TVM cannot compile the sign of an unsigned number.
+declare("sign", np.sign, dtypes=NUMBERS, generated_for=lambda _, d: d[0] != "u", numerics=_STAIRS)
+declare("copy", lambda x: x, numerics=EXACT)
+declare("logical_not", np.logical_not, dtypes=["bool"], numerics=LOGICAL)
 
 
 def _choose_leaky_relu(scope: Scope, x: Value) -> Choices[Call]:
@@ -144,13 +145,15 @@ def _cast_trouble(site: Site) -> Any:
     return (low != high) | (low < limits.min) | (high >= limits.max + 1)
 
 
+CAST = Numerics(unit=_cast_unit, trouble=_cast_trouble, spread=by_element)
+
 declare(
     "cast",
     lambda x, dtype: x.astype(dtype),
     attrs={"dtype": Text(options=DTYPES)},
     infer=lambda x, dtype: TensorType(x.shape, dtype),
     choices=_choose_cast,
-    numerics=Numerics(unit=_cast_unit, trouble=_cast_trouble, spread=by_element),
+    numerics=CAST,
 )
 
 declare(
@@ -185,6 +188,10 @@ def broadcast(a: Shape, b: Shape) -> Shape:
     return shape
 
 
+def broadcasts_to(shape: Shape, target: Shape) -> bool:
+    return _broadcast(shape, target) == target
+
+
 def _choose_partner(scope: Scope, shape: Shape, dtype: str) -> Choices[Value]:
     """An operand that broadcasts with `shape` within the bounds."""
     bounds = scope.bounds
@@ -206,15 +213,17 @@ def _choose_partner(scope: Scope, shape: Shape, dtype: str) -> Choices[Value]:
     return scope.operand(dtype, fits, new_shape)
 
 
-def _choose_binary(scope: Scope, x: Value) -> Choices[Call]:
+def choose_binary(scope: Scope, x: Value) -> Choices[Call]:
     return [x, (yield from _choose_partner(scope, x.shape, x.dtype))], {}
 
 
-def _binary(name: str, function: Callable[..., Any], result: str = "", **details: Any) -> None:
+def declare_binary(
+    name: str, function: Callable[..., Any], result: str = "", **details: Any
+) -> None:
     def infer(a: Value, b: Value) -> TensorType:
         return TensorType(broadcast(a.shape, b.shape), result or a.dtype)
 
-    usual = {"choices": _choose_binary, "generated_for": numbers_only, "configurations": 2048}
+    usual = {"choices": choose_binary, "generated_for": numbers_only, "configurations": 2048}
     declare(name, function, infer=infer, operands=2, **(usual | details))
 
 
@@ -240,18 +249,20 @@ DIVISION = Numerics(
 _POWER = Numerics(shaken=1, trouble=_near_power_pole, spread=by_element)
 _COMPARISON = Numerics(exact=True, trouble=_near_tie, spread=by_element)
 
-_binary("add", np.add, dtypes=NUMBERS, numerics=_OVERFLOWING)
-_binary("subtract", np.subtract, dtypes=NUMBERS, numerics=_OVERFLOWING)
-_binary("multiply", np.multiply, numerics=_OVERFLOWING)
-_binary("maximum", np.maximum, numerics=EXACT)
-_binary("minimum", np.minimum, numerics=EXACT)
+declare_binary("add", np.add, dtypes=NUMBERS, numerics=_OVERFLOWING)
+declare_binary("subtract", np.subtract, dtypes=NUMBERS, numerics=_OVERFLOWING)
+declare_binary("multiply", np.multiply, numerics=_OVERFLOWING)
+declare_binary("maximum", np.maximum, numerics=EXACT)
+declare_binary("minimum", np.minimum, numerics=EXACT)
 # An integer division by zero is undefined, so generated graphs divide floats only.
-_binary("divide", _divide, dtypes=NUMBERS, generated_for=floats_only, numerics=DIVISION)
-_binary("power", np.power, dtypes=FLOATS, positive=[0], numerics=_POWER)
-_binary("logical_and", np.logical_and, dtypes=["bool"], choices=None, numerics=LOGICAL)
-_binary("logical_or", np.logical_or, dtypes=["bool"], choices=None, numerics=LOGICAL)
+declare_binary("divide", _divide, dtypes=NUMBERS, generated_for=floats_only, numerics=DIVISION)
+declare_binary("power", np.power, dtypes=FLOATS, positive=[0], numerics=_POWER)
+for _name in ("logical_and", "logical_or", "logical_xor"):
+    declare_binary(
+        _name, getattr(np, _name), dtypes=["bool"], generated_for=lambda *_: True, numerics=LOGICAL
+    )
 for _name in ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal"):
-    _binary(_name, getattr(np, _name), result="bool", numerics=_COMPARISON)
+    declare_binary(_name, getattr(np, _name), result="bool", numerics=_COMPARISON)
 
 
 def _infer_where(condition: Value, a: Value, b: Value) -> TensorType:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ from relay_gym.graph.operators.registry import (
     same_type,
 )
 
-_ATTRS = {"axis": Ints(None), "keepdims": Flag(False), "exclude": Flag(False)}
+REDUCTION_ATTRS = {"axis": Ints(None), "keepdims": Flag(False), "exclude": Flag(False)}
 
 
 def reduced_axes(rank: int, axis: Shape | None, exclude: bool) -> Shape:
@@ -31,7 +31,7 @@ def reduced_axes(rank: int, axis: Shape | None, exclude: bool) -> Shape:
     return tuple(index for index in range(rank) if (index in named) != exclude)
 
 
-def _infer_reduction(x: Value, axis: Shape | None, keepdims: bool, exclude: bool) -> TensorType:
+def infer_reduction(x: Value, axis: Shape | None, keepdims: bool, exclude: bool) -> TensorType:
     axes = reduced_axes(len(x.shape), axis, exclude)
     dims = [1 if i in axes else dim for i, dim in enumerate(x.shape) if keepdims or i not in axes]
     return TensorType(tuple(dims), x.dtype)
@@ -46,8 +46,12 @@ def _choose_reduction(scope: Scope, x: Value) -> Choices[Call]:
     return [x], {"axis": axes, "keepdims": (yield flag("keepdims")), "exclude": exclude}
 
 
-def _reduction(
-    name: str, function: Callable[..., Any], dtypes: tuple[str, ...], numerics: Numerics
+def declare_reduction(
+    name: str,
+    function: Callable[..., Any],
+    generated: Sequence[str],
+    numerics: Numerics,
+    dtypes: Sequence[str] = NUMBERS,
 ) -> None:
     def reference(x: Array, axis: Shape | None, keepdims: bool, exclude: bool) -> Any:
         return function(x, axis=reduced_axes(x.ndim, axis, exclude), keepdims=keepdims)
@@ -55,25 +59,25 @@ def _reduction(
     declare(
         name,
         reference,
-        attrs=_ATTRS,
-        infer=_infer_reduction,
+        attrs=REDUCTION_ATTRS,
+        infer=infer_reduction,
         choices=_choose_reduction,
-        dtypes=NUMBERS,
-        generated_for=lambda rank, dtype: rank >= 1 and dtype in dtypes,
+        dtypes=dtypes,
+        generated_for=lambda rank, dtype: rank >= 1 and dtype in generated,
         numerics=numerics,
     )
 
 
-_reduction("sum", np.sum, NUMBERS, Numerics(overflowing=True))
-_reduction("max", np.max, NUMBERS, EXACT)
-_reduction("min", np.min, NUMBERS, EXACT)
-_reduction("mean", np.mean, FLOATS, Numerics(rounds_integers=True))
+declare_reduction("sum", np.sum, NUMBERS, Numerics(overflowing=True))
+declare_reduction("max", np.max, NUMBERS, EXACT)
+declare_reduction("min", np.min, NUMBERS, EXACT)
+declare_reduction("mean", np.mean, FLOATS, Numerics(rounds_integers=True))
 
 
 def _infer_variance(x: Value, mean: Value, unbiased: bool, **attrs: Any) -> TensorType:
-    kept = _infer_reduction(x, attrs["axis"], True, attrs["exclude"])
+    kept = infer_reduction(x, attrs["axis"], True, attrs["exclude"])
     require(mean.shape == kept.shape, f"the mean must have the shape {kept.shape}")
-    return _infer_reduction(x, **attrs)
+    return infer_reduction(x, **attrs)
 
 
 def _variance(
@@ -81,6 +85,13 @@ def _variance(
 ) -> Any:
     total = np.sum((x - mean) ** 2, reduced_axes(x.ndim, axis, exclude), keepdims=keepdims)
     return total / (x.size // mean.size - unbiased)
+
+
+def _choose_variance(scope: Scope, x: Value) -> Choices[Call]:
+    _, attrs = yield from _choose_reduction(scope, x)
+    kept = infer_reduction(x, attrs["axis"], True, attrs["exclude"])
+    mean = yield from scope.weight(*kept)
+    return [x, mean], attrs | {"unbiased": mean.size < x.size and (yield flag("unbiased"))}
 
 
 def _squares_overflow(site: Site) -> Any:
@@ -91,10 +102,11 @@ def _squares_overflow(site: Site) -> Any:
 declare(
     "variance",
     _variance,
-    attrs=_ATTRS | {"unbiased": Flag(False)},
+    attrs=REDUCTION_ATTRS | {"unbiased": Flag(False)},
     infer=_infer_variance,
     numerics=Numerics(trouble=_squares_overflow),
-    choices=None,
+    choices=_choose_variance,
+    generated_for=lambda rank, dtype: rank >= 1,
     operands=2,
     dtypes=FLOATS,
 )

@@ -28,6 +28,12 @@ _NEW_IN_V1 = """
     slice_scatter adv_index reverse_sequence one_hot tile repeat stack reverse nn.depth_to_space
     nn.space_to_depth image.resize3d layout_transform qnn.quantize qnn.dequantize qnn.requantize
     qnn.add qnn.dense qnn.conv2d
+    sign copy logical_not logical_and logical_or logical_xor variance broadcast_to
+    log2 log10 asin acos atan sinh cosh asinh acosh atanh square isnan isinf isfinite atan2
+    log_add_exp floor_divide floor_mod mod left_shift right_shift bitwise_not bitwise_and bitwise_or
+    bitwise_xor argmax argmin sort argsort topk searchsorted prod any all std cumsum cumprod
+    zeros ones zeros_like ones_like full full_like arange eye trilu
+    reshape_like broadcast_to_like collapse_sum_like cast_like
 """.split()  # noqa: SIM905
 
 OPSETS: dict[str, tuple[str, ...]] = {

@@ -251,6 +251,20 @@ def _infer_broadcast_to(x: Value, shape: Shape, dtype: str) -> TensorType:
     return TensorType(shape, x.dtype)
 
 
+def choose_wider(scope: Scope, x: Value) -> Choices[Shape]:
+    """A shape to which `x` broadcasts, with at most one more axis."""
+    grows = len(x.shape) < scope.bounds.rank and (not x.shape or (yield flag("more")))
+    shape = [1] * grows + list(x.shape)
+    for axis, dim in enumerate(shape):
+        if dim == 1:
+            shape[axis] = yield scope.dim(math.prod(shape))
+    return tuple(shape)
+
+
+def _choose_broadcast_to(scope: Scope, x: Value) -> Choices[Call]:
+    return [x], {"shape": (yield from choose_wider(scope, x))}
+
+
 def _broadcast_to(x: Array, shape: Shape, dtype: str) -> Array:
     return np.broadcast_to(x, shape)
 
@@ -261,5 +275,5 @@ declare(
     attrs={"shape": Ints(least=1), "dtype": Text("")},
     infer=_infer_broadcast_to,
     numerics=EXACT,
-    choices=None,
+    choices=_choose_broadcast_to,
 )

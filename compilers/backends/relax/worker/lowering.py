@@ -15,9 +15,11 @@ import tvm
 from tvm import relax
 from tvm.relax import op
 
+from relay_gym.compilers.backends.relax.worker.arithmetic import ARITHMETIC_LOWERINGS
 from relay_gym.compilers.backends.relax.worker.layers import LAYER_LOWERINGS
 from relay_gym.compilers.backends.relax.worker.movement import MOVEMENT_LOWERINGS
 from relay_gym.compilers.backends.relax.worker.norms import NORM_LOWERINGS
+from relay_gym.compilers.backends.relax.worker.ordering import ORDERING_LOWERINGS
 from relay_gym.compilers.backends.relax.worker.quantized import QUANTIZED_LOWERINGS
 from relay_gym.compilers.backends.relax.worker.spatial import SPATIAL_LOWERINGS
 from relay_gym.compilers.runtime.worker.protocol import Unsupported
@@ -161,6 +163,17 @@ def _reduction(function: Lowering) -> Lowering:
     return lowering
 
 
+def _truth(extreme: Lowering) -> Lowering:
+    """Relax has neither `any` nor `all`."""
+    return lambda node, x: op.astype(_reduction(extreme)(node, op.astype(x, "int8")), "bool")
+
+
+def _std(node: Node, x: Expr) -> Expr:
+    """Over no axis, each element deviates by 0."""
+    deviation = _reduction(op.std)(node, x)
+    return x - x if deviation is x else deviation
+
+
 def _variance(node: Node, x: Expr, mean: Expr) -> Expr:
     """Relax's own takes no mean."""
     data, result = node.inputs[0], node.outputs[0]
@@ -199,11 +212,17 @@ _SAME_NAME = """
 _LOWERINGS: dict[str, Lowering] = {
     **{name: _direct(getattr(op, name)) for name in _SAME_NAME},
     **{name: _reduction(getattr(op, name)) for name in ("sum", "mean", "max", "min")},
+    **ARITHMETIC_LOWERINGS,
     **LAYER_LOWERINGS,
     **MOVEMENT_LOWERINGS,
     **NORM_LOWERINGS,
+    **ORDERING_LOWERINGS,
     **QUANTIZED_LOWERINGS,
     **SPATIAL_LOWERINGS,
+    "all": _truth(op.min),
+    "any": _truth(op.max),
+    "prod": _reduction(op.prod),
+    "std": _std,
     "broadcast_to": _direct(op.broadcast_to, "shape"),
     "cast": _direct(op.astype, "dtype"),
     "clip": _clip,
