@@ -21,6 +21,10 @@ class TypeCheckError(Error, ValueError):
     """An operator was given operands or attributes that its type rule refuses."""
 
 
+class UnsupportedOperation(TypeCheckError):
+    """An operation that a type rule does not cover, although Relay may give it a type."""
+
+
 class FormatError(Error, ValueError):
     """A file or a text that is not what its reader expects."""
 

@@ -103,8 +103,8 @@ def _report(
 
     try:
         graph = data.given_to(load(path, data.dims))
-    except TypeCheckError as error:
-        return oracle.Report(Verdict.INVALID, message=str(error))
     except UnsupportedConstruct as error:
         return oracle.Report(Verdict.UNSUPPORTED, message=str(error))
+    except TypeCheckError as error:
+        return oracle.Report(Verdict.INVALID, message=str(error))
     return oracle.check(graph, pipeline, seed=seed, limits=limits, cache=cache)

@@ -172,7 +172,8 @@ def _near_trouble(site: Site) -> Any:
     if dtype.startswith("int") and (traits.overflowing or traits.product):
         return near | (np.abs(_in_floats(node, operands)[0]) > np.iinfo(dtype).max)
     if dtype not in FLOATS:
-        return near | traits.rounds_integers
+        rounds = traits.rounds_integers
+        return near | (rounds(node) if callable(rounds) else rounds)
     if not traits.trouble and _unit(node, False) and (terms := traits.terms(node)) > 1:
         factors = operands[: 2 if traits.product else 1]  # A partial sum may overflow.
         sizes = (float(np.max(np.abs(o), where=np.isfinite(o), initial=0)) for o in factors)

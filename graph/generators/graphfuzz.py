@@ -14,8 +14,8 @@ from relay_gym.graph.builder import GraphBuilder
 from relay_gym.graph.choices import Choices, Scope
 from relay_gym.graph.construction import Vocabulary
 from relay_gym.graph.generators.base import Generator, Sample, T
-from relay_gym.graph.ir import Shape, Value
-from relay_gym.graph.operators import Operator, get_operator
+from relay_gym.graph.ir import DTYPES, FLOATS, NUMBERS, Shape, Value
+from relay_gym.graph.operators import Operator
 
 Edges = list[tuple[int, int]]
 
@@ -40,7 +40,15 @@ def _watts_strogatz(nodes: int, random: Callable[[], float]) -> Edges:
 
 
 TOPOLOGIES = {"ws": _watts_strogatz, "rn": _residual_network}
-_JOINS = ("add", "subtract", "multiply", "divide", "maximum", "minimum", "power")
+_JOINS = {
+    "add": NUMBERS,
+    "subtract": NUMBERS,
+    "multiply": DTYPES,
+    "divide": NUMBERS,
+    "maximum": DTYPES,
+    "minimum": DTYPES,
+    "power": FLOATS,
+}
 
 
 class GraphFuzzGenerator(Generator):
@@ -91,7 +99,7 @@ class GraphFuzzGenerator(Generator):
         """A binary operator for two operands, or a concatenation for any number."""
         shape = list(first.shape or (1,))
         joins = [name for name in _JOINS if name in self.vocabulary.index and len(others) == 1]
-        joins = [name for name in joins if first.dtype in get_operator(name).dtypes]
+        joins = [name for name in joins if first.dtype in _JOINS[name]]
         name = self.pick([*joins, "concatenate"])
         while name == "concatenate" and max(shape) > 1 and self._too_large(shape, len(others) + 1):
             shape[shape.index(max(shape))] //= 2

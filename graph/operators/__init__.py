@@ -34,6 +34,7 @@ from relay_gym.graph.operators.registry import (
     get_opset,
     register_operator,
     require,
+    support,
 )
 from relay_gym.graph.operators.sets import OPSETS
 
@@ -53,4 +54,5 @@ __all__ = [
     "register_operator",
     "require",
     "steps",
+    "support",
 ]

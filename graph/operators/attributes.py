@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from relay_gym.core.errors import UnsupportedOperation
 from relay_gym.graph.choices import Bounds, Choice, Choices, among, flag
 
 
@@ -31,7 +32,10 @@ class Attribute:
     default: Any = REQUIRED
 
     def convert(self, value: Any) -> Any:
-        """The value in its one hashable form. Raises `ValueError` with what was expected."""
+        """The value in its one hashable form. Raises `ValueError` with what was expected.
+
+        For a value of the right kind that is an `UnsupportedOperation`: Relay checks only kinds.
+        """
         raise NotImplementedError
 
     def choose_blindly(self, name: str, bounds: Bounds) -> Choices[Any]:
@@ -70,7 +74,8 @@ class Text(Attribute):
     def convert(self, value: Any) -> str:
         value = "" if value == "void" else value  # Relay's two spellings of "no dtype"
         if not isinstance(value, str) or (self.options and value not in self.options):
-            raise ValueError(" or ".join(map(repr, self.options)) or "text")
+            refusal = UnsupportedOperation if isinstance(value, str) else ValueError
+            raise refusal(" or ".join(map(repr, self.options)) or "text")
         return value
 
     def choose_blindly(self, name: str, bounds: Bounds) -> Choices[Any]:
@@ -92,7 +97,7 @@ class Int(Attribute):
         if type(value) is not int and not isinstance(value, np.integer):
             raise ValueError("a whole number")
         if self.least is not None and value < self.least:
-            raise ValueError(f"at least {self.least}")
+            raise UnsupportedOperation(f"at least {self.least}")
         if not -(1 << 63) <= value < 1 << 63:
             raise ValueError("within 64 bits")
         return int(value)
@@ -129,7 +134,7 @@ class Ints(Int):
 
     def _extend(self, items: tuple[int, ...]) -> tuple[int, ...]:
         if len(items) != 1 or self.length is None:
-            raise ValueError(f"{self.length} whole numbers")
+            raise UnsupportedOperation(f"{self.length} whole numbers")
         return items * self.length
 
 

@@ -13,7 +13,7 @@ from relay_gym.graph.choices import Call, Choice, Choices, Scope, among, divisor
 from relay_gym.graph.ir import Array, Shape, TensorType, Value
 from relay_gym.graph.operators.attributes import Int, Text
 from relay_gym.graph.operators.numerics import EXACT
-from relay_gym.graph.operators.registry import at_least, declare, exactly, require
+from relay_gym.graph.operators.registry import at_least, declare, exactly, require, support
 from relay_gym.graph.operators.windows import layout_choice
 
 
@@ -44,7 +44,7 @@ def _blocks(layout: str, depth: str) -> tuple[str, str]:
 def depth_to_space(shape: Shape, block_size: int, layout: str, mode: str) -> Shuffle:
     sizes = dict(zip(layout, shape, strict=True), h=block_size, w=block_size)
     sizes["C"], rest = divmod(sizes["C"], block_size**2)
-    require(rest == 0, "the square of block_size must divide the channels")
+    support(rest == 0, "the square of block_size must divide the channels")
     return _shuffle(sizes, *_blocks(layout, "hwC" if mode == "DCR" else "Chw"))
 
 
@@ -52,7 +52,7 @@ def space_to_depth(shape: Shape, block_size: int, layout: str, mode: str) -> Shu
     sizes = dict(zip(layout, shape, strict=True), h=block_size, w=block_size)
     for letter in "HW":
         sizes[letter], rest = divmod(sizes[letter], block_size)
-        require(rest == 0, "block_size must divide the height and the width")
+        support(rest == 0, "block_size must divide the height and the width")
     return _shuffle(sizes, *_blocks(layout, "hwC")[::-1])
 
 
@@ -101,7 +101,7 @@ def layout_axes(layout: str) -> dict[str, int]:
     found = _AXIS.findall(layout)
     axes = {letter: int(size or 0) for size, letter in found}
     whole = "".join(map("".join, found)) == layout and len(axes) == len(found)
-    require(whole and all(key.upper() in axes for key in axes), f"{layout!r:.80} is no layout")
+    support(whole and all(key.upper() in axes for key in axes), f"{layout!r:.80} is no layout")
     return axes
 
 
@@ -109,7 +109,7 @@ def _infer_layout_transform(x: Value, src_layout: str, dst_layout: str) -> Tenso
     source, target = layout_axes(src_layout), layout_axes(dst_layout)
     require(len(source) == len(x.shape), f"{src_layout} does not fit the rank")
     sizes = dict(zip(source, x.shape, strict=True))
-    require(all(source[key] in (0, sizes[key]) for key in source), "a block has another size")
+    support(all(source[key] in (0, sizes[key]) for key in source), "a block has another size")
     same = {key.upper() for key in source} == {key.upper() for key in target}
     require(same, "the layouts must have the same axes")
     shape = []
@@ -117,7 +117,7 @@ def _infer_layout_transform(x: Value, src_layout: str, dst_layout: str) -> Tenso
         count, rest = divmod(
             sizes[letter.upper()] * source.get(letter.lower(), 1), target.get(letter.lower(), 1)
         )
-        require(rest == 0, "a block must divide its axis")
+        support(rest == 0, "a block must divide its axis")
         shape.append(block or count)
     return TensorType(tuple(shape), x.dtype)
 

@@ -14,7 +14,7 @@ from relay_gym.graph.choices import Call, Choice, Choices, Scope, among, flag
 from relay_gym.graph.ir import NUMBERS, Array, Node, Shape, TensorType, Value
 from relay_gym.graph.operators.attributes import Text
 from relay_gym.graph.operators.elementwise import broadcast, floats_only
-from relay_gym.graph.operators.linear import OUT_DTYPE, widened
+from relay_gym.graph.operators.linear import OUT_DTYPE, product_dtype, widened
 from relay_gym.graph.operators.numerics import Numerics
 from relay_gym.graph.operators.registry import at_least, declare, require
 
@@ -57,7 +57,7 @@ declare(
     lambda a, b, out_dtype: widened(a) @ widened(b),
     attrs={"out_dtype": OUT_DTYPE},
     infer=lambda a, b, out_dtype: TensorType(
-        _product_shape(a.shape, b.shape), out_dtype or a.dtype
+        _product_shape(a.shape, b.shape), product_dtype(a, b, out_dtype)
     ),
     choices=_choose_matmul,
     operands=2,

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from relay_gym.graph.choices import Call, Choices, Scope, among, divisors
-from relay_gym.graph.ir import NUMBERS, Array, Node, TensorType, Value
+from relay_gym.graph.ir import NUMBERS, Array, Node, Shape, TensorType, Value
 from relay_gym.graph.operators.attributes import Int, Ints, Text
 from relay_gym.graph.operators.elementwise import floats_only
-from relay_gym.graph.operators.linear import OUT_DTYPE, widened
+from relay_gym.graph.operators.linear import OUT_DTYPE, product_dtype, widened
 from relay_gym.graph.operators.numerics import Numerics, Site
-from relay_gym.graph.operators.registry import declare, exactly, require
+from relay_gym.graph.operators.registry import declare, exactly, require, support
 from relay_gym.graph.operators.windows import (
     Window,
     attrs_of,
@@ -40,12 +40,19 @@ class _Convolution:
         self.data = "NC" + spatial(n)
         self.kernel = ("IO" if transpose else "OI") + spatial(n)
 
-    def implied(
-        self, x: Value, w: Value, kernel_layout: str, groups: int, **_: Any
-    ) -> dict[str, Any]:
-        first, second, *kernel = relaid(w.shape, kernel_layout, self.kernel)
+    def weight_shape(
+        self, shape: Shape, kernel_layout: str, groups: int, channels: int | None, **_: Any
+    ) -> Shape:
+        """In the usual layout. A depthwise weight may come as (channels, multiplier, ...)."""
+        first, second, *kernel = relaid(shape, kernel_layout, self.kernel)
+        if self.kernel == "OIHW" and first == groups > 1 and channels == first * second:
+            return (channels, 1, *kernel)
+        return (first, second, *kernel)
+
+    def implied(self, x: Value, w: Value, **attrs: Any) -> dict[str, Any]:
+        first, second, *kernel = self.weight_shape(w.shape, **attrs)
         return {
-            "channels": second * groups if self.transpose else first,
+            "channels": second * attrs["groups"] if self.transpose else first,
             "kernel_size": tuple(kernel),
         }
 
@@ -53,22 +60,25 @@ class _Convolution:
         self, x: Value, w: Value, data_layout: str, kernel_layout: str, groups: int, **attrs: Any
     ) -> TensorType:
         batch, inputs, *dims = relaid(x.shape, data_layout, self.data)
-        first, second, *kernel = relaid(w.shape, kernel_layout, self.kernel)
+        first, second, *kernel = self.weight_shape(w.shape, kernel_layout, groups, **attrs)
         taken, made = (first, second * groups) if self.transpose else (second * groups, first)
-        require(first % groups == 0, "groups must divide the channels")
-        require(taken == inputs, f"the weight takes {taken} channels and the data has {inputs}")
+        divides = first % groups == 0 and inputs % groups == 0
+        refuse = require if divides or self.kernel == "IOHW" else support
+        refuse(taken == inputs, f"the weight takes {taken} channels and the data has {inputs}")
+        support(divides, "groups must divide the channels")
         sizes = [
             window.spread(dim) if self.transpose else window.count(dim)
             for window, dim in zip(windows(tuple(kernel), **attrs), dims, strict=True)
         ]
         shape = relaid((batch, made, *sizes), self.data, attrs["out_layout"] or data_layout)
-        return TensorType(shape, attrs["out_dtype"] or x.dtype)
+        return TensorType(shape, product_dtype(x, w, attrs["out_dtype"]))
 
     def reference(
         self, x: Array, w: Array, data_layout: str, kernel_layout: str, groups: int, **attrs: Any
     ) -> Array:
         x = widened(transposed(x, data_layout, self.data))
-        w = widened(transposed(w, kernel_layout, self.kernel))
+        shape = self.weight_shape(w.shape, kernel_layout, groups, **attrs)
+        w = widened(transposed(w, kernel_layout, self.kernel)).reshape(shape)
         moves = windows(w.shape[2:], **attrs)
         x = x.reshape(x.shape[0], groups, -1, *x.shape[2:])
         w = w.reshape(groups, -1, *w.shape[1:])
@@ -118,7 +128,7 @@ def _scatter_taps(x: Array, w: Any, moves: list[Window]) -> Array:
     """x is (batch, group, in, *space) and w is (group, in, out, *kernel)."""
     dims = x.shape[3:]
     full = [m.spread(dim) + m.before + m.after for m, dim in zip(moves, dims, strict=True)]
-    result: Any = np.zeros((*x.shape[:2], w.shape[2], *full), x.dtype)
+    result: Any = np.zeros((*x.shape[:2], w.shape[2], *full), np.result_type(x, w))
     flat = x.reshape(*x.shape[:3], -1)
     for position, met in taps(moves, dims):
         product = np.ascontiguousarray(w[..., *position].mT) @ flat
@@ -160,6 +170,7 @@ for _n, _configurations in ((1, 576), (2, 4608), (3, 4608)):
             implied=_rules.implied,
             choices=_rules.choices,
             operands=2,
+            mixes_dtypes=True,
             dtypes=NUMBERS,
             ranks=exactly(_n + 2),
             generated_for=floats_only,

@@ -56,6 +56,13 @@ def _divide(a: Array, b: Array) -> Array:
     return np.asarray(a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b)
 
 
+def _power(a: Array, b: Array) -> Array:
+    """An integer's negative power is cut towards zero, as a quotient is."""
+    if a.dtype.kind == "f":
+        return np.asarray(np.power(a, b))
+    return np.where(b < 0, np.power(a, b % 2) * (np.abs(a) == 1), np.power(a, np.maximum(b, 0)))
+
+
 def _lost_phase(site: Site) -> Any:
     return site.radii[0] > 1
 
@@ -116,9 +123,21 @@ def _choose_clip(scope: Scope, x: Value) -> Choices[Call]:
     return [x], {"a_min": low, "a_max": (yield Choice("a_max", (low + 1, 6.0)))}
 
 
+def clip_bounds(dtype: str, *bounds: float) -> list[Any]:
+    """Bounds that clip alike, and that for integers are integers of the dtype."""
+    if dtype in FLOATS:
+        return list(bounds)
+    return [int(min(max(bound, np.iinfo(dtype).min), np.iinfo(dtype).max)) for bound in bounds]
+
+
+def _clip(x: Array, a_min: float, a_max: float) -> Array:
+    low, high = clip_bounds(x.dtype.name, a_min, a_max)
+    return np.asarray(np.maximum(np.minimum(x, high), low))
+
+
 declare(
     "clip",
-    lambda x, a_min, a_max: np.maximum(np.minimum(x, a_max), a_min),
+    _clip,
     attrs={"a_min": Real(), "a_max": Real()},
     dtypes=NUMBERS,
     choices=_choose_clip,
@@ -246,7 +265,7 @@ def _near_tie(site: Site) -> Any:
 DIVISION = Numerics(
     overflowing=True, trouble=pole(operand=1), hazard=_divides_by_zero, spread=by_element
 )
-_POWER = Numerics(shaken=1, trouble=_near_power_pole, spread=by_element)
+_POWER = Numerics(shaken=1, overflowing=True, trouble=_near_power_pole, spread=by_element)
 _COMPARISON = Numerics(exact=True, trouble=_near_tie, spread=by_element)
 
 declare_binary("add", np.add, dtypes=NUMBERS, numerics=_OVERFLOWING)
@@ -256,7 +275,9 @@ declare_binary("maximum", np.maximum, numerics=EXACT)
 declare_binary("minimum", np.minimum, numerics=EXACT)
 # An integer division by zero is undefined, so generated graphs divide floats only.
 declare_binary("divide", _divide, dtypes=NUMBERS, generated_for=floats_only, numerics=DIVISION)
-declare_binary("power", np.power, dtypes=FLOATS, positive=[0], numerics=_POWER)
+declare_binary(
+    "power", _power, dtypes=NUMBERS, generated_for=floats_only, positive=[0], numerics=_POWER
+)
 for _name in ("logical_and", "logical_or", "logical_xor"):
     declare_binary(
         _name, getattr(np, _name), dtypes=["bool"], generated_for=lambda *_: True, numerics=LOGICAL

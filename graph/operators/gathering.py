@@ -15,7 +15,14 @@ from relay_gym.graph.operators.attributes import Int, Text
 from relay_gym.graph.operators.elementwise import broadcast
 from relay_gym.graph.operators.indexing import updated
 from relay_gym.graph.operators.numerics import EXACT, Numerics, Site, everywhere
-from relay_gym.graph.operators.registry import at_least, declare, normal_axis, require, same_type
+from relay_gym.graph.operators.registry import (
+    at_least,
+    declare,
+    normal_axis,
+    require,
+    same_type,
+    support,
+)
 from relay_gym.graph.operators.shaping import with_dim
 
 Indices = list[tuple[Array, int]]
@@ -23,7 +30,7 @@ Indices = list[tuple[Array, int]]
 
 
 def _require_integers(*indices: Value) -> None:
-    require(all(value.dtype in INTEGERS for value in indices), "the indices must be integers")
+    support(all(value.dtype in INTEGERS for value in indices), "the indices must be integers")
 
 
 def _wrapped(indices: Indices) -> tuple[Array, ...]:
@@ -79,8 +86,8 @@ def _infer_gather_nd(x: Value, indices: Value, batch_dims: int = 0, **_: Any) ->
     _require_integers(indices)
     require(indices.shape, "the indices cannot be a scalar")
     end = batch_dims + indices.shape[0]
-    require(end <= len(x.shape), "the indices have more coordinates than the data has axes")
-    require(indices.shape[1 : 1 + batch_dims] == x.shape[:batch_dims], "the batch axes differ")
+    support(end <= len(x.shape), "the indices have more coordinates than the data has axes")
+    support(indices.shape[1 : 1 + batch_dims] == x.shape[:batch_dims], "the batch axes differ")
     return TensorType(indices.shape[1:] + x.shape[end:], x.dtype)
 
 
@@ -106,7 +113,7 @@ declare(
 
 def _infer_scatter_nd(x: Value, indices: Value, updates: Value, mode: str) -> TensorType:
     wanted = _infer_gather_nd(x, indices)
-    require(updates.type == wanted, f"the updates must have the type {wanted}")
+    support(updates.type == wanted, f"the updates must have the type {wanted}")
     return same_type(x)
 
 
@@ -157,7 +164,7 @@ declare(
 def _infer_reverse_sequence(x: Value, lengths: Value, seq_axis: int, batch_axis: int) -> TensorType:
     _require_integers(lengths)
     along, batch = (normal_axis(axis, len(x.shape)) for axis in (seq_axis, batch_axis))
-    require(along != batch, "seq_axis and batch_axis must differ")
+    support(along != batch, "seq_axis and batch_axis must differ")
     require(lengths.shape == (x.shape[batch],), "there must be one length for each sequence")
     return same_type(x)
 
@@ -226,8 +233,8 @@ declare(
 def _infer_one_hot(
     x: Value, on: Value, off: Value, depth: int, axis: int, dtype: str
 ) -> TensorType:
-    require(on.shape == off.shape == (), "the values for on and off must be scalars")
-    require(on.dtype == off.dtype == dtype, f"the values for on and off must be {dtype}")
+    support(on.shape == off.shape == (), "the values for on and off must be scalars")
+    support(on.dtype == off.dtype == dtype, f"the values for on and off must be {dtype}")
     axis = normal_axis(axis, len(x.shape) + 1)
     return TensorType((*x.shape[:axis], depth, *x.shape[axis:]), dtype)
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from relay_gym.graph.choices import Call, Choice, Choices, Scope, among, axis_of, flag, subset
-from relay_gym.graph.ir import INTEGERS, NUMBERS, Array, Node, Shape, TensorType, Value
+from relay_gym.graph.ir import FLOATS, INTEGERS, NUMBERS, Array, Node, Shape, TensorType, Value
 from relay_gym.graph.operators.attributes import Int, Ints, Pairs, Text
 from relay_gym.graph.operators.elementwise import numbers_only
 from relay_gym.graph.operators.index_choices import choose_scatter_elements
@@ -20,6 +20,7 @@ from relay_gym.graph.operators.registry import (
     normal_axis,
     require,
     same_type,
+    support,
 )
 
 
@@ -92,12 +93,11 @@ PadWidth = tuple[tuple[int, int], ...]
 
 
 def _infer_pad(x: Value, fill: Value, pad_width: PadWidth, pad_mode: str) -> TensorType:
-    require(fill.shape == (), "the pad value must be a scalar")
+    support(fill.shape == (), "the pad value must be a scalar")
     require(len(pad_width) == len(x.shape), "pad_width needs a pair for each axis")
     for dim, pair in zip(x.shape, pad_width, strict=True):
-        require(dim + sum(min(width, 0) for width in pair) > 0, "the padding crops everything")
-        require(pad_mode == "constant" or min(pair) >= 0, "only constant padding may be negative")
-        require(pad_mode != "reflect" or max(pair) < dim, "a reflection must be below the size")
+        support(dim + sum(min(width, 0) for width in pair) > 0, "the padding crops everything")
+        support(pad_mode == "constant" or min(pair) >= 0, "only constant padding may be negative")
     return TensorType(tuple(d + sum(p) for d, p in zip(x.shape, pad_width, strict=True)), x.dtype)
 
 
@@ -143,13 +143,20 @@ declare(
 )
 
 
+def require_indices(indices: Value) -> None:
+    """In a type rule. To Relay, booleans are unsigned integers."""
+    refuse = support if indices.dtype == "bool" else require
+    refuse(indices.dtype in INTEGERS, "the indices must be integers")
+
+
 def _infer_take(
     x: Value, indices: Value, batch_dims: int, axis: int | None, mode: str
 ) -> TensorType:
-    require(indices.dtype in INTEGERS, "the indices must be integers")
-    require(batch_dims == 0, "batch_dims other than 0 is not supported")
+    require_indices(indices)
+    support(batch_dims == 0, "batch_dims other than 0 is not supported")
     if axis is None:
         return TensorType(indices.shape, x.dtype)
+    support(axis != len(x.shape), f"axis {axis} is out of range for rank {axis}")
     axis = normal_axis(axis, len(x.shape))
     return TensorType((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), x.dtype)
 
@@ -212,19 +219,27 @@ _SCATTER: dict[str, np.ufunc] = {
 def _infer_scatter(
     x: Value, indices: Value, updates: Value, axis: int, reduction: str
 ) -> TensorType:
-    axis = normal_axis(axis, len(x.shape))
-    require(indices.dtype in INTEGERS, "the indices must be integers")
-    require(updates.type == (indices.shape, x.dtype), "there must be one update for each index")
-    require(len(indices.shape) == len(x.shape), "the indices must have the rank of the data")
+    rank = len(x.shape)
+    support(-rank <= axis < rank, f"axis {axis} is out of range for rank {rank}")
+    require_indices(indices)
+    support(reduction != "mean" or x.dtype in FLOATS, "the mean of integers is not supported")
+    support(updates.type == (indices.shape, x.dtype), "there must be one update for each index")
+    support(len(indices.shape) == rank, "the indices must have the rank of the data")
     for index, (dim, limit) in enumerate(zip(indices.shape, x.shape, strict=True)):
-        require(index == axis or dim <= limit, "the indices are larger than the data")
+        support(index == axis % rank or dim <= limit, "the indices are larger than the data")
     return same_type(x)
 
 
 def _scatter(x: Array, indices: Array, updates: Array, axis: int, reduction: str) -> Array:
     where: list[Array] = list(np.indices(indices.shape, sparse=True))
     where[axis] = indices % x.shape[axis]
-    return updated(x, tuple(where), updates, reduction)
+    if reduction != "mean":
+        return updated(x, tuple(where), updates, reduction)
+    result, along = x.copy(), where[axis]
+    for turn in range(indices.shape[axis]):  # Each update is averaged with what stands there.
+        where[axis] = along.take([turn], axis)
+        result[tuple(where)] = (result[tuple(where)] + updates.take([turn], axis)) / 2
+    return result
 
 
 def updated(x: Array, where: tuple[Array, ...], updates: Array, reduction: str) -> Array:
@@ -240,7 +255,7 @@ def updated(x: Array, where: tuple[Array, ...], updates: Array, reduction: str) 
 declare(
     "scatter_elements",
     _scatter,
-    attrs={"axis": Int(0), "reduction": Text("update", ("update", *_SCATTER))},
+    attrs={"axis": Int(0), "reduction": Text("update", ("update", *_SCATTER, "mean"))},
     infer=_infer_scatter,
     numerics=Numerics(
         terms=lambda node: min(node.inputs[0].size, 256),

@@ -6,11 +6,11 @@ import math
 from typing import Any
 
 from relay_gym.graph.choices import Call, Choice, Choices, Scope, flag
-from relay_gym.graph.ir import DTYPES, NUMBERS, Array, Shape, TensorType, Value
+from relay_gym.graph.ir import DTYPES, FLOATS, NUMBERS, Array, Shape, TensorType, Value
 from relay_gym.graph.operators.attributes import Flag, Int, Text
 from relay_gym.graph.operators.elementwise import broadcast, floats_only
 from relay_gym.graph.operators.numerics import Numerics
-from relay_gym.graph.operators.registry import at_least, declare, exactly, require
+from relay_gym.graph.operators.registry import at_least, declare, exactly, require, support
 
 OUT_DTYPE = Text("", ("", *DTYPES))
 _NUMERICS = Numerics(
@@ -22,6 +22,15 @@ _NUMERICS = Numerics(
 def widened(x: Array) -> Array:
     """Products of small integers are summed in 64 bits, and cut to the result's type after."""
     return x if x.dtype.kind == "f" else x.astype("int64")
+
+
+def product_dtype(a: Value, b: Value, out_dtype: str) -> str:
+    """In a type rule: the dtype to which both factors are converted, and which the result has."""
+    dtypes = a.dtype, b.dtype, out_dtype or a.dtype
+    support("bool" not in dtypes, "a product of booleans is not supported")
+    cuts = dtypes[2] not in FLOATS and (a.dtype in FLOATS or b.dtype in FLOATS)
+    support(not cuts, "a product of floats with an integer result is not supported")
+    return dtypes[2]
 
 
 def _swapped(shape: Shape, swap: bool) -> Shape:
@@ -40,7 +49,7 @@ def _infer_product(
     left, right = _swapped(a.shape, transpose_a), _swapped(b.shape, transpose_b)
     require(left[-1] == right[-2], f"the inner dimensions {left[-1]} and {right[-2]} differ")
     return TensorType(
-        (*broadcast(left[:-2], right[:-2]), *left[-2:-1], right[-1]), out_dtype or a.dtype
+        (*broadcast(left[:-2], right[:-2]), *left[-2:-1], right[-1]), product_dtype(a, b, out_dtype)
     )
 
 
@@ -85,7 +94,7 @@ def _declare_product(name: str, right_rank: int, **details: Any) -> None:
         require(len(b.shape) == right_rank, f"the second operand must have rank {right_rank}")
         return _infer_product(a, b, **attrs)
 
-    usual = {"operands": 2, "dtypes": NUMBERS, "generated_for": floats_only}
+    usual = {"operands": 2, "dtypes": NUMBERS, "generated_for": floats_only, "mixes_dtypes": True}
     declare(name, _product, infer=infer, numerics=_NUMERICS, **(usual | details))
 
 
@@ -109,6 +118,7 @@ _declare_product(
     implied=lambda a, b, transpose_b, **_: {"units": b.shape[0 if transpose_b else 1]},
     choices=_choose_matmul,
     ranks=at_least(2),
+    any_rank_in_relay=True,
     generated_for=lambda rank, dtype: rank == 2 and floats_only(rank, dtype),
     configurations=256,
 )

@@ -18,6 +18,7 @@ from relay_gym.graph.operators.registry import (
     normal_axes,
     require,
     same_type,
+    support,
 )
 
 
@@ -40,7 +41,9 @@ def _choose_rms_norm(scope: Scope, x: Value) -> Choices[Call]:
 
 
 def _infer_l2_normalize(x: Value, eps: float, axis: Shape | None) -> TensorType:
-    normal_axes(axis or (), len(x.shape))
+    rank = len(x.shape)
+    support(all(-rank <= a < rank for a in axis or ()), f"an axis is out of range for rank {rank}")
+    normal_axes(axis or (), rank)
     return same_type(x)
 
 
@@ -53,8 +56,8 @@ def _choose_l2_normalize(scope: Scope, x: Value) -> Choices[Call]:
 
 
 def _infer_lrn(x: Value, size: int, axis: int, **_: Any) -> TensorType:
-    require(size % 2 and size < 1024, "size must be odd and below 1024")
-    require(axis in (1, 3), "axis must be 1 or 3")
+    support(size % 2 and size < 1024, "size must be odd and below 1024")
+    support(axis in (1, 3), "axis must be 1 or 3")
     return same_type(x)
 
 
@@ -89,6 +92,8 @@ declare(
     "nn.l2_normalize",
     _l2_normalize,
     attrs={"eps": Real(), "axis": Ints(None)},
+    printed=["axis"],
+    any_rank_in_relay=True,
     infer=_infer_l2_normalize,
     choices=_choose_l2_normalize,
     dtypes=FLOATS,
@@ -105,6 +110,7 @@ declare(
         "alpha": Real(1e-4),
         "beta": Real(0.75),
     },
+    any_rank_in_relay=True,
     infer=_infer_lrn,
     choices=_choose_lrn,
     dtypes=FLOATS,

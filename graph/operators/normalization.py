@@ -22,7 +22,14 @@ from relay_gym.graph.choices import (
 from relay_gym.graph.ir import FLOATS, NUMBERS, Array, Attrs, Node, Shape, TensorType, Value
 from relay_gym.graph.operators.attributes import Flag, Int, Real
 from relay_gym.graph.operators.numerics import MARGIN, NOISE, UNIT, Numerics, Site
-from relay_gym.graph.operators.registry import at_least, declare, normal_axis, require, same_type
+from relay_gym.graph.operators.registry import (
+    at_least,
+    declare,
+    normal_axis,
+    require,
+    same_type,
+    support,
+)
 
 
 def _along(weight: Array, axis: int, x: Array) -> Array:
@@ -111,7 +118,7 @@ def _group_norm(
 
 def _infer_group_norm(x: Value, *weights: Value, num_groups: int, **attrs: Any) -> TensorType:
     result = _infer_channelwise(x, *weights, **attrs)
-    require(x.shape[attrs["axis"]] % num_groups == 0, "num_groups must divide the channels")
+    support(x.shape[attrs["axis"]] % num_groups == 0, "num_groups must divide the channels")
     return result
 
 

@@ -59,7 +59,7 @@ class Numerics:
     """An absolute error of the result beyond its rounding, given the level of the noise."""
     overflowing: bool = False
     """Whether signed integers can overflow in it, which is undefined."""
-    rounds_integers: bool = False
+    rounds_integers: bool | Callable[[Node], bool] = False
     """Whether compilers may round its integer results in several ways."""
     trouble: Callable[[Site], Any] | None = None
     """A mask of the results that errors of the operands can change by any amount, as at `steps`

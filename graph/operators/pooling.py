@@ -13,7 +13,7 @@ from relay_gym.graph.ir import FLOATS, NUMBERS, Array, Shape, TensorType, Value
 from relay_gym.graph.operators.attributes import Flag, Ints, Text
 from relay_gym.graph.operators.elementwise import floats_only
 from relay_gym.graph.operators.numerics import Numerics, shrinkage
-from relay_gym.graph.operators.registry import declare, exactly, require
+from relay_gym.graph.operators.registry import declare, exactly, support
 from relay_gym.graph.operators.windows import (
     Window,
     attrs_of,
@@ -33,7 +33,7 @@ def spatial_axes(layout: str, n: int) -> list[int]:
 def resized(x: Value, layout: str, n: int, sizes: Any, out_layout: str = "") -> TensorType:
     """In a type rule: `x` with the spatial dimensions that `sizes` makes of the old ones."""
     usual = ("NC" if "N" in layout else "C") + spatial(n)
-    require(out_layout in ("", layout), "out_layout must equal layout")
+    support(out_layout in ("", layout), "out_layout must equal layout")
     shape = relaid(x.shape, layout, usual)
     return TensorType(relaid((*shape[:-n], *sizes(shape[-n:])), usual, layout), x.dtype)
 

@@ -236,6 +236,7 @@ def _declare_product(plain: Operator, rank: int) -> None:
         implied=implied,
         choices=choices,
         attrs={**plain.attrs, "out_dtype": Text("int32", ["int32"])},
+        any_rank_in_relay=True,
         operands=6,
         dtypes=BYTES,
         ranks=range(rank, rank + 1),

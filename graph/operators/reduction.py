@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from relay_gym.graph.choices import Call, Choices, Scope, axis_of, flag, subset
-from relay_gym.graph.ir import FLOATS, NUMBERS, Array, Node, Shape, TensorType, Value
+from relay_gym.graph.ir import DTYPES, FLOATS, NUMBERS, Array, Node, Shape, TensorType, Value
 from relay_gym.graph.operators.attributes import Flag, Int, Ints
 from relay_gym.graph.operators.numerics import EXACT, Numerics, Site, shrinkage
 from relay_gym.graph.operators.registry import (
@@ -16,8 +16,8 @@ from relay_gym.graph.operators.registry import (
     declare,
     normal_axes,
     normal_axis,
-    require,
     same_type,
+    support,
 )
 
 REDUCTION_ATTRS = {"axis": Ints(None), "keepdims": Flag(False), "exclude": Flag(False)}
@@ -68,15 +68,16 @@ def declare_reduction(
     )
 
 
-declare_reduction("sum", np.sum, NUMBERS, Numerics(overflowing=True))
-declare_reduction("max", np.max, NUMBERS, EXACT)
-declare_reduction("min", np.min, NUMBERS, EXACT)
+# A sum of booleans is whether any is true.
+declare_reduction("sum", np.sum, NUMBERS, Numerics(overflowing=True), DTYPES)
+declare_reduction("max", np.max, NUMBERS, EXACT, DTYPES)
+declare_reduction("min", np.min, NUMBERS, EXACT, DTYPES)
 declare_reduction("mean", np.mean, FLOATS, Numerics(rounds_integers=True))
 
 
 def _infer_variance(x: Value, mean: Value, unbiased: bool, **attrs: Any) -> TensorType:
     kept = infer_reduction(x, attrs["axis"], True, attrs["exclude"])
-    require(mean.shape == kept.shape, f"the mean must have the shape {kept.shape}")
+    support(mean.type == kept, f"the mean must have the type {kept}")
     return infer_reduction(x, **attrs)
 
 
@@ -108,6 +109,7 @@ declare(
     choices=_choose_variance,
     generated_for=lambda rank, dtype: rank >= 1,
     operands=2,
+    mixes_dtypes=True,
     dtypes=FLOATS,
 )
 

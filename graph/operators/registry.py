@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from relay_gym.core.errors import TypeCheckError, UsageError, unknown
+from relay_gym.core.errors import TypeCheckError, UnsupportedOperation, UsageError, unknown
 from relay_gym.core.registry import Registry
 from relay_gym.graph.choices import Call, Choices, Scope
 from relay_gym.graph.ir import DTYPES, Attrs, TensorType, Value
-from relay_gym.graph.operators.attributes import REQUIRED, Attribute
+from relay_gym.graph.operators.attributes import REQUIRED, Attribute, Int
 from relay_gym.graph.operators.numerics import UNDECLARED, Numerics
 from relay_gym.graph.operators.sets import OPSETS
 
@@ -41,7 +41,7 @@ class Operator:
     reference: Callable[..., Any]
     """The result in NumPy. Floats arrive as float64."""
     infer: Callable[..., Any] = same_type
-    """The type rule, for any size. It refuses through `require`."""
+    """The type rule, for any size. It refuses through `require` and `support`."""
     choices: Callable[[Scope, Value], Choices[Call]] | None = no_choices
     """Completes an operation around any main operand. None: the operator is never generated."""
     attrs: Mapping[str, Attribute] = field(default_factory=dict)
@@ -63,6 +63,8 @@ class Operator:
     """Whether the results after the first matter only in training. Generators leave them."""
     positive: Sequence[int] = ()
     """The operands that should be positive, for whoever makes up data."""
+    any_rank_in_relay: bool = False
+    """Whether other ranks are our gap, and no type error."""
     reference_takes_dtype: bool = False
     """Whether `reference` also gets the main operand's declared type, as `dtype`."""
     configurations: int = 1024
@@ -84,19 +86,21 @@ class Operator:
         """The complete attributes and the result types, or a `TypeCheckError`."""
         try:
             attrs = self.complete(given)
-            self._check_operands(operands)
+            self._check_operands(operands, attrs)
             types = self.infer(*operands, **attrs)
             if self.implied is not None:
+                # Relay does not compare the weight of a grouped convolution with its attributes.
+                refuse = support if attrs.get("groups", 1) > 1 else require
                 for name, value in self.implied(*operands, **attrs).items():
-                    require(attrs[name] in (None, value), f"{name} must be {value}")
+                    refuse(attrs[name] in (None, value), f"{name} must be {value}")
                     attrs[name] = value
             types = list(types) if self.returns_tuple else [types]
             for shape, _ in types:
                 if len(shape) > MAX_RANK or (shape and min(shape) < 1):
-                    raise TypeCheckError(f"the result would have the shape {shape}")
+                    raise UnsupportedOperation(f"the result would have the shape {shape}")
         except TypeCheckError as error:
             shown = ", ".join(str(value.type) for value in operands[:8])
-            raise TypeCheckError(f"{self.name}({shown}): {error}") from None
+            raise type(error)(f"{self.name}({shown}): {error}") from None
         return Attrs(attrs), types
 
     def complete(self, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -110,9 +114,11 @@ class Operator:
                 try:
                     attrs[name] = kind.convert(value)
                 except (ValueError, OverflowError) as error:
-                    raise TypeCheckError(f"{name} must be {error}, not {value!r:.80}") from None
+                    refusal = type(error) if isinstance(error, TypeCheckError) else TypeCheckError
+                    raise refusal(f"{name} must be {error}, not {value!r:.80}") from None
             elif kind.default is REQUIRED:
-                raise TypeCheckError(f"the attribute {name} is required")
+                refuse = support if type(kind) is Int else require  # Relay makes one up.
+                refuse(False, f"the attribute {name} is required")
             else:
                 attrs[name] = kind.default
         return attrs
@@ -122,7 +128,7 @@ class Operator:
         fits = rank in self.ranks and rank + self.adds_axis <= most_rank
         return fits and dtype in self.dtypes and self.generated_for(rank, dtype)
 
-    def _check_operands(self, operands: Sequence[Value]) -> None:
+    def _check_operands(self, operands: Sequence[Value], attrs: Mapping[str, Any]) -> None:
         if self.operands is None:
             require(operands, "it takes one or more operands")
         elif self.operands != len(operands):
@@ -130,16 +136,19 @@ class Operator:
         if not operands:
             return
         _, shape, dtype, *_ = operands[self.main]
-        if dtype not in self.dtypes:
-            raise TypeCheckError(f"it takes {', '.join(self.dtypes)}, not {dtype}")
+        if not self.mixes_dtypes and any(value.dtype != dtype for value in operands):
+            raise TypeCheckError("the operands must have one dtype")
+        if dtype not in self.dtypes:  # Relay's type rules seldom look at it.
+            raise UnsupportedOperation(f"it takes {', '.join(self.dtypes)}, not {dtype}")
         if len(shape) not in self.ranks:
             least, most = self.ranks[0], self.ranks[-1]
             wanted = {least: f"{least}", MAX_RANK: f"{least} or more"}.get(
                 most, f"{least} to {most}"
             )
-            raise TypeCheckError(f"it takes a tensor of rank {wanted}")
-        if not self.mixes_dtypes and any(value.dtype != dtype for value in operands):
-            raise TypeCheckError("the operands must have one dtype")
+            # Relay reads the rank from a layout, which may have blocks, as in NCHW4c.
+            in_layout = "layout" in attrs or not attrs.get("data_layout", "N").isalpha()
+            refuse = support if in_layout or self.any_rank_in_relay else require
+            refuse(False, f"it takes a tensor of rank {wanted}")
 
     def __reduce__(self) -> tuple[Callable[[str], Operator], tuple[str]]:
         return get_operator, (self.name,)
@@ -149,9 +158,15 @@ class Operator:
 
 
 def require(condition: object, reason: str) -> None:
-    """In a type rule: refuse the operation unless `condition` holds."""
+    """In a type rule: refuse the operation, as Relay does, unless `condition` holds."""
     if not condition:
         raise TypeCheckError(reason)
+
+
+def support(condition: object, reason: str) -> None:
+    """In a type rule: `require`, for what Relay lets pass. `check` then says `unsupported`."""
+    if not condition:
+        raise UnsupportedOperation(reason)
 
 
 def normal_axis(axis: int, rank: int) -> int:
@@ -164,7 +179,7 @@ def normal_axis(axis: int, rank: int) -> int:
 def normal_axes(axes: Iterable[int], rank: int) -> list[int]:
     """In a type rule: distinct axes, each counted from the front."""
     normal = [normal_axis(axis, rank) for axis in axes]
-    require(len(set(normal)) == len(normal), "an axis is named twice")
+    support(len(set(normal)) == len(normal), "an axis is named twice")
     return normal
 
 

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from relay_gym.graph.choices import Call, Choice, Choices, Scope, among, flag
-from relay_gym.graph.ir import FLOATS, Array, Node, Shape, TensorType, Value
+from relay_gym.graph.ir import DTYPES, FLOATS, Array, Node, Shape, TensorType, Value
 from relay_gym.graph.operators.attributes import Flag, Int, Ints, Real, Reals, Text
+from relay_gym.graph.operators.elementwise import floats_only
 from relay_gym.graph.operators.numerics import UNIT, Numerics
 from relay_gym.graph.operators.pooling import resized, spatial_axes
-from relay_gym.graph.operators.registry import declare, exactly, require
+from relay_gym.graph.operators.registry import declare, exactly, support
 from relay_gym.graph.operators.windows import layout_choice, spatial
 
 _F = np.float32  # TVM finds coordinates in float32, which decides the nearest element at a tie.
@@ -41,7 +41,7 @@ def as_resize(shape: Shape, attrs: Mapping[str, Any]) -> dict[str, Any]:
     layout, method = attrs["layout"], attrs["method"]
     letters = spatial(len(shape) - 2)
     size = attrs.get("size") or tuple(
-        math.floor(shape[layout.index(letter)] * attrs[f"scale_{letter.lower()}"] + 0.5)
+        round(shape[layout.index(letter)] * _F(attrs[f"scale_{letter.lower()}"]))  # Ties to even.
         for letter in letters
     )
     transform = attrs.get("coordinate_transformation_mode") or (
@@ -59,11 +59,11 @@ def as_resize(shape: Shape, attrs: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _taps(old: int, new: int, how: Mapping[str, Any]) -> tuple[Array, Array]:
+def _taps(old: int, new: int, how: Mapping[str, Any]) -> tuple[Array, Array | None]:
     """For each new element along an axis, the old ones that it mixes and their weights."""
     at = _COORDINATES[how["coordinate_transformation_mode"]](np.arange(new, dtype=_F), old, new)
     if how["method"] == "nearest_neighbor":
-        return _ROUNDINGS[how["rounding_method"]](at)[:, None], np.ones((new, 1))
+        return _ROUNDINGS[how["rounding_method"]](at)[:, None], None
     offsets = (0, 1) if how["method"] == "linear" else (-1, 0, 1, 2)
     indices = np.floor(at).astype(float)[:, None] + offsets
     distance = np.abs(indices - at[:, None])
@@ -85,16 +85,18 @@ def _resize(x: Array, **attrs: Any) -> Array:
     for axis, new in zip(spatial_axes(how["layout"], x.ndim - 2), how["size"], strict=True):
         indices, weights = _taps(x.shape[axis], new, how)
         met = np.moveaxis(x, axis, -1)[..., indices.astype(int).clip(0, x.shape[axis] - 1)]
-        x = np.moveaxis((met * weights).sum(-1), -1, axis)
+        x = np.moveaxis(met[..., 0] if weights is None else (met * weights).sum(-1), -1, axis)
     return x
 
 
 def _infer_resize(x: Value, **attrs: Any) -> TensorType:
     scales = [value for name, value in attrs.items() if name.startswith("scale_")]
-    require(all(0 < scale < 1e6 for scale in scales), "a scale must be above 0 and below a million")
+    support(all(0 < scale < 1e6 for scale in scales), "a scale must be above 0 and below a million")
     size = lambda dims: as_resize(x.shape, attrs)["size"]  # noqa: E731
     shape, dtype = resized(x, attrs["layout"], len(x.shape) - 2, size)
-    return TensorType(shape, attrs.get("out_dtype") or dtype)
+    dtype = attrs.get("out_dtype") or dtype
+    support(dtype in FLOATS or x.dtype not in FLOATS, "floats cannot be resized to integers")
+    return TensorType(shape, dtype)
 
 
 def _choose_scales(scope: Scope, x: Value) -> Choices[tuple[dict[str, Any], bool]]:
@@ -161,10 +163,13 @@ def _terms(node: Node) -> int:
 
 _SHARED: dict[str, Any] = {
     "infer": _infer_resize,
-    "dtypes": FLOATS,
+    "generated_for": floats_only,
     # TVM may multiply by zeros that the reference skips, and 0 * NaN is NaN.
     "numerics": Numerics(
-        unit=_unit, terms=_terms, spread=lambda site, _: _interpolates(site.node) or None
+        unit=_unit,
+        terms=_terms,
+        rounds_integers=_interpolates,
+        spread=lambda site, _: _interpolates(site.node) or None,
     ),
 }
 _TRANSFORM = Text("half_pixel", tuple(_COORDINATES))
@@ -212,7 +217,7 @@ for _n in (2, 3):
             "cubic_alpha": Real(-0.5),
             "cubic_exclude": Int(0, least=0),
             "extrapolation_value": Real(0.0),
-            "out_dtype": Text("", ("", *FLOATS)),
+            "out_dtype": Text("", ("", *DTYPES)),
         },
         choices=_choose_resize,
         ranks=exactly(_n + 2),

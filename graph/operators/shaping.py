@@ -23,7 +23,6 @@ from relay_gym.graph.choices import (
 )
 from relay_gym.graph.ir import Array, Shape, TensorType, Value
 from relay_gym.graph.operators.attributes import Flag, Int, IntOrInts, Ints, Text
-from relay_gym.graph.operators.elementwise import broadcast
 from relay_gym.graph.operators.numerics import EXACT
 from relay_gym.graph.operators.registry import (
     MAX_RANK,
@@ -32,6 +31,7 @@ from relay_gym.graph.operators.registry import (
     normal_axes,
     normal_axis,
     require,
+    support,
 )
 
 
@@ -97,7 +97,7 @@ _reshaping(
 
 
 def _expanded(shape: Shape, axis: int, num_newaxis: int) -> Shape:
-    require(num_newaxis <= MAX_RANK, f"num_newaxis is at most {MAX_RANK}")
+    support(num_newaxis <= MAX_RANK, f"num_newaxis is at most {MAX_RANK}")
     axis = normal_axis(axis, len(shape) + 1)
     return (*shape[:axis], *[1] * num_newaxis, *shape[axis:])
 
@@ -213,7 +213,7 @@ def _infer_split(x: Value, indices_or_sections: int | Shape, axis: int) -> list[
     axis = normal_axis(axis, len(x.shape))
     dim = x.shape[axis]
     if isinstance(indices_or_sections, int):
-        require(indices_or_sections <= MAX_SECTIONS, f"at most {MAX_SECTIONS} sections")
+        support(indices_or_sections <= MAX_SECTIONS, f"at most {MAX_SECTIONS} sections")
         require(dim % indices_or_sections == 0, f"the sections must divide {dim}")
         dims = [dim // indices_or_sections] * indices_or_sections
     else:
@@ -247,7 +247,8 @@ declare(
 
 
 def _infer_broadcast_to(x: Value, shape: Shape, dtype: str) -> TensorType:
-    require(broadcast(x.shape, shape) == shape, f"it does not broadcast to {shape}")
+    fits = all(dim in (1, wanted) for dim, wanted in zip(x.shape[::-1], shape[::-1], strict=False))
+    support(fits and len(x.shape) <= len(shape), f"it does not broadcast to {shape}")
     return TensorType(shape, x.dtype)
 
 

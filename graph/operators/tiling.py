@@ -10,12 +10,18 @@ from relay_gym.graph.choices import Call, Choice, Choices, Scope, axis_of, flag
 from relay_gym.graph.ir import Shape, TensorType, Value
 from relay_gym.graph.operators.attributes import Int, Ints
 from relay_gym.graph.operators.numerics import EXACT
-from relay_gym.graph.operators.registry import at_least, declare, normal_axis, require, same_type
+from relay_gym.graph.operators.registry import (
+    at_least,
+    declare,
+    normal_axis,
+    same_type,
+    support,
+)
 from relay_gym.graph.operators.shaping import with_dim
 
 
 def _infer_tile(x: Value, reps: Shape) -> TensorType:
-    require(reps, "reps cannot be empty")
+    support(reps, "reps cannot be empty")
     missing = len(reps) - len(x.shape)
     pairs = zip((1,) * missing + x.shape, (1,) * -missing + reps, strict=True)
     return TensorType(tuple(dim * times for dim, times in pairs), x.dtype)
@@ -65,7 +71,7 @@ declare(
 
 def _infer_stack(*parts: Value, axis: int) -> TensorType:
     shape = parts[0].shape
-    require(all(part.shape == shape for part in parts), "the operands must have one shape")
+    support(all(part.shape == shape for part in parts), "the operands must have one shape")
     axis = normal_axis(axis, len(shape) + 1)
     return TensorType((*shape[:axis], len(parts), *shape[axis:]), parts[0].dtype)
 

@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from relay_gym.core.errors import TypeCheckError
+from relay_gym.core.errors import UnsupportedOperation
 from relay_gym.graph.choices import Bounds, Choice, Choices, Table
 from relay_gym.graph.ir import Array, Shape
 from relay_gym.graph.operators.attributes import Attribute, Ints, Padding
@@ -23,14 +23,14 @@ def spatial(n: int) -> str:
 def permutation(source: str, target: str) -> Shape:
     """The axes that transpose a tensor from one layout to another."""
     if sorted(source) != sorted(target):
-        raise TypeCheckError(f"the layout {source!r} is no order of the axes {target}")
+        raise UnsupportedOperation(f"the layout {source!r} is no order of the axes {target}")
     return tuple(source.index(letter) for letter in target)
 
 
 def relaid(shape: Shape, source: str, target: str) -> Shape:
     """In a type rule: a shape in another layout."""
     if len(shape) != len(source):
-        raise TypeCheckError(f"the layout {source} does not fit rank {len(shape)}")
+        raise UnsupportedOperation(f"the layout {source} does not fit rank {len(shape)}")
     return tuple([shape[axis] for axis in permutation(source, target)])
 
 

@@ -10,10 +10,18 @@ from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from relay_gym.core.errors import Error, FormatError, Notice, TypeCheckError, UsageError
+from relay_gym.core.errors import (
+    Error,
+    FormatError,
+    Notice,
+    TypeCheckError,
+    UnsupportedOperation,
+    UsageError,
+)
 from relay_gym.graph.builder import GraphBuilder
 from relay_gym.graph.ir import Array, Graph, TensorType, Value
 from relay_gym.graph.operators import get_operator
+from relay_gym.graph.operators.registry import MAX_RANK
 from relay_gym.graph.sizes import DEFAULT_SIZE, checked_dims
 from relay_gym.graph.text import syntax
 from relay_gym.graph.text.grammar import Parser, commented_type
@@ -34,6 +42,10 @@ Weights = Callable[[str, TensorType], Array | None]
 _STRING = r'"(?>[^"\\]|\\.)*+"'
 _SIZE = re.compile(rf"({_STRING})=(\d{{1,18}})\s*")
 _MARKS = re.compile(rf"\s*(parameter\b)?\s*(?:name=({_STRING}))?\s*((?>{_SIZE.pattern})*+)")
+
+
+class _Uncovered(UnsupportedConstruct, UnsupportedOperation):
+    """Text with an operation that its type rule does not cover."""
 
 
 class Closure(NamedTuple):
@@ -148,6 +160,9 @@ class _Reader:
             return [self._leaf(at, f"{name}.{i}", t, is_parameter) for i, t in enumerate(type_)]
         if 0 in type_.shape:
             raise self._source.error(at, "an empty tensor is not supported", UnsupportedConstruct)
+        if len(type_.shape) > MAX_RANK:
+            message = f"%{name:.60} has rank {len(type_.shape)}, and the limit is {MAX_RANK}"
+            raise self._source.error(at, message, UnsupportedConstruct)
         self._argument_names.add(name)
         if ANY in type_.shape:
             if is_parameter:
@@ -252,11 +267,14 @@ class _Reader:
             results = self._builder.append(
                 operator.name, operands, *operator.check(operands, attrs)
             )
+        except UnsupportedOperation as error:
+            raise self._source.error(at, f"{error!s:.1000}", _Uncovered) from None
         except TypeCheckError as error:
             raise self._ill_typed(at, f"{error!s:.1000}") from None
         self._spend(at, len(operands) + len(results))
         if results and results[0].size >> 63:
-            raise self._ill_typed(at, "the number of elements in the result is beyond 64 bits")
+            message = "the number of elements in the result is beyond 64 bits"
+            raise self._source.error(at, message, UnsupportedConstruct)
         is_tuple = operator.returns_tuple and not operator.bare(self._builder.nodes[-1].attrs)
         return list(results) if is_tuple else results[0]
 

@@ -26,7 +26,7 @@ CASES = [
     ("strided_slice", F32, [(3, 4)], {"begin": [1, 1], "end": [-1, 2], "slice_mode": "size"}),
     ("strided_slice", F32, [(3, 4)], {"begin": [9], "end": [-9], "strides": [-2]}),
     ("sum", F32, [(3, 4)], {"axis": (0, 1), "exclude": True}),
-    ("clip", "int8", [(9,)], {"a_min": 1, "a_max": 1000}),
+    ("clip", "int8", [(9,)], {"a_min": 1, "a_max": float("inf")}),
     ("where", "int8", [(9,), (9,), (2, 9)], {}),
     ("where", F32, [(3, 1), (4,), ()], {}),
     ("round", F32, [(4,)], {}),

@@ -109,8 +109,11 @@ def test_invalid_programs_are_refused():
     invalid = [case["source"] for case in records("programs") if case["outputs"] is None]
     assert len(invalid) == 13
     for source in invalid:
-        with pytest.raises(TypeCheckError, match=r"line \d+, column \d+: nn\.conv2d_transpose"):
+        with pytest.raises(
+            TypeCheckError, match=r"line \d+, column \d+: nn\.conv2d_transpose"
+        ) as e:
             relay_gym.parse(source)
+        assert type(e.value) is TypeCheckError
 
 
 @pytest.mark.parametrize("name", MODELS)

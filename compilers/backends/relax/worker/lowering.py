@@ -7,6 +7,7 @@ that a fault of the twin stays in sight.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -21,9 +22,10 @@ from relay_gym.compilers.backends.relax.worker.movement import MOVEMENT_LOWERING
 from relay_gym.compilers.backends.relax.worker.norms import NORM_LOWERINGS
 from relay_gym.compilers.backends.relax.worker.ordering import ORDERING_LOWERINGS
 from relay_gym.compilers.backends.relax.worker.quantized import QUANTIZED_LOWERINGS
-from relay_gym.compilers.backends.relax.worker.spatial import SPATIAL_LOWERINGS
+from relay_gym.compilers.backends.relax.worker.spatial import SPATIAL_LOWERINGS, out_dtype_of
 from relay_gym.compilers.runtime.worker.protocol import Unsupported
-from relay_gym.graph.ir import FLOATS, Graph, Node, TensorType, Value
+from relay_gym.graph.ir import Graph, Node, TensorType, Value
+from relay_gym.graph.operators.elementwise import clip_bounds
 from relay_gym.graph.operators.indexing import slice_ranges
 from relay_gym.graph.operators.reduction import reduced_axes
 
@@ -99,14 +101,10 @@ def _where(node: Node, condition: Expr, a: Expr, b: Expr) -> Expr:
 
 
 def _clip(node: Node, x: Expr) -> Expr:
-    low, high, dtype = node.attrs["a_min"], node.attrs["a_max"], node.inputs[0].dtype
-    if dtype not in FLOATS:
-        limits = np.iinfo(dtype)
-        low, high = (int(min(max(bound, limits.min), limits.max)) for bound in (low, high))
-    elif dtype != "float64":
-        with np.errstate(over="ignore"):
-            low, high = np.array([low, high], dtype).tolist()
-    return op.clip(x, low, high)
+    """Integers have no infinity, so their own limits stand for an absent bound."""
+    bounds = node.attrs["a_min"], node.attrs["a_max"]
+    limits = clip_bounds(node.inputs[0].dtype, -math.inf, math.inf)
+    return op.clip(x, *(limits[bound > 0] if math.isinf(bound) else bound for bound in bounds))
 
 
 def _reshape(node: Node, x: Expr) -> Expr:
@@ -119,16 +117,15 @@ def _expand_dims(node: Node, x: Expr) -> Expr:
 
 
 def _split(node: Node, x: Expr) -> Expr:
-    if len(node.outputs) == 1:
-        return x
     cuts = node.attrs["indices_or_sections"]
     return op.split(x, cuts if isinstance(cuts, int) else list(cuts), node.attrs["axis"])
 
 
 def _strided_slice(node: Node, x: Expr) -> Expr:
     a, shape = node.attrs, node.inputs[0].shape
-    if a["axes"] and a["slice_mode"] == "end" and len(a["strides"]) == len(a["axes"]):
-        return op.strided_slice(x, *(list(a[key]) for key in ("axes", "begin", "end", "strides")))
+    written = [a["axes"] or range(len(a["begin"])), a["begin"], a["end"], a["strides"]]
+    if a["begin"] and a["slice_mode"] == "end" and len(set(map(len, written))) == 1:
+        return op.strided_slice(x, *map(list, written))
     ranges = slice_ranges(shape, **a)
     ends = [-dim - 1 if r.stop < 0 else r.stop for r, dim in zip(ranges, shape, strict=True)]
     axes = list(range(len(shape)))
@@ -147,8 +144,11 @@ def _pad(node: Node, x: Expr, fill: Expr) -> Expr:
     widths = [max(width, 0) for pair in pairs for width in pair]
     if mode != "constant":
         return op.nn.pad(x, widths, "replicate" if mode == "edge" else mode)
-    if value.kind == "constant" and data.dtype != "bool":
-        return op.nn.pad(x, widths, "constant", float(np.asarray(value.data)))
+    if value.kind == "constant":
+        with np.errstate(all="ignore"):
+            number = np.asarray(value.data).astype(data.dtype).item()
+        if float(number) == number or math.isnan(number):
+            return op.nn.pad(x, widths, "constant", float(number))
     inside = op.astype(op.nn.pad(op.ones(kept, "int32"), widths), "bool")
     return op.where(inside, op.nn.pad(x, widths), op.astype(fill, data.dtype))
 
@@ -188,7 +188,7 @@ def _product(node: Node, a: Expr, b: Expr) -> Expr:
 
     left = swapped(a, node.inputs[0]) if node.attrs.get("transpose_a") else a
     right = swapped(b, node.inputs[1]) if node.attrs.get("transpose_b", True) else b
-    return op.matmul(left, right, node.attrs["out_dtype"] or None)
+    return op.matmul(left, right, out_dtype_of(node))
 
 
 def _bias_add(node: Node, x: Expr, bias: Expr) -> Expr:

@@ -24,11 +24,23 @@ def _twin(node: Node) -> Callable[..., Expr]:
     return twin
 
 
+def out_dtype_of(node: Node) -> str | None:
+    """Relax asks for it if the factors of a product differ in dtype."""
+    is_mixed = node.inputs[0].dtype != node.inputs[1].dtype
+    return node.outputs[0].dtype if is_mixed or node.attrs["out_dtype"] else None
+
+
 def _convolution(node: Node, x: Expr, weight: Expr) -> Expr:
     attrs = {k: v or None for k, v in node.attrs.items() if k not in ("channels", "kernel_size")}
     if np.any(np.greater_equal(node.attrs.get("output_padding", 0), node.attrs["strides"])):
         raise Unsupported("Relax takes only an output_padding that is less than the stride")
-    return _twin(node)(x, weight, **attrs)
+    shape, layout = node.inputs[1].shape, attrs["kernel_layout"]
+    if node.op == "nn.conv2d" and shape[layout.index("O")] != node.attrs["channels"]:
+        # Relax knows no depthwise weight of the shape (channels, multiplier, ...).
+        weight = op.permute_dims(weight, permutation(layout, "OIHW"))
+        weight = op.reshape(weight, (node.attrs["channels"], 1, *node.attrs["kernel_size"]))
+        attrs["kernel_layout"] = "OIHW"
+    return _twin(node)(x, weight, **attrs | {"out_dtype": out_dtype_of(node)})
 
 
 def _in_usual_layout(pool: Callable[..., Expr], n: int, node: Node, x: Expr) -> Expr:

@@ -59,6 +59,10 @@ def _rule_for(call: Any) -> Callable[..., Any] | None:
                 layouts == (f"N{space}C", f"{space}IO", f"N{space}C")
                 and (attrs.groups == 1 or space != "DHW")
             )
+            if name == "nn.conv2d" and attrs.groups == 1:
+                runs |= layouts == ("HWCN", "HWIO", "HWCN")
+            elif name == "nn.conv2d" and layouts == ("NHWC", "HWOI", "NHWC"):
+                runs = _shape(call.args[0])[3] == _shape(call.args[1])[2] == attrs.groups
         return None if runs else _plain_convolution
     return None
 
