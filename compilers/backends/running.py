@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextvars import ContextVar
 
 from numpy.typing import ArrayLike
 
@@ -17,6 +18,9 @@ from relay_gym.graph.ir import Array, Graph
 from relay_gym.graph.reference import bind
 
 _ATTEMPTS_IF_KILLED = 3
+
+task_runner: ContextVar[Callable[[Task], Outcome]] = ContextVar("task_runner")
+"""Where it is set, a thread's tasks go through it and not straight to the pool."""
 
 
 def run(
@@ -98,7 +102,7 @@ def host_cpu(backend: str = "relax") -> str:
 def run_task(task: Task) -> Outcome:
     """Run a task in the current pool, and again if something else kills its worker."""
     for _ in range(_ATTEMPTS_IF_KILLED):
-        if not (outcome := current_pool().run(task)).killed:
+        if not (outcome := task_runner.get(current_pool().run)(task)).killed:
             break
     if outcome.stage == "target" and outcome.message and not outcome.killed:
         raise UsageError(f"TVM refuses the target: {outcome.message:.300}")

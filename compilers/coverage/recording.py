@@ -1,0 +1,93 @@
+"""Record the sites that a thread's jobs reach."""
+
+from __future__ import annotations
+
+import contextlib
+import tempfile
+import threading
+from collections.abc import Iterator
+
+import numpy as np
+
+from relay_gym.compilers.backends import Pipeline
+from relay_gym.compilers.backends.running import execute, task_runner
+from relay_gym.compilers.coverage.sites import Sites, sites_of
+from relay_gym.compilers.runtime.pool import current_pool
+from relay_gym.compilers.runtime.tasks import Limits, Outcome, Task
+from relay_gym.core.storage import storage_errors
+from relay_gym.graph.ir import Array, Graph
+from relay_gym.graph.reference import bind, random_inputs
+
+_REACHED = 2
+
+
+class Coverage:
+    """The sites of one back end that have been reached so far. Threads may share it.
+
+    Only the others are watched, so that a job which finds nothing new costs next to nothing.
+    """
+
+    def __init__(self, backend: str = "relax") -> None:
+        """Raises `CoverageUnavailable` where the platform does not allow it."""
+        self.backend = backend
+        self.sites: Sites = sites_of(backend)
+        self._seen = np.zeros(len(self.sites), bool)
+        self._lock = threading.Lock()
+
+    @property
+    def reached(self) -> Array:
+        return np.flatnonzero(self._seen)
+
+    @property
+    def blocks(self) -> int:
+        return int(np.count_nonzero(self._seen[: self.sites.blocks]))
+
+    @property
+    def lines(self) -> int:
+        return int(np.count_nonzero(self._seen[self.sites.blocks :]))
+
+    def add(self, sites: Array) -> Array:
+        """Take sites as reached, and return those that were not yet."""
+        with self._lock:
+            new: Array = sites[~self._seen[sites]]
+            self._seen[new] = True
+        return new
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[list[int]]:
+        """Watch this thread's jobs. The list gets the sites that they are the first to reach."""
+        new: list[int] = []
+
+        def run(task: Task) -> Outcome:
+            if task.backend.name != self.backend:
+                return current_pool().run(task)
+            with storage_errors("write", "a temporary file"), tempfile.NamedTemporaryFile() as file:
+                file.write(self._seen.data)
+                file.flush()
+                outcome = current_pool().run(self.sites.traced(task, file.name))
+                marks = np.fromfile(file.name, "u1")
+            new.extend(self.add(np.flatnonzero(marks == _REACHED)).tolist())
+            return outcome
+
+        token = task_runner.set(run)
+        try:
+            yield new
+        finally:
+            task_runner.reset(token)
+
+
+def blocks_reached(
+    graph: Graph,
+    pipeline: Pipeline = Pipeline(),  # noqa: B008  (it is immutable)
+    limits: Limits | None = None,
+) -> Array:
+    """The ascending numbers of the blocks that compiling and running the graph reaches.
+
+    If TVM fails, they are those up to the failure. A few differ between equal calls, since TVM
+    hashes addresses and sets some things up only once.
+    """
+    coverage = Coverage(pipeline.backend)
+    with coverage.recording():
+        execute(graph, bind(graph, random_inputs(graph)), pipeline, limits)
+    reached = coverage.reached
+    return reached[reached < coverage.sites.blocks]
