@@ -11,13 +11,14 @@ import threading
 import time
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from relay_gym.compilers.backends import Pipeline
 from relay_gym.compilers.backends.running import toolchain_version
+from relay_gym.compilers.coverage import Coverage, coverage_if_possible
 from relay_gym.compilers.oracle import Report, check
 from relay_gym.compilers.oracle.signatures import without_particulars
 from relay_gym.compilers.runtime.pool import current_pool
@@ -43,6 +44,7 @@ class Progress(NamedTuple):
     seconds: float
     verdicts: Counter[str]
     faults: int
+    blocks: int | None = None
 
 
 def run_campaign(
@@ -55,12 +57,14 @@ def run_campaign(
     policy: PathLike | None = None,
     backends: Sequence[str] = ("relax",),
     seed: int = 0,
+    coverage: bool = False,
     on_progress: Callable[[Progress], None] | None = None,
 ) -> Summary:
     """Start or resume the campaign in `folder`, and leave its page and its groups there.
 
     It goes on for `minutes`, or until it has checked `graphs` in all, and then finishes the
     reductions that it has begun. The graphs come from the trained run in `policy` if one is given.
+    With `coverage`, it records what they reach of TVM's code.
     """
     if not minutes >= 0:
         raise UsageError(f"minutes must be 0 or more, not {minutes}")
@@ -81,7 +85,8 @@ def run_campaign(
     }
     with contextlib.closing(Store(Path(folder), settings)) as store:
         explorer = Explorer(source, opset, backends, seed, LIMITS)
-        run = _CampaignRun(Path(folder), store, explorer, 60 * minutes, most)
+        covered = filter(None, map(coverage_if_possible, set(backends) if coverage else ()))
+        run = _CampaignRun(Path(folder), store, explorer, covered, 60 * minutes, most)
         try:
             run.run(on_progress or (lambda progress: None))
         except KeyboardInterrupt:
@@ -98,9 +103,16 @@ class _CampaignRun:
     """One stretch of a campaign. Threads do the work, and the caller's thread reports on it."""
 
     def __init__(
-        self, folder: Path, store: Store, explorer: Explorer, seconds: float, graphs: float
+        self,
+        folder: Path,
+        store: Store,
+        explorer: Explorer,
+        coverage: Iterable[Coverage],
+        seconds: float,
+        graphs: float,
     ) -> None:
         self._folder, self._store, self._explorer = folder, store, explorer
+        self._coverage = {store.resume_coverage(each): each for each in coverage}
         earlier, done = store.summary(), store.trial_numbers()
         self._verdicts, self._earlier_seconds = earlier.verdicts, earlier.seconds
         self._reduced, self._unreduced = store.reduced(), store.unreduced()
@@ -133,7 +145,9 @@ class _CampaignRun:
                         raise error
                     running -= 1
                 faults = self._faults()
-                on_progress(Progress(time.monotonic() - self._began, self._verdicts.copy(), faults))
+                blocks = sum(each.blocks for each in self._coverage.values()) or None
+                seconds = time.monotonic() - self._began
+                on_progress(Progress(seconds, self._verdicts.copy(), faults, blocks))
                 if running and faults > shown:
                     shown = len(self.publish().groups)
         finally:
@@ -167,20 +181,35 @@ class _CampaignRun:
 
     def _try(self, number: int) -> None:
         try:
-            graph, pipeline, seed, triggered = trial = self._explorer.draw(number)
-            report = _check_afresh(graph, pipeline, seed)
+            with self._recording():
+                graph, pipeline, seed, triggered = trial = self._explorer.draw(number)
+                report = _check_afresh(graph, pipeline, seed)
         except LoweringError as error:  # It is our mistake, and no reason to lose the run.
             warnings.warn(f"graph {number} is left out: {error}", Notice, stacklevel=1)
             return
         case, symptom = Case(graph, pipeline, seed, report), _symptom(report)
         self._go_on()
-        seconds = self._earlier_seconds + time.monotonic() - self._began
-        is_new = self._store.add_trial(number, seconds, case, symptom, triggered)
+        is_new = self._store.add_trial(number, self._seconds(), case, symptom, triggered)
         with self._lock:
             self._verdicts[str(report.verdict)] += 1
         if is_new:
             self._find_cause(symptom, case)
         self._learn(trial, symptom)
+
+    @contextlib.contextmanager
+    def _recording(self) -> Iterator[dict[int, list[int]]]:
+        """For each build of TVM, the sites that this thread's jobs are the first to reach."""
+        with contextlib.ExitStack() as stack:
+            new = {b: stack.enter_context(each.recording()) for b, each in self._coverage.items()}
+            try:
+                yield new
+            finally:
+                for build, sites in new.items():
+                    if sites and not self._stopped:
+                        self._store.add_reached(build, self._seconds(), sites)
+
+    def _seconds(self) -> float:
+        return self._earlier_seconds + time.monotonic() - self._began
 
     def _learn(self, trial: Trial, symptom: str) -> None:
         """Only an operator that fails alone is avoided, since a pattern is rare anyway."""

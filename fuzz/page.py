@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from relay_gym.core.storage import storage_errors, write_file
+from relay_gym.fuzz.reach import Reach
 from relay_gym.fuzz.reproducer import group_folder
 from relay_gym.fuzz.store import Summary
 from relay_gym.graph.picture import png_of
@@ -30,6 +31,7 @@ def write_page(folder: Path, summary: Summary) -> None:
     page = jinja2.Template(source, autoescape=True, undefined=jinja2.StrictUndefined).render(
         summary=summary,
         timeline=_timeline(summary),
+        curve=lambda reach: _curve(reach, summary.seconds),
         file_of=file_of,
         group_folder=group_folder,
         image=lambda png: f"data:image/png;base64,{base64.b64encode(png).decode()}",
@@ -48,5 +50,17 @@ def _timeline(summary: Summary) -> bytes:
             str(number), (minute, height), (-2, 1), textcoords="offset points", ha="right", size=7
         )
     axes.yaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.spines[["top", "right"]].set_visible(False)
+    return png_of(figure)
+
+
+def _curve(reach: Reach, seconds: float) -> bytes:
+    """The first graph reaches most of them, so the axis starts there."""
+    times, blocks = zip(*reach.curve, (seconds, reach.blocks.reached), strict=True)
+    figure = Figure(figsize=(9, 2.8), dpi=130, layout="constrained")
+    axes = figure.add_subplot(xlabel="minutes", ylabel="basic blocks reached")
+    axes.step([time / 60 for time in times], blocks, where="post", color="#1f5fa8")
+    axes.set_xlim(left=0)
+    axes.yaxis.set_major_formatter("{x:,.0f}")
     axes.spines[["top", "right"]].set_visible(False)
     return png_of(figure)

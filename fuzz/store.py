@@ -4,36 +4,45 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 import json
 import sqlite3
 import threading
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from relay_gym.compilers.backends import Pipeline
+from relay_gym.compilers.coverage import Coverage, by_file
 from relay_gym.compilers.oracle import Report
 from relay_gym.compilers.runtime.tasks import Verdict
 from relay_gym.core.errors import FormatError, StorageError, UsageError
 from relay_gym.core.storage import storage_errors
+from relay_gym.fuzz.reach import Reach
 from relay_gym.fuzz.reduction import Case
+from relay_gym.graph.ir import Array
 from relay_gym.graph.text import parse, to_relay
 
 FILE = "campaign.sqlite"
-VERSION = 1
 
-_SCHEMA = f"""
-BEGIN;
+_VERSION_1 = """
 CREATE TABLE settings (name TEXT PRIMARY KEY, value TEXT);
 CREATE TABLE trials (
     number INTEGER PRIMARY KEY, seconds REAL, verdict TEXT, symptom TEXT, triggered TEXT
 );
 CREATE TABLE symptoms (symptom TEXT PRIMARY KEY, found TEXT, cause TEXT);
 CREATE TABLE causes (number INTEGER PRIMARY KEY, cause TEXT UNIQUE, reduced TEXT, elsewhere TEXT);
-PRAGMA user_version = {VERSION};
-COMMIT;
 """
+_VERSION_2 = """
+CREATE TABLE builds (build INTEGER PRIMARY KEY, backend TEXT, blocks INTEGER, files TEXT);
+CREATE TABLE reached (build INTEGER, seconds REAL, sites BLOB);
+CREATE TABLE kept (number INTEGER PRIMARY KEY, program TEXT, pipeline TEXT, merit REAL);
+"""
+_MIGRATIONS = (_VERSION_1, _VERSION_2)
+VERSION = len(_MIGRATIONS)
 
 
 class Group(NamedTuple):
@@ -57,6 +66,8 @@ class Summary(NamedTuple):
     triggered: Counter[str]
     """For each pass, the graphs that it rewrote."""
     groups: list[Group]
+    coverage: Sequence[Reach] = ()
+    """One for each back end whose coverage was ever recorded."""
 
     @property
     def graphs(self) -> int:
@@ -110,6 +121,23 @@ class Store:
                 db.execute("INSERT OR IGNORE INTO causes VALUES (NULL, ?, ?, ?)", row)
                 db.execute("INSERT OR IGNORE INTO symptoms VALUES (?, NULL, ?)", [cause, cause])
 
+    def resume_coverage(self, coverage: Coverage) -> int:
+        """Give it what earlier sittings reached in its build of TVM. Returns the build's number."""
+        row = coverage.backend, coverage.sites.blocks, json.dumps(coverage.sites.files)
+        with self._transaction() as db:
+            same = "SELECT build FROM builds WHERE (backend, blocks, files) = (?, ?, ?)"
+            found = db.execute(same, row).fetchone()
+            new = "INSERT INTO builds VALUES (NULL, ?, ?, ?)"
+            build: int = found[0] if found else db.execute(new, row).lastrowid or 0
+        for _, sites in self._reached(build):
+            coverage.add(sites)
+        return build
+
+    def add_reached(self, build: int, seconds: float, sites: Sequence[int]) -> None:
+        with self._transaction() as db:
+            row = build, seconds, np.array(sites, "<u4").tobytes()
+            db.execute("INSERT INTO reached VALUES (?, ?, ?)", row)
+
     def trial_numbers(self) -> set[int]:
         return {number for (number,) in self._rows("SELECT number FROM trials")}
 
@@ -142,18 +170,34 @@ class Store:
             Counter(trial[1] for trial in trials),
             Counter(name for trial in trials for name in trial[2].split()),
             groups,
+            list(self._coverage()),
         )
+
+    def _coverage(self) -> Iterator[Reach]:
+        """If a back end's TVM has been rebuilt, only the latest build counts."""
+        latest = "SELECT max(build), backend, blocks, files FROM builds GROUP BY backend"
+        for build, backend, blocks, files in self._rows(latest):
+            if rows := self._reached(build):
+                times, sites = zip(*rows, strict=True)
+                totals = itertools.accumulate(int(np.sum(new < blocks)) for new in sites)
+                shares = by_file(json.loads(files), np.concatenate(sites))
+                yield Reach(backend, shares, tuple(zip(times, totals, strict=True)))
+
+    def _reached(self, build: int) -> list[tuple[float, Array]]:
+        query = "SELECT seconds, sites FROM reached WHERE build = ? ORDER BY seconds"
+        return [(time, np.frombuffer(sites, "<u4")) for time, sites in self._rows(query, build)]
 
     def _start(self, settings: Mapping[str, str]) -> None:
         with self._transaction() as db:
             db.execute("PRAGMA locking_mode = EXCLUSIVE")
             db.executescript("BEGIN EXCLUSIVE; COMMIT;")
-            if not db.execute("SELECT 1 FROM sqlite_master").fetchone():
-                db.executescript(_SCHEMA)
-            if (version := db.execute("PRAGMA user_version").fetchone()[0]) != VERSION:
+            version = db.execute("PRAGMA user_version").fetchone()[0]
+            if db.execute("SELECT 1 FROM sqlite_master").fetchone() and not 0 < version <= VERSION:
                 raise FormatError(
-                    f"{self._path} has version {version}, and this relay-gym reads {VERSION}"
+                    f"{self._path} has version {version}, and this relay-gym reads 1 to {VERSION}"
                 )
+            if changes := "".join(_MIGRATIONS[version:]):
+                db.executescript(f"BEGIN; {changes} PRAGMA user_version = {VERSION}; COMMIT;")
             db.execute("PRAGMA journal_mode = WAL")
             db.execute("PRAGMA synchronous = NORMAL")
             db.executemany("INSERT OR IGNORE INTO settings VALUES (?, ?)", settings.items())
@@ -164,9 +208,9 @@ class Store:
                         f" {settings[name]}: resume it with that, or name a new folder"
                     )
 
-    def _rows(self, query: str) -> list[Any]:
+    def _rows(self, query: str, *values: object) -> list[Any]:
         with self._transaction() as db:
-            return db.execute(query).fetchall()
+            return db.execute(query, values).fetchall()
 
     @contextlib.contextmanager
     def _transaction(self) -> Iterator[sqlite3.Connection]:

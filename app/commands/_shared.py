@@ -23,6 +23,9 @@ Ray = Annotated[
     str | None, typer.Option("--ray", metavar="ADDRESS", help="Run TVM on this Ray cluster.")
 ]
 
+WithCoverage = Annotated[
+    bool, typer.Option("--coverage", help="Count the basic blocks of TVM that are reached.")
+]
 Workers = Annotated[
     int | None, typer.Option("--workers", min=1, help="TVM workers; by default one a core.")
 ]

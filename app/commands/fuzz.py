@@ -11,6 +11,7 @@ from relay_gym.commands._shared import (
     Json,
     Ray,
     Seed,
+    WithCoverage,
     Workers,
     emit,
     progress,
@@ -39,6 +40,7 @@ def fuzz(
     ] = None,
     backend: Annotated[str, typer.Option(help="relax, relay, or relax,relay for both.")] = "relax",
     seed: Seed = 0,
+    coverage: WithCoverage = False,
     count: Workers = None,
     ray: Ray = None,
     as_json: Json = False,
@@ -51,6 +53,7 @@ def fuzz(
 
         def show(now: Progress) -> None:
             counts = f"{now.verdicts.total()} graphs, {now.verdicts['inconclusive']} inconclusive"
+            counts += f", {now.blocks} blocks" if now.blocks else ""
             finishing = ", finishing" if now.seconds > 60 * minutes else ""
             update(min(now.seconds, 60 * minutes), f"{counts}, {now.faults} faults{finishing}")
 
@@ -64,6 +67,7 @@ def fuzz(
                 policy=policy,
                 backends=split_names(backend),
                 seed=seed,
+                coverage=coverage,
                 on_progress=show,
             )
         except KeyboardInterrupt:
@@ -84,4 +88,13 @@ def fuzz(
         *(f"{n:3}. {name} ({hits} graphs)" for n, (name, hits) in enumerate(groups.items(), 1)),
         "{faults} faults in {graphs} graphs, {inconclusive} inconclusive: {page}".format(**record),
     ]
+    if coverage or summary.coverage:
+        record["blocks"] = sum(reach.blocks.reached for reach in summary.coverage) or None
+        record["lines"] = sum(reach.lines.reached for reach in summary.coverage) or None
+        record["blocks_by_part"] = {
+            reach.backend: {part.name: part.share.reached for part in reach.parts(".cc")}
+            for reach in summary.coverage
+        }
+    if summary.coverage:
+        lines.insert(-1, "reached {blocks} blocks and {lines} lines of Python".format(**record))
     emit(record, as_json, "\n".join(lines))

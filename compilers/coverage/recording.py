@@ -5,15 +5,17 @@ from __future__ import annotations
 import contextlib
 import tempfile
 import threading
+import warnings
 from collections.abc import Iterator
 
 import numpy as np
 
 from relay_gym.compilers.backends import Pipeline
 from relay_gym.compilers.backends.running import execute, task_runner
-from relay_gym.compilers.coverage.sites import Sites, sites_of
+from relay_gym.compilers.coverage.sites import CoverageUnavailable, Sites, sites_of
 from relay_gym.compilers.runtime.pool import current_pool
 from relay_gym.compilers.runtime.tasks import Limits, Outcome, Task
+from relay_gym.core.errors import Notice
 from relay_gym.core.storage import storage_errors
 from relay_gym.graph.ir import Array, Graph
 from relay_gym.graph.reference import bind, random_inputs
@@ -57,14 +59,15 @@ class Coverage:
     def recording(self) -> Iterator[list[int]]:
         """Watch this thread's jobs. The list gets the sites that they are the first to reach."""
         new: list[int] = []
+        outer = task_runner.get(current_pool().run)
 
         def run(task: Task) -> Outcome:
             if task.backend.name != self.backend:
-                return current_pool().run(task)
+                return outer(task)
             with storage_errors("write", "a temporary file"), tempfile.NamedTemporaryFile() as file:
                 file.write(self._seen.data)
                 file.flush()
-                outcome = current_pool().run(self.sites.traced(task, file.name))
+                outcome = outer(self.sites.traced(task, file.name))
                 marks = np.fromfile(file.name, "u1")
             new.extend(self.add(np.flatnonzero(marks == _REACHED)).tolist())
             return outcome
@@ -74,6 +77,15 @@ class Coverage:
             yield new
         finally:
             task_runner.reset(token)
+
+
+def coverage_if_possible(backend: str) -> Coverage | None:
+    """Where the platform does not allow it, a notice says why."""
+    try:
+        return Coverage(backend)
+    except CoverageUnavailable as error:
+        warnings.warn(f"going on without coverage: {error}", Notice, stacklevel=1)
+        return None
 
 
 def blocks_reached(

@@ -46,6 +46,10 @@ class Share(NamedTuple):
     reached: int
     total: int
 
+    @property
+    def fraction(self) -> float:
+        return self.reached / self.total if self.total else 0.0
+
 
 @dataclasses.dataclass(frozen=True)
 class Sites:
@@ -66,23 +70,24 @@ class Sites:
         arguments = {"folder": str(self.folder), "marks": marks, **call}
         return dataclasses.replace(task, function=f"{TRACING}:traced", arguments=arguments)
 
-    def by_file(self, reached: Array) -> dict[str, Share]:
-        """How many of each file's sites are among `reached`."""
-        ends = np.cumsum([count for _, count in self.files])
-        hits = np.bincount(np.searchsorted(ends, reached, "right"), minlength=len(ends))
-        found, totals = Counter[str](), Counter[str]()
-        for (name, count), hit in zip(self.files, hits.tolist(), strict=True):
-            found[name] += hit
-            totals[name] += count
-        return {name: Share(found[name], total) for name, total in totals.items() if total}
+
+def by_file(files: Sequence[tuple[str, int]], reached: Array) -> dict[str, Share]:
+    """How many of each file's sites are among `reached`. `files` is a `Sites.files`."""
+    ends = np.cumsum([count for _, count in files])
+    hits = np.bincount(np.searchsorted(ends, reached, "right"), minlength=len(ends))
+    found, totals = Counter[str](), Counter[str]()
+    for (name, count), hit in zip(files, hits.tolist(), strict=True):
+        found[name] += hit
+        totals[name] += count
+    return {name: Share(found[name], total) for name, total in totals.items() if total}
 
 
 def sites_of(backend: str = "relax") -> Sites:
     """The sites of a back end's TVM. The first call for a build takes some seconds."""
     if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
-        raise CoverageUnavailable("coverage needs Linux on x86-64")
+        raise CoverageUnavailable("it needs Linux on x86-64")
     if not isinstance(current_pool(), LocalPool):
-        raise CoverageUnavailable("coverage needs workers on this machine")
+        raise CoverageUnavailable("it needs workers on this machine")
     with _lock:
         return _sites(backend, get_backend(backend).interpreter(), cache_dir())
 
@@ -102,7 +107,7 @@ def _sites(backend: str, interpreter: str | None, cache: Path) -> Sites:
             _write_table(folder, libraries, lines)
             return _tried(folder, backend)
     except (StorageError, LoweringError) as error:
-        raise CoverageUnavailable(f"coverage cannot start: {error}") from None
+        raise CoverageUnavailable(str(error)) from None
 
 
 def _tried(folder: Path, backend: str) -> Sites:
@@ -117,7 +122,7 @@ def _tried(folder: Path, backend: str) -> Sites:
         marks.truncate(len(sites))
         outcome = run_task(sites.traced(Task(get_backend(backend), "os:getpid"), marks.name))
     if outcome.message:
-        raise CoverageUnavailable(f"coverage cannot start: {outcome.message}")
+        raise CoverageUnavailable(outcome.message)
     return sites
 
 
@@ -127,7 +132,7 @@ def _write_table(folder: Path, libraries: Sequence[str], lines: dict[str, list[i
     write_file(folder / "traps.so", _compiled_traps())
     found = {path: basic_blocks(Path(path)) for path in libraries}
     if not (found := {path: blocks for path, blocks in found.items() if blocks.files}):
-        raise CoverageUnavailable("coverage finds no code of TVM's in this build's libraries")
+        raise CoverageUnavailable("this build's libraries name no source file of TVM's")
     with atomic_writer(folder / "blocks.npy") as file:
         np.save(file, np.concatenate([blocks.addresses for blocks in found.values()]))
     table = {
@@ -154,4 +159,4 @@ def _compiled_traps() -> bytes:
             subprocess.run(command, check=True, capture_output=True)
             return library.read_bytes()
     except (OSError, subprocess.CalledProcessError) as error:
-        raise CoverageUnavailable(f"coverage needs a C compiler named cc: {error}") from None
+        raise CoverageUnavailable(f"it needs a C compiler named cc: {error}") from None

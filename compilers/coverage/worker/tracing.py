@@ -34,8 +34,9 @@ def survey() -> tuple[list[str], dict[str, list[int]]]:
     root, lines = Path(tvm.__file__).parent, {}
     for part in _PYTHON_PARTS:
         for path in sorted((root / part).rglob("*.py")):
-            module = compile(path.read_bytes(), path, "exec")
-            lines[path.relative_to(root).as_posix()] = sorted(set(_lines_of_functions(module)))
+            if "testing" not in (name := path.relative_to(root)).parts:
+                module = compile(path.read_bytes(), path, "exec")
+                lines[name.as_posix()] = sorted(set(_lines_of_functions(module)))
     return sorted(path for path in mapped if Path(path).name in names), lines
 
 
