@@ -52,12 +52,12 @@ PASSES = {
 
 
 @contextlib.contextmanager
-def wrong_passes():
+def wrong_passes(**others):
     """Registers the passes for a while, so that no campaign draws them."""
-    for name, transform in PASSES.items():
+    for name, transform in (others or PASSES).items():
         register_pass(name, transform)
     try:
         yield
     finally:
-        for name in PASSES:
+        for name in others or PASSES:
             del BACKEND.user_passes[name]

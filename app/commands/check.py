@@ -15,6 +15,7 @@ from relay_gym.commands._shared import (
     Ray,
     Seed,
     Target,
+    WithCoverage,
     Workers,
     emit,
     say,
@@ -48,6 +49,7 @@ def check(
     inputs: Inputs = None,
     strict_nan: StrictNan = False,
     cache: Annotated[bool, typer.Option(help="Reuse and keep verdicts on disk.")] = True,
+    coverage: WithCoverage = False,
     count: Workers = None,
     ray: Ray = None,
     as_json: Json = False,
@@ -56,6 +58,7 @@ def check(
     from concurrent.futures import ThreadPoolExecutor
 
     from relay_gym.compilers.backends import Pipeline
+    from relay_gym.compilers.coverage import coverage_if_possible
     from relay_gym.compilers.runtime.pool import current_pool
     from relay_gym.compilers.runtime.tasks import Limits
 
@@ -63,15 +66,22 @@ def check(
     data = Data.from_options(dim, inputs)
     limits, status = Limits(timeout), 0
     paths = [path for given in files for path in _programs(given)]
+
+    def examine(path: Path) -> tuple[Report, dict[str, int | None]]:
+        if not (reach := coverage and coverage_if_possible(backend)):
+            report = _report(path, data, pipeline, seed, limits, cache)
+            return report, dict.fromkeys(("blocks", "lines") if coverage else ())
+        with reach.recording():
+            report = _report(path, data, pipeline, seed, limits, cache=False)
+        return report, {"blocks": reach.blocks, "lines": reach.lines}
+
     with workers(ray, count):
         threads = ThreadPoolExecutor(current_pool().size)
         try:
-            futures = [
-                threads.submit(_report, p, data, pipeline, seed, limits, cache) for p in paths
-            ]
+            futures = [threads.submit(examine, path) for path in paths]
             for path, future in zip(paths, futures, strict=True):
                 try:
-                    report = future.result()
+                    report, counts = future.result()
                 except Error as error:
                     say(f"error: {error}" if str(path) in str(error) else f"error: {path}: {error}")
                     status = 2
@@ -79,8 +89,9 @@ def check(
                 fields = {
                     name: getattr(report, name) for name in ("verdict", "message", "signature")
                 }
-                line = f"{path}: {report.verdict}  {' '.join(report.message.split()):.300}"
-                emit({"file": str(path), **fields}, as_json, line.rstrip())
+                reached = f" ({counts['blocks']} blocks)" if counts.get("blocks") else ""
+                line = f"{path}: {report.verdict}{reached}  {' '.join(report.message.split()):.300}"
+                emit({"file": str(path), **fields, **counts}, as_json, line.rstrip())
                 status = max(status, int(report.verdict != "ok"))
         finally:
             threads.shutdown(wait=False, cancel_futures=True)
