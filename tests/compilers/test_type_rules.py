@@ -51,8 +51,8 @@ def other(value, rng):
 
 
 def changed(name, types, attrs, rng):
-    types, attrs, at = list(types), dict(attrs), rng.randrange(len(types))
-    what = rng.choice(["dtypes", "dtype", "shape", "shape", *list(attrs) * 2])
+    types, attrs, at = list(types), dict(attrs), rng.randrange(len(types) or 1)
+    what = rng.choice(["dtypes", "dtype", "shape", "shape"] * bool(types) + list(attrs) * 2)
     if what == "dtypes":
         new = rng.choice(DTYPES)
         types = [(shape, new if old == types[at][1] else old) for shape, old in types]
@@ -77,7 +77,7 @@ def changed(name, types, attrs, rng):
 def as_text(name, types, attrs):
     builder = GraphBuilder()
     operands = [builder.input(f"x{i}", *type_) for i, type_ in enumerate(types)]
-    return relay_gym.to_relay(builder.build(builder.append(name, operands, attrs, [types[0]])))
+    return relay_gym.to_relay(builder.build(builder.append(name, operands, attrs, [((), F32)])))
 
 
 def ours(text):
