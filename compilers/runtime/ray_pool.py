@@ -6,19 +6,22 @@ import dataclasses
 import ipaddress
 import logging
 import os
+import signal
 import socket
 import threading
 import time
 from typing import Any
 
 from relay_gym.compilers.runtime.pool import LocalPool
-from relay_gym.compilers.runtime.tasks import Outcome, Task, ToolchainError
+from relay_gym.compilers.runtime.tasks import Outcome, Task, ToolchainError, Verdict
 from relay_gym.core.errors import Error, UsageError, whole_number
 
 SECONDS_WITHOUT_NODES = 120
 """A task waits this long for a node to join a cluster that has none with a CPU."""
 
 _SECONDS_BETWEEN_SURVEYS = 2
+_MOST_REFUSALS = 4
+"""The task itself may be what exhausts each node."""
 
 
 class _Host:
@@ -62,14 +65,21 @@ class RayPool:
         return self._most or max(sum(node.slots for node in list(self._nodes.values())), 1)
 
     def run(self, task: Task) -> Outcome:
+        errors, refusals = self._ray.exceptions, 0
         while True:
             node = self._claim(task.exclusive)
             try:
                 result: Outcome | Error = self._ray.get(node.host.run.remote(task))
-            except self._ray.exceptions.RayActorError as error:
+            except (errors.RayActorError, errors.NodeDiedError) as error:
                 self._lose(node, error)
                 continue
-            except self._ray.exceptions.ObjectLostError:
+            except (errors.OutOfMemoryError, errors.ActorUnschedulableError) as error:
+                self._lose(node, error)
+                if (refusals := refusals + 1) < _MOST_REFUSALS:
+                    continue
+                message = f"Ray keeps ending the task: {type(error).__name__}"
+                return Outcome(Verdict.CRASH, message=message, killed=True, node=node.name)
+            except errors.ObjectLostError:
                 continue
             finally:
                 with self._changed:
@@ -148,9 +158,13 @@ def _connect(address: str) -> Any:
         import ray
     except ImportError:
         raise UsageError("--ray needs the `ray` extra: pip install '.[ray]'") from None
+    handler = signal.getsignal(signal.SIGTERM)
     try:
         quiet: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
         ray.init(address, _node_ip_address=own_address, **quiet)
     except (ConnectionError, RuntimeError, ValueError) as error:
         raise UsageError(f"cannot join the Ray cluster at {address}: {error}") from None
+    finally:
+        if signal.getsignal(signal.SIGTERM) is not handler:  # Ray's ends the process at once.
+            signal.signal(signal.SIGTERM, handler)
     return ray

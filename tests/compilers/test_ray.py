@@ -11,6 +11,8 @@ import psutil
 import pytest
 
 from ray_cluster import ray_cluster
+from relay_gym.compilers.backends.relax import BACKEND
+from relay_gym.compilers.runtime.ray_pool import RayPool
 from relay_gym.fuzz.store import FILE
 from support import cli, cli_json
 
@@ -28,6 +30,24 @@ def test_train_and_optimize_run_on_the_cluster(cluster, tmp_path):
     (tmp_path / "a.relay").write_text("def @main(%x: Tensor[(64, 64), float32]) { exp(%x) }")
     [tuned] = cli_json("optimize", tmp_path / "a.relay", "--seconds", 1, "--ray", cluster.address)
     assert tuned["verdict"] == "ok"
+
+
+def test_a_host_that_ray_refuses_is_replaced_and_our_signal_handler_stays(cluster):
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    class Exhausted:
+        def run(self, task):
+            raise ray.exceptions.OutOfMemoryError("the node ran low on memory")
+
+    handler, pool = signal.getsignal(signal.SIGTERM), RayPool(cluster.address)
+    with contextlib.closing(pool):
+        assert signal.getsignal(signal.SIGTERM) is handler
+        nowhere = NodeAffinitySchedulingStrategy("0" * 56, soft=False)
+        for node, place in zip(pool._nodes.values(), [nowhere, None], strict=False):
+            options = {"num_cpus": 0, "scheduling_strategy": place}
+            node.host = ray.remote(Exhausted).options(**options).remote()
+        assert pool.run(BACKEND.task("version")).verdict == "ok"
 
 
 def addresses_in_use():
