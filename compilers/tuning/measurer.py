@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import threading
 import uuid
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -32,6 +33,8 @@ _KERNEL_LIMITS = Limits(seconds=60)
 _MOST_REMEMBERED = 1024
 _SECONDS_PER_PROGRAM = 0.25
 _SECONDS_PER_KERNEL = 0.1
+
+_making = threading.Lock()
 
 _NOT_OPTIMISATIONS = (
     "AnnotateTIROpPattern",
@@ -86,7 +89,8 @@ def pass_names(backend: str) -> tuple[str, ...]:
 
 def get_measurer(graph: Graph, backend: str, machine: Machine, passes: tuple[str, ...]) -> Measurer:
     """The measurer that all environments of this process share for a graph."""
-    return _measurer(graph.content_hash, graph, backend, machine, passes)
+    with _making:
+        return _measurer(graph.content_hash, graph, backend, machine, passes)
 
 
 @functools.lru_cache(maxsize=64)
@@ -112,7 +116,8 @@ class Measurer:
         weights = {index: value.data for index, value in arguments if value.data is not None}
         program = self._backend.encode(graph)
         self.source = (uuid.uuid4().hex, program, weights, self._plain(machine))
-        self._answers: dict[Hashable, Any] = {}
+        self._answers: dict[Hashable, _Answer] = {}
+        self._lock = threading.Lock()
         self._baselines: dict[str, float] = {}  # by the machine that timed them
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -214,15 +219,17 @@ class Measurer:
         if not checked.passed:
             return checked
         baseline_runs = not math.isnan(self.check(Plan()).kernels)
-        with_baseline = baseline_runs and (with_baseline or not self._baselines)
-        outcome = self._time([plan] + [Plan()] * with_baseline, seconds)
+        in_turns = baseline_runs and (with_baseline or not self._baselines)
+        outcome = self._time([plan] + [Plan()] * in_turns, seconds)
         if outcome.verdict is not Verdict.OK:
             return _failure(outcome)
-        if with_baseline:
-            self._baselines[outcome.node] = outcome.value[1].seconds
+        timing, baseline = outcome.value[0], self._baselines.get(outcome.node, math.nan)
+        if in_turns:  # Another thread may have timed the baseline meanwhile, and its time stands.
+            new = outcome.value[1].seconds
+            first = self._baselines.setdefault(outcome.node, new)
+            baseline = new if with_baseline else first
         elif baseline_runs and outcome.node not in self._baselines:
             return self._timed(plan, seconds, with_baseline=True)
-        timing, baseline = outcome.value[0], self._baselines.get(outcome.node, math.nan)
         return checked._replace(
             seconds=timing.seconds, baseline_seconds=baseline, spread=timing.spread
         )
@@ -256,11 +263,21 @@ class Measurer:
         return run_task(task.within(_LIMITS, exclusive=task.function.endswith(":time")))
 
     def _remembered(self, key: Hashable, ask: Callable[[], T]) -> T:
-        answer: T | None = self._answers.pop(key, None)
-        self._answers[key] = answer = ask() if answer is None else answer
-        for oldest in list(self._answers)[:-_MOST_REMEMBERED]:
-            self._answers.pop(oldest, None)
-        return answer
+        """A thread that asks what another is asking waits for the same answer."""
+        with self._lock:
+            self._answers[key] = answer = self._answers.pop(key, None) or _Answer()
+            if len(self._answers) > _MOST_REMEMBERED:
+                del self._answers[next(iter(self._answers))]
+        with answer.lock:
+            if answer.value is None:
+                answer.value = ask()
+        return cast("T", answer.value)
+
+
+class _Answer:
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.value: object = None
 
 
 class _OutputExpectation(Expectation):
