@@ -10,8 +10,7 @@ import numpy as np
 from tvm import relax
 from tvm.relax import op
 
-from relay_gym.compilers.runtime.worker.protocol import Unsupported
-from relay_gym.graph.ir import FLOATS, Node
+from relay_gym.graph.ir import Node
 from relay_gym.graph.operators.creation import arange_bounds
 
 Expr = Any
@@ -26,10 +25,7 @@ def _logarithm(base: int) -> Callable[..., Expr]:
 
 
 def _arange(node: Node) -> Expr:
-    start, stop, step = arange_bounds(**node.attrs)
-    if step < 0 and node.dtype not in FLOATS:
-        raise Unsupported("Relax infers a wrong length for an arange of descending integers")
-    return op.arange(start, stop, step, node.dtype)
+    return op.arange(*arange_bounds(**node.attrs), node.dtype)
 
 
 def _trilu(node: Node, x: Expr, k: Expr) -> Expr:

@@ -23,7 +23,7 @@ from relay_gym.compilers.backends.relax.worker.norms import NORM_LOWERINGS
 from relay_gym.compilers.backends.relax.worker.ordering import ORDERING_LOWERINGS
 from relay_gym.compilers.backends.relax.worker.quantized import QUANTIZED_LOWERINGS
 from relay_gym.compilers.backends.relax.worker.spatial import SPATIAL_LOWERINGS, out_dtype_of
-from relay_gym.compilers.runtime.worker.protocol import Unsupported
+from relay_gym.compilers.runtime.worker.protocol import Unsupported, stage
 from relay_gym.graph.ir import Graph, Node, TensorType, Value
 from relay_gym.graph.operators.elementwise import clip_bounds
 from relay_gym.graph.operators.indexing import slice_ranges
@@ -73,7 +73,10 @@ def _lower_node(node: Node, operands: list[Expr], user_lowerings: UserLowerings)
 
 
 def _check(node: Node, value: Value, inferred: Any) -> None:
+    """A disagreement is our mistake, unless the twin itself computes the type that we expect."""
     if type_of(inferred) != value.type:
+        if node.op == "arange":  # Relax counts descending integers wrongly.
+            stage("compile")
         raise TypeError(f"Relax infers {type_of(inferred)} for {node.op}, not {value.type}")
 
 
@@ -123,7 +126,8 @@ def _split(node: Node, x: Expr) -> Expr:
 
 def _strided_slice(node: Node, x: Expr) -> Expr:
     a, shape = node.attrs, node.inputs[0].shape
-    written = [a["axes"] or range(len(a["begin"])), a["begin"], a["end"], a["strides"]]
+    strides = a["strides"] + (1,) * (len(a["begin"]) - len(a["strides"]))
+    written = [a["axes"] or range(len(a["begin"])), a["begin"], a["end"], strides]
     if a["begin"] and a["slice_mode"] == "end" and len(set(map(len, written))) == 1:
         return op.strided_slice(x, *map(list, written))
     ranges = slice_ranges(shape, **a)
@@ -158,7 +162,7 @@ def _reduction(function: Lowering) -> Lowering:
         a = node.attrs
         axes = reduced_axes(len(node.inputs[0].shape), a["axis"], a["exclude"])
         written = a["axis"] if a["axis"] and not a["exclude"] else axes
-        return function(x, list(written), a["keepdims"]) if axes else x
+        return function(x, list(written), a["keepdims"])
 
     return lowering
 
@@ -166,12 +170,6 @@ def _reduction(function: Lowering) -> Lowering:
 def _truth(extreme: Lowering) -> Lowering:
     """Relax has neither `any` nor `all`."""
     return lambda node, x: op.astype(_reduction(extreme)(node, op.astype(x, "int8")), "bool")
-
-
-def _std(node: Node, x: Expr) -> Expr:
-    """Over no axis, each element deviates by 0."""
-    deviation = _reduction(op.std)(node, x)
-    return x - x if deviation is x else deviation
 
 
 def _variance(node: Node, x: Expr, mean: Expr) -> Expr:
@@ -222,7 +220,7 @@ _LOWERINGS: dict[str, Lowering] = {
     "all": _truth(op.min),
     "any": _truth(op.max),
     "prod": _reduction(op.prod),
-    "std": _std,
+    "std": _reduction(op.std),
     "broadcast_to": _direct(op.broadcast_to, "shape"),
     "cast": _direct(op.astype, "dtype"),
     "clip": _clip,

@@ -55,16 +55,13 @@ def _instance_norm(node: Node, *operands: Expr) -> Expr:
 
 
 def _group_norm(node: Node, x: Expr, *weights: Expr) -> Expr:
-    """Relax needs one axis before the channels and at least one after them."""
     shape, groups = node.inputs[0].shape, node.attrs["num_groups"]
-    before, channels, after = folded = _around_axis(node)
+    before, channels, after = _around_axis(node)
     if node.inputs[0].dtype == "float64":
         return _spelled_out(node, (before * groups, channels // groups * after), x, *weights)
-    if node.attrs["axis"] % len(shape) == 1 and len(shape) > 2:
-        axes = list(range(2, len(shape)))
-        return op.nn.group_norm(x, *weights, groups, 1, axes, **_options(node))
-    normal = op.nn.group_norm(op.reshape(x, folded), *weights, groups, 1, [2], **_options(node))
-    return op.reshape(normal, shape)
+    channel = node.attrs["axis"] % len(shape)
+    axes = list(range(channel + 1, len(shape)))
+    return op.nn.group_norm(x, *weights, groups, channel, axes, **_options(node))
 
 
 NORM_LOWERINGS: dict[str, Callable[..., Expr]] = {

@@ -14,7 +14,7 @@ from relay_gym.compilers.runtime.worker.protocol import Unsupported
 from relay_gym.graph.ir import Node, Value
 from relay_gym.graph.operators.pooling import spatial_axes
 from relay_gym.graph.operators.resizing import as_resize
-from relay_gym.graph.operators.windows import permutation, spatial, windows
+from relay_gym.graph.operators.windows import permutation, windows
 
 Expr = Any
 
@@ -43,18 +43,11 @@ def _convolution(node: Node, x: Expr, weight: Expr) -> Expr:
     return _twin(node)(x, weight, **attrs | {"out_dtype": out_dtype_of(node)})
 
 
-def _in_usual_layout(pool: Callable[..., Expr], n: int, node: Node, x: Expr) -> Expr:
-    """Relax pools only with a batch axis, and with the channels first or last."""
-    layout = given = node.attrs["layout"]
-    if "N" not in given:
-        layout, x = f"N{given}", op.expand_dims(x, 0)
-    first = f"NC{spatial(n)}"
-    if layout in (first, f"N{spatial(n)}C"):
-        x = pool(node, x, layout, n)
-    else:
-        x = pool(node, op.permute_dims(x, permutation(layout, first)), first, n)
-        x = op.permute_dims(x, permutation(first, layout))
-    return x if "N" in given else op.squeeze(x, [0])
+def _with_batch(pool: Callable[..., Expr], n: int, node: Node, x: Expr) -> Expr:
+    """Relax pools only with a batch axis."""
+    if "N" in (layout := node.attrs["layout"]):
+        return pool(node, x, layout, n)
+    return op.squeeze(pool(node, op.expand_dims(x, 0), f"N{layout}", n), [0])
 
 
 def _sizes(node: Node, value: Value, n: int) -> list[int]:
@@ -115,15 +108,15 @@ SPATIAL_LOWERINGS: dict[str, Callable[..., Expr]] = {
     "image.resize3d": _resize,
     "nn.upsampling": _resize,
     "nn.upsampling3d": _resize,
-    "nn.global_avg_pool2d": functools.partial(_in_usual_layout, _adaptive_average, 2),
-    "nn.global_max_pool2d": functools.partial(_in_usual_layout, _adaptive_max, 2),
+    "nn.global_avg_pool2d": functools.partial(_with_batch, _adaptive_average, 2),
+    "nn.global_max_pool2d": functools.partial(_with_batch, _adaptive_max, 2),
 }
 for _n in (1, 2, 3):
     SPATIAL_LOWERINGS |= {
         f"nn.conv{_n}d": _convolution,
         f"nn.conv{_n}d_transpose": _convolution,
-        f"nn.avg_pool{_n}d": functools.partial(_in_usual_layout, _pool, _n),
-        f"nn.max_pool{_n}d": functools.partial(_in_usual_layout, _pool, _n),
-        f"nn.adaptive_avg_pool{_n}d": functools.partial(_in_usual_layout, _adaptive_average, _n),
-        f"nn.adaptive_max_pool{_n}d": functools.partial(_in_usual_layout, _adaptive_max, _n),
+        f"nn.avg_pool{_n}d": functools.partial(_with_batch, _pool, _n),
+        f"nn.max_pool{_n}d": functools.partial(_with_batch, _pool, _n),
+        f"nn.adaptive_avg_pool{_n}d": functools.partial(_with_batch, _adaptive_average, _n),
+        f"nn.adaptive_max_pool{_n}d": functools.partial(_with_batch, _adaptive_max, _n),
     }

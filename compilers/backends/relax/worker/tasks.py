@@ -15,6 +15,7 @@ from tvm import relax
 
 from relay_gym.compilers.backends.relax.backend import BACKEND, Program
 from relay_gym.compilers.backends.relax.recipes import recipe
+from relay_gym.compilers.backends.relax.worker.gaps import declared_gaps
 from relay_gym.compilers.backends.relax.worker.lowering import lower, type_of
 from relay_gym.compilers.backends.relax.worker.passes import apply_passes, before_and_after
 from relay_gym.compilers.backends.worker.targets import checked_target
@@ -58,6 +59,7 @@ def _outline(function: relax.Function) -> list[tuple[str, int]]:
     ]
 
 
+@declared_gaps()
 def execute(
     program: Program, arguments: Sequence[Array], passes: Sequence[str], target: Mapping[str, Any]
 ) -> list[Array]:
