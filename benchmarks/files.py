@@ -31,11 +31,7 @@ def folder_dataset(where: PathLike) -> Dataset:
     if not folder.is_dir():
         raise UsageError(f"{folder} is a file: that is one benchmark, not a dataset")
     prefix = folder.as_uri().removesuffix("/") + "/"
-    loaders = {
-        path.as_uri().removeprefix(prefix): _loader(path)
-        for path in sorted(folder.rglob("*.[rR][eE][lL][aA][yY]"))
-        if path.is_file() and not any(part[0] == "." for part in path.relative_to(folder).parts)
-    }
+    loaders = {path.as_uri().removeprefix(prefix): _loader(path) for path in relay_files(folder)}
     if loaders:
         return NamedDataset(prefix, loaders, "Files of Relay text")
     if not any(folder.rglob("*.npz")):
@@ -43,6 +39,15 @@ def folder_dataset(where: PathLike) -> Dataset:
     from relay_gym.benchmarks import tpugraphs
 
     return tpugraphs.folder_dataset(folder)
+
+
+def relay_files(folder: Path) -> list[Path]:
+    """In any letter case. Hidden files, such as the `._a.relay` of macOS, are no programs."""
+    return [
+        path
+        for path in sorted(folder.rglob("*.[rR][eE][lL][aA][yY]"))
+        if path.is_file() and not any(part[0] == "." for part in path.relative_to(folder).parts)
+    ]
 
 
 def local_path(where: PathLike) -> Path:

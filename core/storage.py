@@ -15,6 +15,7 @@ import platformdirs
 from relay_gym.core.errors import FormatError, StorageError
 
 PathLike = str | os.PathLike[str]
+CACHE_ADVICE = "RELAY_GYM_CACHE chooses another cache folder"
 
 
 def cache_dir() -> Path:
@@ -31,7 +32,8 @@ def storage_errors(verb: str, path: PathLike) -> Iterator[None]:
     except StorageError:
         raise
     except OSError as error:
-        raise StorageError(f"cannot {verb} {path}: {error.strerror or error}") from None
+        advice = f". {CACHE_ADVICE}" if Path(path).is_relative_to(cache_dir()) else ""
+        raise StorageError(f"cannot {verb} {path}: {error.strerror or error}{advice}") from None
 
 
 @contextlib.contextmanager

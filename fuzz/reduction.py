@@ -47,6 +47,7 @@ def reduce(
     limits: Limits | None = None,
     on_progress: Callable[[Case], None] | None = None,
     inputs: Mapping[str, ArrayLike] | None = None,
+    cache: bool = True,
 ) -> Case:
     """The smallest case found within `seconds` that has the same signature as the given one.
 
@@ -54,11 +55,11 @@ def reduce(
     Raises `UsageError` if the program shows no fault.
     """
     graph = with_inputs(graph, inputs)
-    report = check(graph, pipeline, seed=seed, limits=limits)
+    report = check(graph, pipeline, seed=seed, limits=limits, cache=cache)
     if not report.signature:
         found = f"{report.verdict}: {report.message}" if report.message else report.verdict
         raise UsageError(f"there is no fault to reduce: the verdict is {found}")
-    reducer = Reducer(Case(graph, pipeline, seed, report), seconds, limits, on_progress)
+    reducer = Reducer(Case(graph, pipeline, seed, report), seconds, limits, on_progress, cache)
     return reducer.run(lambda found: found.signature == report.signature)
 
 
@@ -71,8 +72,10 @@ class Reducer:
         seconds: float,
         limits: Limits | None = None,
         on_progress: Callable[[Case], None] | None = None,
+        cache: bool = True,
     ) -> None:
-        self.case, self._limits, self._on_progress = case, limits, on_progress
+        self.case, self._on_progress = case, on_progress
+        self._check = functools.partial(check, limits=limits, cache=cache)
         self._deadline = time.monotonic() + seconds
         self._wanted: Callable[[Report], bool] = lambda report: False
         self._reports: dict[tuple[str, Pipeline, int], Report] = {}
@@ -134,7 +137,7 @@ class Reducer:
         if (key := _key(case)) == _key(self.case):
             return False
         if key not in self._reports:
-            self._reports[key] = check(graph, pipeline, seed=seed, limits=self._limits)
+            self._reports[key] = self._check(graph, pipeline, seed=seed)
         if accepted := self._wanted(self._reports[key]):
             self.case = case._replace(report=self._reports[key])
         if self._on_progress:

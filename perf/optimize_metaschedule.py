@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import hashlib
 import json
 import multiprocessing
 import os
@@ -68,12 +69,16 @@ def build(module, target: str) -> str | None:
     import tvm
 
     from relay_gym.compilers.backends.relax.worker.kernel_cache import compile_kernel
+    from relay_gym.core.storage import cache_dir, write_file
 
     with contextlib.suppress(Exception):
         module = tvm.s_tir.transform.RemoveWeightLayoutRewriteBlock(skip_tensor_rewrite=True)(
             module
         )
-        return str(compile_kernel(module["main"], tvm.target.Target(target), "trial").library)
+        library = compile_kernel(module["main"], tvm.target.Target(target), "trial").library
+        path = cache_dir() / "perf-trials" / f"{hashlib.sha256(library).hexdigest()}.so"
+        write_file(path, library)
+        return str(path)
     return None
 
 

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 
 OptLevel = Annotated[int, typer.Option(min=0, max=3, help="LLVM's opt-level; 0 is the fastest.")]
 Timeout = Annotated[float, typer.Option(help="The seconds that TVM may take for a program.")]
+Cache = Annotated[bool, typer.Option(help="Reuse and keep verdicts on disk.")]
 
 
 def register(app: typer.Typer) -> None:
@@ -48,7 +49,7 @@ def check(
     dim: Dims = None,
     inputs: Inputs = None,
     strict_nan: StrictNan = False,
-    cache: Annotated[bool, typer.Option(help="Reuse and keep verdicts on disk.")] = True,
+    cache: Cache = True,
     coverage: WithCoverage = False,
     count: Workers = None,
     ray: Ray = None,
@@ -99,7 +100,9 @@ def check(
 
 
 def _programs(given: Path) -> list[Path]:
-    found = sorted(given.rglob("*.relay")) if given.is_dir() else [given]
+    from relay_gym.benchmarks.files import relay_files
+
+    found = relay_files(given) if given.is_dir() else [given]
     if not found:
         raise UsageError(f"{given} holds no .relay files")
     return found

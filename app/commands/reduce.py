@@ -18,7 +18,7 @@ from relay_gym.commands._shared import (
     progress,
     split_names,
 )
-from relay_gym.commands.check import OptLevel, Timeout
+from relay_gym.commands.check import Cache, OptLevel, Timeout
 from relay_gym.core.errors import UsageError
 
 
@@ -42,6 +42,7 @@ def reduce(
     inputs: Inputs = None,
     strict_nan: StrictNan = False,
     minutes: Annotated[float, typer.Option(min=0, help="Stop shrinking after this long.")] = 10,
+    cache: Cache = True,
     as_json: Json = False,
 ) -> None:
     """Shrink operators, shapes, attributes and passes while the same fault remains."""
@@ -72,12 +73,16 @@ def reduce(
             left = len(case.graph.nodes)
             update(len(graph.nodes) - left, f"{left} operators, {len(case.pipeline.passes)} passes")
 
-        limits = Limits(timeout)
-        keep(
-            case := fuzz.reduce(
-                graph, pipeline, seed=seed, seconds=60 * minutes, limits=limits, on_progress=keep
-            )
+        case = fuzz.reduce(
+            graph,
+            pipeline,
+            seed=seed,
+            seconds=60 * minutes,
+            limits=Limits(timeout),
+            on_progress=keep,
+            cache=cache,
         )
+        keep(case)
     if script:
         write_file(script, fuzz.standalone_script(case))
     options = {

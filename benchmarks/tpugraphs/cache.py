@@ -45,11 +45,8 @@ def read(path: PathLike) -> Measurements:
         return _open(entry, path)
     with storage_errors("read", path), path.open("rb") as file:
         npz = NpzFile(path, file)
-        try:
-            with atomic_writer(entry) as out:
-                _write(npz, out)
-        except StorageError as error:
-            raise StorageError(f"{error}. RELAY_GYM_CACHE chooses another cache folder") from None
+        with atomic_writer(entry) as out:
+            _write(npz, out)
     with storage_errors("read", entry):
         return _open(entry, path)
 

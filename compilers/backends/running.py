@@ -93,6 +93,12 @@ def toolchain_version(backend: str = "relax") -> str:
     return str(run_task(get_backend(backend).request(Checker.version)).unwrap())
 
 
+def build_identity(backend: str = "relax") -> str:
+    """A hash that changes when the back end's TVM is rebuilt, whatever its version."""
+    task = Task(get_backend(backend), "relay_gym.compilers.runtime.worker.build:identity")
+    return str(run_task(task).unwrap())
+
+
 def host_cpu(backend: str = "relax") -> str:
     """LLVM's name for the processor on which the workers run."""
     task = Task(get_backend(backend), "relay_gym.compilers.backends.worker.targets:host_cpu")

@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 
 from relay_gym.compilers.backends import Pipeline
 from relay_gym.compilers.backends.relax.backend import BACKEND as RELAX
-from relay_gym.compilers.backends.running import execute, toolchain_version
+from relay_gym.compilers.backends.running import build_identity, execute, toolchain_version
 from relay_gym.compilers.oracle.comparison import Expectation, choose_arguments
 from relay_gym.compilers.oracle.signatures import family, symptom_of
 from relay_gym.compilers.runtime import cache as disk_cache
@@ -200,7 +200,8 @@ def _cache_key(graph: Graph, pipeline: Pipeline, seed: int, limits: Limits) -> s
     users = {*RELAX.user_passes, *RELAX.user_lowerings}
     if not own or users & {*pipeline.passes, *(node.op for node in graph.nodes)}:
         return None
-    toolchain = toolchain_version(pipeline.backend), platform.machine(), _own_code()
+    build = toolchain_version(pipeline.backend), build_identity(pipeline.backend)
+    toolchain = build, platform.machine(), _own_code()
     return repr((graph.content_hash, pipeline, seed, limits, toolchain))
 
 

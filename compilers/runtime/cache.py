@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from relay_gym.core.errors import Notice
-from relay_gym.core.storage import cache_dir
+from relay_gym.core.storage import CACHE_ADVICE, cache_dir
 
 FOLDER = "verdicts-v1"
 ENTRIES_PER_SHARD = 128
@@ -49,7 +49,8 @@ def store(key: str, record: Any) -> None:
         partial.write_bytes(_checksum(key, content) + b"\n" + content)
         partial.replace(path)
     except OSError as error:
-        _tell_once(f"verdicts are not cached: cannot write to {cache_dir()}: {error.strerror}")
+        cause = f"cannot write to {cache_dir()}: {error.strerror}"
+        _tell_once(f"verdicts are not cached: {cause}. {CACHE_ADVICE}")
         with contextlib.suppress(OSError):
             partial.unlink()
     evict(path.parent)

@@ -26,6 +26,7 @@ from relay_gym.compilers.runtime.tasks import (
     Verdict,
     verdict_of_error,
 )
+from relay_gym.compilers.runtime.turns import lock_files, wait_for_turn
 from relay_gym.compilers.runtime.worker import protocol
 from relay_gym.core.errors import StorageError
 
@@ -47,7 +48,7 @@ class WorkerLost(Exception):
 
 
 class WaitCutShort(WorkerLost):
-    """A sound worker was killed while it waited for its turn on the machine."""
+    """A sound worker was killed while it waited for its turn, or waited at a replaced lock."""
 
 
 class ForkServer:
@@ -116,6 +117,7 @@ class Worker:
         self.tasks_run = 0
         self._server = server
         self._log = _log_file()
+        self._locks = lock_files()
         self._status: int | None = None
         ours, theirs = socket.socketpair()
         self._connection = Connection(ours.detach())
@@ -130,6 +132,7 @@ class Worker:
             task.function,
             task.arguments,
             int(task.limits.megabytes * 2**20),
+            list(map(str, self._locks)),
             task.exclusive,
         )
         loss = WorkerLost
@@ -137,6 +140,8 @@ class Worker:
             protocol.send(self._connection, request)
             protocol.receive(self._connection)  # It has the task, and waits.
             loss = WaitCutShort
+            if not wait_for_turn(self._locks, self._connection.poll):
+                raise WaitCutShort
             kind, content = protocol.receive(self._connection)
         except (EOFError, OSError):
             raise loss(_tail(self._log)[-500:] or "it was killed") from None

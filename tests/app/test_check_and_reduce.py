@@ -21,6 +21,22 @@ def test_check_gives_a_line_for_each_file(tmp_path):
     ]
 
 
+def test_a_folder_is_read_in_any_letter_case_and_without_hidden_files(tmp_path):
+    (tmp_path / "folder.relay").mkdir()
+    (tmp_path / "._a.relay").write_bytes(b"\0\5\x16\7\0\2\0\0Mac OS X")
+    for name in ("a.relay", "B.RELAY"):
+        (tmp_path / name).write_text(PROGRAMS["ok"])
+    assert [r["file"] for r in cli_json("check", ".", cwd=tmp_path)] == ["B.RELAY", "a.relay"]
+
+
+def test_reduce_can_do_without_the_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("RELAY_GYM_CACHE", str(tmp_path / "cache"))
+    (tmp_path / "a.relay").write_text(PROGRAMS["wrong-result"])
+    [record] = cli_json("reduce", "a.relay", "--out", "b.relay", "--no-cache", cwd=tmp_path)
+    assert record["verdict"] == "wrong-result"
+    assert not list(tmp_path.glob("cache/verdicts*"))
+
+
 def test_an_unreadable_file_does_not_stop_the_others(tmp_path):
     (tmp_path / "a.relay").write_text(PROGRAMS["ok"])
     (tmp_path / "b.relay").write_text("Dear reader,")

@@ -36,12 +36,14 @@ def test_check_goes_on_without_its_cache(program, unwritable_cache):
     result = cli("check", program)
     assert result.stdout.endswith("ok\n")
     assert "verdicts are not cached" in result.stderr
+    assert "RELAY_GYM_CACHE" in result.stderr
 
 
 def test_optimize_blames_its_cache_and_not_tvm(program, unwritable_cache):
     result = cli("optimize", program, "--seconds", 0, status=2)
     assert "error: cannot write" in result.stderr
     assert "kernels-v1" in result.stderr
+    assert "RELAY_GYM_CACHE" in result.stderr
 
 
 def test_a_checkpoint_survives_a_write_that_fails(tmp_path):

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,8 +14,10 @@ import relay_gym
 from relay_gym.compilers.backends import Pipeline
 from relay_gym.compilers.backends.relax import BACKEND, register_pass
 from relay_gym.compilers.backends.running import execute
+from relay_gym.compilers.runtime import turns
 from relay_gym.compilers.runtime.pool import LocalPool, current_pool
 from relay_gym.compilers.runtime.tasks import CompilerError, Limits, Task
+from relay_gym.core.errors import Notice
 from relay_gym.graph.builder import GraphBuilder
 from support import is_running, wait_until
 
@@ -118,7 +121,7 @@ def test_an_exclusive_task_has_the_machine_to_itself(tmp_path):
 
 
 def test_a_task_outlasts_any_number_of_kills_while_it_waits_for_its_turn(tmp_path, monkeypatch):
-    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
     pool, killed = LocalPool(1), set()
 
     def waiting():
@@ -127,7 +130,7 @@ def test_a_task_outlasts_any_number_of_kills_while_it_waits_for_its_turn(tmp_pat
         return blocked & set(pool.pids) - killed
 
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
-        with open(tmp_path / f"relay-gym-{os.getuid()}.room", "a") as room:
+        with open(turns.lock_files()[-1], "a") as room:
             fcntl.flock(room, fcntl.LOCK_EX)
             future = thread.submit(pool.run, BACKEND.task("version"))
             for _ in range(6):
@@ -137,6 +140,19 @@ def test_a_task_outlasts_any_number_of_kills_while_it_waits_for_its_turn(tmp_pat
                     os.kill(pid, signal.SIGKILL)
         assert (future.result().verdict, len(killed)) == ("ok", 6)
     pool.close()
+
+
+@pytest.mark.parametrize("held", [0, 1])
+def test_a_stuck_timing_lock_gets_a_notice_and_is_replaced(held, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    monkeypatch.setattr(turns, "SECONDS_TO_NOTICE", 0.1)
+    monkeypatch.setattr(turns, "SECONDS_TO_GIVE_UP", 2)
+    task, path = replace(BACKEND.task("version"), fresh=True), turns.lock_files()[held]
+    assert path.parent.stat().st_mode & 0o777 == 0o700
+    with open(path, "a") as lock, pytest.warns(Notice) as notices:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        assert [current_pool().run(task).verdict for _ in range(2)] == ["ok", "ok"]
+    assert [str(notice.message).split()[0] for notice in notices] == ["waiting", "going"]
 
 
 def test_a_worker_loads_no_pytorch():

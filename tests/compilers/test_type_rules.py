@@ -33,7 +33,7 @@ def well_typed(seed):
     """Each operator once: its name, the types of its operands and its attributes."""
     for name in OPSETS["all-v1"]:
         (node,) = next(generate(opset=[name], max_ops=1, seed=seed, bounds=BOUNDS)).graph.nodes
-        yield name, [value.type for value in node.inputs], dict(node.attrs)
+        yield node.op, [value.type for value in node.inputs], dict(node.attrs)
     for name, types, attrs in NOT_GENERATED:
         yield name, types, OPERATORS[name].complete(attrs)
 

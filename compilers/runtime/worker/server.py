@@ -17,7 +17,6 @@ import resource
 import signal
 import socket
 import sys
-import tempfile
 import traceback
 import types
 from collections.abc import Iterator
@@ -26,6 +25,7 @@ from pathlib import Path
 from typing import Any
 
 _PROTOCOL = "relay_gym.compilers.runtime.worker.protocol"
+_BUILD = "relay_gym.compilers.runtime.worker.build"
 _PR_SET_PDEATHSIG = 1
 
 
@@ -39,6 +39,7 @@ def main() -> None:
     module = importlib.import_module(task_module)
     del sys.modules["torch"]  # Some libraries take any entry there for the real module.
     getattr(module, "warm_up", lambda: None)()
+    importlib.import_module(_BUILD).identity()
     gc.freeze()  # Collections in a worker would otherwise copy every page that it inherits.
     try:
         _serve_owner(socket.socket(fileno=int(descriptor)), int(owner_pid))
@@ -102,9 +103,9 @@ def _serve_tasks(connection: Connection) -> None:
     protocol.owner = connection
     while True:
         _limit_memory(None)
-        function, arguments, memory, exclusive = protocol.receive(connection)
+        function, arguments, memory, locks, exclusive = protocol.receive(connection)
         protocol.send(connection, ("waiting", None))
-        with _machine(exclusive):
+        with _machine(locks, exclusive):
             protocol.stage(protocol.OWN_STAGE)
             try:
                 module, name = function.split(":")
@@ -132,18 +133,18 @@ def _limit_memory(extra: int | None) -> None:
 
 
 @contextlib.contextmanager
-def _machine(exclusive: bool) -> Iterator[None]:
+def _machine(locks: list[str], exclusive: bool) -> Iterator[None]:
     """Share the machine with this user's other workers, or have it alone.
 
     A task that waits to be alone holds the gate, so that no new task overtakes it.
     """
     with contextlib.ExitStack() as files:
-        with contextlib.suppress(OSError):  # With no temporary folder, tasks do not take turns.
-            stem = os.path.join(tempfile.gettempdir(), f"relay-gym-{os.getuid()}")
-            gate, room = (files.enter_context(open(f"{stem}.{n}", "a")) for n in ("gate", "room"))
+        with contextlib.suppress(OSError, ValueError):  # With no locks, tasks do not take turns.
+            gate, room = (files.enter_context(open(path, "a")) for path in locks)
             fcntl.flock(gate, fcntl.LOCK_EX)
             fcntl.flock(room, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH)
             fcntl.flock(gate, fcntl.LOCK_UN)
+            os.utime(room.fileno())  # Those who wait see that the queue moves.
         yield
 
 

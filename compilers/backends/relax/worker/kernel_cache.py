@@ -1,4 +1,8 @@
-"""Compiled kernels on disk, each under the hash of its TIR, its target and TVM's version."""
+"""Compiled kernels on disk, each under the hash of its TIR, its target and TVM's build.
+
+An entry is an object file and a library that ends in the checksum of both. One that fails its
+checksum is compiled again.
+"""
 
 from __future__ import annotations
 
@@ -16,22 +20,21 @@ import tvm_ffi
 from tvm.support import cc
 
 from relay_gym.compilers.runtime.cache import evict
+from relay_gym.compilers.runtime.worker import build
 from relay_gym.compilers.runtime.worker.protocol import Unsupported
-from relay_gym.core.storage import cache_dir, write_file
+from relay_gym.core.storage import cache_dir, storage_errors, write_file
 
 _FOLDER = "kernels-v1"
+_CHECKSUM_BYTES = 32
 
 
 class Compiled(NamedTuple):
     """One function, as a shared library to run and as an object file to export."""
 
     symbol: str
-    library: Path
+    library: bytes
+    object_file: bytes
     is_new: bool
-
-    @property
-    def object_file(self) -> Path:
-        return self.library.with_suffix(".o")
 
     def load(self) -> Any:
         return _load(self.library)
@@ -39,42 +42,65 @@ class Compiled(NamedTuple):
 
 def compile_kernel(function: Any, target: Any, symbol: str | None = None) -> Compiled:
     """Compile `function`, unless the cache has it."""
-    identity = (tvm_ffi.structural_hash(function), str(target), symbol, tvm.__version__)
+    identity = (tvm_ffi.structural_hash(function), str(target), symbol, build.identity())
     name = hashlib.sha256(repr(identity).encode()).hexdigest()[:24]
-    shard = cache_dir() / _FOLDER / name[:2]
-    found = Compiled(symbol or f"kernel_{name}", shard / f"{name}.so", False)
-    if found.library.exists() and found.object_file.exists():
-        with contextlib.suppress(OSError):
-            os.utime(found.library)
-            os.utime(found.object_file)
-        return found
+    entry, symbol = cache_dir() / _FOLDER / name[:2] / name, symbol or f"kernel_{name}"
+    if stored := _read(entry):
+        return Compiled(symbol, *stored, False)
     if cc.get_cc() is None:
         raise Unsupported("kernels are linked by a C compiler, and neither gcc nor clang was found")
-    module = tvm.tirx.build(function.with_attr("global_symbol", found.symbol), target)
+    module = tvm.tirx.build(function.with_attr("global_symbol", symbol), target)
     with tempfile.TemporaryDirectory() as folder:
-        object_file, library = Path(folder, "kernel.o"), Path(folder, "kernel.so")
-        module.write_to_file(str(object_file))
-        cc.create_shared(str(library), [str(object_file)])
-        write_file(found.object_file, object_file.read_bytes())
-        write_file(found.library, library.read_bytes())
-    evict(shard)
-    return found._replace(is_new=True)
+        module.write_to_file(f"{folder}/kernel.o")
+        cc.create_shared(f"{folder}/kernel.so", [f"{folder}/kernel.o"])
+        library, object_file = (Path(folder, n).read_bytes() for n in ("kernel.so", "kernel.o"))
+    write_file(entry.with_suffix(".o"), object_file)
+    write_file(entry.with_suffix(".so"), library + _checksum(entry, library, object_file))
+    evict(entry.parent)
+    return Compiled(symbol, library, object_file, True)
 
 
 @contextlib.contextmanager
 def cached_folding() -> Iterator[None]:
     """Let `FoldConstant`, which compiles each operator that it folds, use the cache too."""
 
-    def build(function: Any, target: Any) -> Any:
+    def compile_and_load(function: Any, target: Any) -> Any:
         return compile_kernel(function, target, function.attrs["global_symbol"]).load()
 
-    tvm.register_global_func("tirx.build", build, override=True)
+    tvm.register_global_func("tirx.build", compile_and_load, override=True)
     try:
         yield
     finally:
         tvm.register_global_func("tirx.build", tvm.tirx.build, override=True)
 
 
+def _read(entry: Path) -> tuple[bytes, bytes] | None:
+    paths = entry.with_suffix(".so"), entry.with_suffix(".o")
+    try:
+        signed, object_file = (path.read_bytes() for path in paths)
+    except OSError:
+        return None
+    library = signed[:-_CHECKSUM_BYTES]
+    if signed[-_CHECKSUM_BYTES:] != _checksum(entry, library, object_file):
+        return None
+    with contextlib.suppress(OSError):
+        for path in paths:
+            os.utime(path)
+    return library, object_file
+
+
+def _checksum(entry: Path, library: bytes, object_file: bytes) -> bytes:
+    return hashlib.sha256(entry.name.encode() + library + object_file).digest()
+
+
 @functools.lru_cache(maxsize=256)
-def _load(library: Path) -> Any:
-    return tvm.runtime.load_module(str(library))
+def _load(library: bytes) -> Any:
+    """From a copy that has no name afterwards, since damage to a mapped file kills the worker."""
+    folder = cache_dir() / _FOLDER
+    with (
+        storage_errors("write to", folder),
+        tempfile.NamedTemporaryFile(dir=folder, suffix=".so") as copy,
+    ):
+        copy.write(library)
+        copy.flush()
+        return tvm.runtime.load_module(copy.name)

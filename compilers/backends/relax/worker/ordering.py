@@ -27,9 +27,9 @@ def _extreme(function: Callable[..., Expr]) -> Callable[..., Expr]:
             )
         count = math.prod(shape[axis] for axis in axes)
         others = [axis for axis in range(len(shape)) if axis not in axes]
-        rows = op.reshape(op.permute_dims(x, [*others, *axes]), (-1, count))
+        rows = op.reshape(op.permute_dims(x, [*others, *axes]), (math.prod(shape) // count, count))
         if a["select_last_index"]:
-            found = relax.const(count - 1, "int64") - function(op.flip(rows, 1), 1)
+            found = op.subtract(relax.const(count - 1, "int64"), function(op.flip(rows, 1), 1))
         else:
             found = function(rows, 1)
         return op.reshape(op.astype(found, "int32"), node.outputs[0].shape)

@@ -21,6 +21,7 @@ from relay_gym.compilers.backends.plans import Kernel, Machine, Plan
 from relay_gym.compilers.backends.relax.backend import Program
 from relay_gym.compilers.backends.relax.passes import PASSES
 from relay_gym.compilers.backends.relax.worker.calls import find_calls, legalized, scheduled
+from relay_gym.compilers.backends.relax.worker.gaps import declared_gaps
 from relay_gym.compilers.backends.relax.worker.kernel_cache import (
     Compiled,
     cached_folding,
@@ -96,6 +97,7 @@ def text(source: Any, plan: Plan) -> str:
     return str(_scheduled(_Source(*source), plan).script())
 
 
+@declared_gaps()
 def run(source: Any, plan: Plan, arguments: Sequence[Array]) -> dict[str, Any]:
     _lowered.cache_clear()  # so that `compiled` counts what this task did
     lowered = _lowered(_Source(*source), plan)
@@ -111,7 +113,7 @@ def run(source: Any, plan: Plan, arguments: Sequence[Array]) -> dict[str, Any]:
         "outputs": [output.numpy() for output in outputs],
         "kernels": sum(call.op in lowered.kernels for call in calls),
         "memory": sum(int(call.args[0].values[0]) for call in storage),
-        "code_size": sum(path.stat().st_size for path in _object_files(lowered)),
+        "code_size": sum(map(len, _object_files(lowered).values())),
         "compiled": sum(kernel.is_new for kernel in lowered.kernels.values()),
     }
 
@@ -132,11 +134,11 @@ def time(
 
 def export(source: Any, plan: Plan) -> bytes:
     lowered = _lowered(_Source(*source), plan)
-    objects = [
-        tvm.runtime.load_static_library(str(path), [symbol])
-        for path, symbol in _object_files(lowered).items()
-    ]
     with tempfile.TemporaryDirectory() as folder:
+        objects = []
+        for symbol, content in _object_files(lowered).items():
+            Path(folder, f"{symbol}.o").write_bytes(content)
+            objects.append(tvm.runtime.load_static_library(f"{folder}/{symbol}.o", [symbol]))
         path = Path(folder, "library.so")
         _link(lowered, objects).export_library(str(path))
         return path.read_bytes()
@@ -186,8 +188,8 @@ def _lowered(source: _Source, plan: Plan) -> _Lowered:
     return _Lowered(module, found, target)
 
 
-def _object_files(lowered: _Lowered) -> dict[Path, str]:
-    return {kernel.object_file: kernel.symbol for kernel in lowered.kernels.values()}
+def _object_files(lowered: _Lowered) -> dict[str, bytes]:
+    return {kernel.symbol: kernel.object_file for kernel in lowered.kernels.values()}
 
 
 def _link(lowered: _Lowered, libraries: list[Any]) -> Any:
