@@ -135,6 +135,8 @@ declare(
     dtypes=NUMBERS,
     ranks=at_least(1),
     numerics=Numerics(terms=lambda node: 1, floor=_arange_rounds),
+    printed=["dtype"],
+    scalars=["start", "stop", "step"],
 )
 
 

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from relay_gym.core.errors import TypeCheckError, UnsupportedOperation, UsageError, unknown
 from relay_gym.core.registry import Registry
 from relay_gym.graph.choices import Call, Choices, Scope
@@ -79,6 +81,8 @@ class Operator:
     """The class of its attributes in Relay, if Relay's parser cannot tell that by itself."""
     printed: Sequence[str] = ()
     """The attributes whose default Relay's parser lacks."""
+    scalars: Sequence[str] = ()
+    """The attributes that Relay writes as constants of the result's dtype, and as operands too."""
 
     def check(
         self, operands: Sequence[Value], given: Mapping[str, Any]
@@ -95,6 +99,8 @@ class Operator:
                     refuse(attrs[name] in (None, value), f"{name} must be {value}")
                     attrs[name] = value
             types = list(types) if self.returns_tuple else [types]
+            for name in self.scalars:
+                attrs[name] = float(np.array(attrs[name], types[0].dtype))
             for shape, _ in types:
                 if len(shape) > MAX_RANK or (shape and min(shape) < 1):
                     raise UnsupportedOperation(f"the result would have the shape {shape}")

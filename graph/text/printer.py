@@ -37,13 +37,14 @@ def to_relay(graph: Graph) -> str:
     signature = ", ".join(_declaration(value, names[value.id]) for value in arguments)
     tensors: list[Array] = []
 
+    def stored(data: Array) -> str:
+        tensors.append(data)
+        return f"meta[relay.Constant][{len(tensors) - 1}]"
+
     def mention(value: Value) -> str:
         if value.id not in names:
             data = np.asarray(value.data)
-            if not (text := _literal(data)):
-                text = f"meta[relay.Constant][{len(tensors)}] /* ty={value.type} */"
-                tensors.append(data)
-            names[value.id] = text
+            names[value.id] = _literal(data) or f"{stored(data)} /* ty={value.type} */"
         return names[value.id]
 
     lines = [HEADER, f"def @main({signature}) {{"]
@@ -52,6 +53,9 @@ def to_relay(graph: Graph) -> str:
         operands = [mention(value) for value in node.inputs]
         if operator.operands is None:
             operands = [_tuple(operands)]
+        scalars = {name: np.array(node.attrs[name], node.dtype) for name in operator.scalars}
+        operands += [_literal(data) or stored(data) for data in scalars.values()]
+        operands += [f"{name}={stored(data)}" for name, data in scalars.items()]
         lines.append(f"  %{number} = {node.op}({', '.join([*operands, *_attributes(node)])});")
         is_tuple = operator.returns_tuple and not operator.bare(node.attrs)
         for index, value in enumerate(node.outputs):
@@ -111,6 +115,8 @@ def _tuple(items: list[str]) -> str:
 def _attributes(node: Node) -> Iterator[str]:
     declared, printed = OPERATORS[node.op].attrs, OPERATORS[node.op].printed
     for name, value in node.attrs.items():
+        if name in OPERATORS[node.op].scalars:
+            continue
         if value != declared[name].default or name in _ALWAYS_PRINTED or name in printed:
             yield f"{name}={_attribute(value)}"
     if holder := OPERATORS[node.op].relay_attrs:

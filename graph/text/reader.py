@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import json
 import re
@@ -202,6 +203,8 @@ class _Reader:
         match expression:
             case syntax.Use(variable=variable):
                 return frame[variable]
+            case syntax.Operation(op=op, operands=[_, *_]) if get_operator(op).scalars:
+                return self._operate(self._with_numbers(expression), [])
             case syntax.Operation(operands=operands):
                 return self._operate(expression, [self._evaluate(o, frame) for o in operands])
             case syntax.Scalar(data=data):
@@ -277,6 +280,26 @@ class _Reader:
             raise self._source.error(at, message, UnsupportedConstruct)
         is_tuple = operator.returns_tuple and not operator.bare(self._builder.nodes[-1].attrs)
         return list(results) if is_tuple else results[0]
+
+    def _with_numbers(self, operation: syntax.Operation) -> syntax.Operation:
+        """With its constant operands as the attributes that they stand for."""
+        at, names = operation.at, get_operator(operation.op).scalars
+        if len(operation.operands) != len(names):
+            raise self._ill_typed(at, f"{operation.op} takes {len(names)} operands")
+        attrs = dict(operation.attrs)
+        for name, operand in zip(names, operation.operands, strict=True):
+            match operand:
+                case syntax.Scalar(data=data):
+                    pass
+                case syntax.Meta(kind="relay.Constant"):
+                    data = self._look_up(operand)
+                case _:
+                    message = f"{operation.op} is supported only if its {name} is a constant"
+                    raise self._source.error(at, message, UnsupportedConstruct)
+            if data.shape:
+                raise self._ill_typed(at, f"the {name} of {operation.op} must be a scalar")
+            attrs[name] = float(data)
+        return dataclasses.replace(operation, attrs=attrs)
 
     def _attributes(self, operation: syntax.Operation, operands: list[Value]) -> dict[str, Any]:
         at = operation.at

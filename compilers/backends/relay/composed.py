@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-import numpy as np
-
+from relay_gym.compilers.backends.relay.composed_functions import FUNCTION_COMPOSITIONS
 from relay_gym.compilers.backends.relay.composed_layers import LAYER_COMPOSITIONS
 from relay_gym.graph.builder import GraphBuilder
 from relay_gym.graph.ir import Graph, Node, Value
@@ -32,15 +31,11 @@ def composed(graph: Graph) -> Graph:
     return builder.build(known[value.id] for value in graph.outputs)
 
 
-def scalar(builder: GraphBuilder, number: float, like: Value) -> Value:
-    return builder.constant(np.array(number, like.dtype))
-
-
 def _composition(node: Node) -> Composition | None:
     return COMPOSITIONS.get(node.op) if OPERATORS.is_built_in(node.op) else None
 
 
 COMPOSITIONS: dict[str, Composition] = {
+    **FUNCTION_COMPOSITIONS,
     **LAYER_COMPOSITIONS,
-    "square": lambda builder, node, x: builder.call("multiply", x, x),
 }

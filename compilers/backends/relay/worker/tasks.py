@@ -81,8 +81,13 @@ def warm_up() -> None:
 def build(module: Any, target: Any, level: int = 2) -> Any:
     """`relay.build`, by default at Relay's own default opt level."""
     stage("compile")
-    with diagnostics(), tvm.transform.PassContext(opt_level=level, config=BUILD_CONFIG):
-        return relay.build(module, target=target)
+    try:
+        with diagnostics(), tvm.transform.PassContext(opt_level=level, config=BUILD_CONFIG):
+            return relay.build(module, target=target)
+    except tvm.TVMError as error:
+        if "#dbg_declare must be a pointer or int" in str(error):
+            raise Unsupported("this LLVM is too new for the debug records of TVM 0.19") from error
+        raise
 
 
 def read(program: str) -> Any:
