@@ -16,9 +16,10 @@ from relay_gym.compilers.runtime.tasks import Limits
 from relay_gym.core.errors import UsageError
 from relay_gym.fuzz.editing import edited
 from relay_gym.graph.builder import free_attrs, main_results
-from relay_gym.graph.generators import GENERATORS, generate
+from relay_gym.graph.generators import GENERATORS, generate, generator_for
 from relay_gym.graph.ir import FLOATS, Graph, Node
 from relay_gym.graph.operators import get_opset
+from relay_gym.graph.operators.sets import DEFAULT_BOUNDS
 
 Sampler = Callable[[int], tuple[Graph, Pipeline | None]]
 """Gives a graph for a seed, and perhaps its pipeline. It is called from several threads."""
@@ -48,8 +49,12 @@ class Explorer:
         self, source: str | Sampler, opset: str, backends: Sequence[str], seed: int, limits: Limits
     ) -> None:
         """`source` is the name of a generator, or a sampler."""
-        self._source, self._backends, self._seed, self._limits = source, backends, seed, limits
+        self._source = generator_for(source, opset) if isinstance(source, str) else source
+        self._backends, self._seed, self._limits = backends, seed, limits
         self._operators = [operator.name for operator in get_opset(opset)]
+        self._dtypes: list[object] = [FLOATS, ("float32",), ("float32",), (*FLOATS, "int32")]
+        if opset in DEFAULT_BOUNDS:
+            self._dtypes += [DEFAULT_BOUNDS[opset]["dtypes"]] * 2
         self._lock = threading.Lock()
         self._trials = 0
         self._triggers: Counter[str] = Counter()
@@ -94,7 +99,7 @@ class Explorer:
             bounds = {
                 "dim": rng.choice((2, 3, 4, 4, 6, 9)),
                 "rank": rng.choice((2, 3, 4, 5, 5)),
-                "dtypes": rng.choice((FLOATS, ("float32",), ("float32",), (*FLOATS, "int32"))),
+                "dtypes": rng.choice(self._dtypes),
             }
             opset, seed = self._some_operators(rng), rng.getrandbits(31)
             try:

@@ -32,9 +32,11 @@ def fuzz(
         int | None, typer.Option(min=0, help="Stop once the campaign has this many graphs.")
     ] = None,
     generator: Annotated[
-        str, typer.Option("--generator", "-g", help="constrained, random or graphfuzz.")
+        str, typer.Option("--generator", "-g", help="constrained, untidy, random or graphfuzz.")
     ] = "constrained",
-    opset: Annotated[str, typer.Option(help="common, all, or operators such as A,B.")] = "all",
+    opset: Annotated[
+        str, typer.Option(help="common, all, all-v1, or operators such as A,B.")
+    ] = "all",
     policy: Annotated[
         Path | None, typer.Option(help="Draw graphs from this trained run, not a generator.")
     ] = None,

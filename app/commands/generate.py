@@ -17,12 +17,14 @@ def register(app: typer.Typer) -> None:
 
 def generate(
     generator: Annotated[
-        str, typer.Option("--generator", "-g", help="constrained, random or graphfuzz.")
+        str, typer.Option("--generator", "-g", help="constrained, untidy, random or graphfuzz.")
     ] = "constrained",
     model: Annotated[
         str | None, typer.Option("--model", "-m", help="For graphfuzz: ws (the default) or rn.")
     ] = None,
-    opset: Annotated[str, typer.Option(help="common, all, or operator names: A,B.")] = "all",
+    opset: Annotated[
+        str, typer.Option(help="common, all, all-v1, or operator names: A,B.")
+    ] = "all",
     count: Annotated[int, typer.Option("--count", "-n", min=1, help="How many graphs.")] = 100,
     max_ops: Annotated[
         int | None, typer.Option(help="Operators a graph: 32, or 2 if random.")

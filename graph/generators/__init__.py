@@ -1,4 +1,4 @@
-"""Three ways to generate graphs. Each is a seeded, endless iterator of samples."""
+"""Four ways to generate graphs. Each is a seeded, endless iterator of samples."""
 
 from __future__ import annotations
 
@@ -12,15 +12,22 @@ from relay_gym.graph.generators.base import Generator, Sample
 from relay_gym.graph.generators.constrained import ConstrainedGenerator
 from relay_gym.graph.generators.graphfuzz import GraphFuzzGenerator
 from relay_gym.graph.generators.unconstrained import RandomGenerator
+from relay_gym.graph.generators.untidy import UntidyGenerator
 from relay_gym.graph.ir import Graph
 
-__all__ = ["GENERATORS", "Sample", "generate", "generate_graph"]
+__all__ = ["GENERATORS", "Sample", "generate", "generate_graph", "generator_for"]
 
 GENERATORS: dict[str, type[Generator]] = {
     "constrained": ConstrainedGenerator,
     "random": RandomGenerator,
     "graphfuzz": GraphFuzzGenerator,
+    "untidy": UntidyGenerator,
 }
+
+
+def generator_for(generator: str, opset: str | Iterable[str]) -> str:
+    """On the set `all-v1`, `constrained` stands for `untidy`."""
+    return "untidy" if (generator, opset) == ("constrained", "all-v1") else generator
 
 
 def generate(
@@ -37,7 +44,7 @@ def generate(
     `max_ops` is 32 by default, or 2 for `random`. `model` is the topology of `graphfuzz`:
     "ws", the default, or "rn".
     """
-    kind = look_up("generator", generator, GENERATORS)
+    kind = look_up("generator", generator_for(generator, opset), GENERATORS)
     if model is not None and kind is not GraphFuzzGenerator:
         raise UsageError(f"only the graphfuzz generator has a model, and {generator} has none")
     size = whole_number("max_ops", kind.default_ops if max_ops is None else max_ops, 1, 100_000)
@@ -45,6 +52,7 @@ def generate(
     return kind(get_vocabulary(opset, bounds), size, whole_number("seed", seed, 0), **options)
 
 
-def generate_graph(generator: str, index: int) -> Graph:
+def generate_graph(generator: str, index: int, opset: str = "all") -> Graph:
     """Graph `index` of a generator's dataset: the first well-typed sample under that seed."""
-    return next(sample.graph for sample in generate(generator, seed=index) if not sample.error)
+    samples = generate(generator, opset=opset, seed=index)
+    return next(sample.graph for sample in samples if not sample.error)
