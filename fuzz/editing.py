@@ -8,6 +8,7 @@ from typing import Any
 from relay_gym.core.errors import TypeCheckError
 from relay_gym.graph.builder import GraphBuilder, free_attrs, main_results
 from relay_gym.graph.ir import Graph, Value
+from relay_gym.graph.sizes import marked, varying
 
 
 def edited(
@@ -22,18 +23,19 @@ def edited(
 
     A node that is `cut` leaves new inputs in place of its results, and one that has a `bypass`
     leaves that operand. `attrs` replaces attributes, and `leaf` each input, weight and constant.
-    What loses its last use becomes an output.
+    What loses its last use becomes an output. A new input's sizes stay unknown if they were.
     """
     builder, bypass, attrs = GraphBuilder(), bypass or {}, attrs or {}
     new: dict[int, Value] = {}
     same_as: dict[int, Value] = {}
+    symbols = varying(graph) if cut else {}
 
     def translated(value: Value) -> Value:
         value = same_as.get(value.id, value)
         if value.id not in new:
-            new[value.id] = builder.adopt(
-                leaf(as_input(value) if value.kind == "result" else value)
-            )
+            if value.kind == "result":
+                value = marked(as_input(value), symbols.get(value.id, ()))
+            new[value.id] = builder.adopt(leaf(value))
         return new[value.id]
 
     for position, node in enumerate(graph.nodes):

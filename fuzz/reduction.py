@@ -23,6 +23,8 @@ from relay_gym.graph.builder import free_attrs
 from relay_gym.graph.inputs import inputs_of, with_inputs
 from relay_gym.graph.ir import FLOATS, Graph, Shape, Value
 from relay_gym.graph.operators import get_operator
+from relay_gym.graph.operators.registry import MAX_RANK
+from relay_gym.graph.sizes import marked
 
 
 class Case(NamedTuple):
@@ -204,10 +206,12 @@ def _shapes(graph: Graph) -> Iterator[Edit]:
     """Dimensions that are equal often must stay so: all of them shrink, or two, or one."""
     leaves = [value for value in graph.values if value.kind != "result"]
 
-    def reshaped(shapes: dict[int, Shape]) -> Edit:
+    def reshaped(shapes: dict[int, Shape], lost_axis: int = MAX_RANK) -> Edit:
         def leaf(value: Value) -> Value:
             shape = shapes.get(value.id, value.shape)
             data = None if value.data is None else np.resize(value.data, shape)
+            symbols = [s for i, s in enumerate(value.symbols) if i != lost_axis]
+            value = marked(value, symbols) if value.id in shapes else value
             return value._replace(shape=shape, data=data)
 
         return functools.partial(edited, graph, leaf=leaf)
@@ -229,7 +233,7 @@ def _shapes(graph: Graph) -> Iterator[Edit]:
                 )
     for value in leaves:
         for axis in (a for a, dim in enumerate(value.shape) if dim == 1 and len(value.shape) > 1):
-            yield reshaped({value.id: value.shape[:axis] + value.shape[axis + 1 :]})
+            yield reshaped({value.id: value.shape[:axis] + value.shape[axis + 1 :]}, axis)
 
 
 def _attributes(graph: Graph) -> Iterator[Edit]:

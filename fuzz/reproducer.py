@@ -13,7 +13,7 @@ import numpy as np
 
 from relay_gym.compilers.backends import ScriptWriter, get_backend, target_config
 from relay_gym.compilers.backends.running import host_cpu, run_task, toolchain_version
-from relay_gym.compilers.oracle import expectation
+from relay_gym.compilers.oracle import Expectation, expectation
 from relay_gym.compilers.runtime.tasks import Verdict
 from relay_gym.core.errors import UsageError
 from relay_gym.core.storage import write_file, write_record
@@ -65,9 +65,10 @@ def standalone_script(case: Case) -> str:
     if sum(v.size for v in leaves + graph.constants + graph.outputs) > MAX_SCRIPT_ELEMENTS:
         raise UsageError(f"a script holds at most {MAX_SCRIPT_ELEMENTS} numbers: reduce further")
     expected = expectation(graph, pipeline, report.seed)
-    names = {value.id: f"x{index}" for index, value in enumerate(leaves)}
-    plain = dataclasses.replace(  # The user's own names stay out of the code.
-        graph, values=tuple(v._replace(name=names.get(v.id, "")) for v in graph.values)
+    symbols = {name: f"n{index}" for index, name in enumerate(graph.dims)} | {"": ""}
+    plain = graph.with_values(  # The user's own names stay out of the code.
+        v._replace(name=f"x{index}", symbols=tuple(symbols[name] for name in v.symbols))
+        for index, v in enumerate(leaves)
     )
     backend = get_backend(pipeline.backend)
     target = target_config(pipeline.target, pipeline.opt_level)
@@ -83,17 +84,26 @@ def standalone_script(case: Case) -> str:
             if constants
             else []
         ),
-        _listed("inputs", (expected.arguments[value.name] for value in leaves)),
     ]
-    if report.verdict is not Verdict.WRONG_RESULT:
-        return "\n".join([*parts, "run(inputs)\n"])
+    runs = (_run(each, report.verdict) for each in (expected, *expected.again))
+    return "\n".join([*parts, "\n# The same program at another size.\n".join(runs)])
+
+
+def _run(expected: Expectation, verdict: Verdict) -> str:
+    """The lines that run the program on one set of inputs."""
+    graph = expected.graph
+    inputs = _listed(
+        "inputs", (expected.arguments[v.name] for v in graph.inputs + graph.parameters)
+    )
+    if verdict is not Verdict.WRONG_RESULT:
+        return f"{inputs}\nrun(inputs)\n"
     exact, allowed, *_ = expected.bounds()
     with np.errstate(over="ignore"):
         wanted = [exact[value.id].astype(value.dtype) for value in graph.outputs]
     bounds = (_simplified(allowed[value.id]) for value in graph.outputs)
     return "\n".join(
         [
-            *parts,
+            inputs,
             "# What NumPy computes in float64, and the error that rounding can explain.",
             _listed("expected", wanted),
             _listed("allowed", bounds),

@@ -41,12 +41,8 @@ class GraphBuilder:
         With `symbols` such as `("batch", "")`, the compiler is not told the named sizes.
         """
         shape, symbols = tuple(shape), tuple(symbols) if any(symbols) else ()
-        if symbols:
-            if len(symbols) != len(shape) or not all(isinstance(s, str) for s in symbols):
-                raise UsageError(f"the symbols of {name} must be one string for each dimension")
-            for symbol, size in zip(symbols, shape, strict=True):
-                if symbol and self._dims.setdefault(symbol, size) != size:
-                    raise TypeCheckError(f"{symbol} is both {self._dims[symbol]} and {size}")
+        if symbols and (len(symbols) != len(shape) or {*map(type, symbols)} != {str}):
+            raise UsageError(f"the symbols of {name} must be one string for each dimension")
         return self._leaf("input", name, shape, dtype, None, symbols)
 
     def parameter(
@@ -87,6 +83,9 @@ class GraphBuilder:
 
     def adopt(self, leaf: Value) -> Value:
         """Add an input, parameter or constant like one of another graph, sharing its data."""
+        for symbol, size in zip(leaf.symbols, leaf.shape, strict=False):
+            if symbol and self._dims.setdefault(symbol, size) != size:
+                raise TypeCheckError(f"{symbol} is both {self._dims[symbol]} and {size}")
         name = leaf.name
         while name and name in self._names:
             name += "_"

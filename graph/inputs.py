@@ -14,7 +14,7 @@ from relay_gym.core.errors import Error, FormatError, UsageError, unknown
 from relay_gym.core.storage import PathLike, atomic_writer, storage_errors
 from relay_gym.graph.ir import Array, Graph
 from relay_gym.graph.reference import converted
-from relay_gym.graph.sizes import resized
+from relay_gym.graph.sizes import sized_for
 
 MAX_BYTES = 2 << 30
 _DAMAGE = (
@@ -36,17 +36,13 @@ def with_inputs(graph: Graph, inputs: Mapping[str, ArrayLike] | None) -> Graph:
         raise UsageError(f"inputs must be a dict with the keys {[v.name for v in graph.inputs]}")
     named = {value.name: value for value in leaves}
     places = {f"arr_{index}": value for index, value in enumerate(leaves)} | named
-    given, dims = {}, {}
-    for name, data in inputs.items():
+    for name in inputs:
         if name not in places:
             raise unknown("input", name, named or ["none"])
-        given[places[name].id] = data
-        if len(shape := getattr(data, "shape", ())) == len(symbols := places[name].symbols):
-            dims |= {symbol: size for symbol, size in zip(symbols, shape, strict=True) if symbol}
-    if dims:
-        graph = resized(graph, dims)
-    chosen = (graph.values[id_] for id_ in given)
-    return graph.with_values(v._replace(data=converted(given[v.id], v)) for v in chosen)
+    given = {places[name].name: data for name, data in inputs.items()}
+    graph = sized_for(graph, given)
+    chosen = (graph.values[named[name].id] for name in given)
+    return graph.with_values(v._replace(data=converted(given[v.name], v)) for v in chosen)
 
 
 def inputs_of(graph: Graph) -> dict[str, Array]:

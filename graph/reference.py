@@ -13,6 +13,7 @@ from relay_gym.core.errors import UsageError, unknown
 from relay_gym.graph.choices import sample_data
 from relay_gym.graph.ir import FLOATS, Array, Graph, Node, Value
 from relay_gym.graph.operators import get_operator
+from relay_gym.graph.sizes import sized_for
 
 MAX_ELEMENTS = 1 << 28
 """The largest tensor that the reference holds: 2 GB in float64."""
@@ -21,8 +22,9 @@ MAX_ELEMENTS = 1 << 28
 def evaluate(graph: Graph, inputs: Mapping[str, ArrayLike] | None = None) -> list[Array]:
     """The graph's outputs, each rounded once to its declared type.
 
-    `inputs` gives every input by name, and may replace parameters.
+    `inputs` gives every input by name, and may replace parameters. Unknown sizes follow them.
     """
+    graph = sized_for(graph, inputs)
     results = evaluate_exactly(graph, bind(graph, {} if inputs is None else inputs))
     with np.errstate(over="ignore"):
         return [np.array(r, value.dtype) for r, value in zip(results, graph.outputs, strict=True)]

@@ -47,6 +47,18 @@ def resized(graph: Graph, dims: Mapping[str, int]) -> Graph:
     return builder.build(builder.values[value.id] for value in graph.outputs)
 
 
+def sized_for(graph: Graph, inputs: object) -> Graph:
+    """The graph at the sizes that some arrays, by the names of their inputs, give its symbols."""
+    if not graph.dims or not isinstance(inputs, Mapping):
+        return graph
+    dims: dict[str, int] = {}
+    for value in graph.inputs:
+        with contextlib.suppress(KeyError, ValueError):  # `bind` names what is wrong with it.
+            dims |= dict(zip(value.symbols, np.shape(inputs[value.name]), strict=True))
+    dims.pop("", None)
+    return graph if dims.items() <= graph.dims.items() else resized(graph, dims)
+
+
 def both_sizes(graph: Graph) -> tuple[Graph, ...]:
     """The graph, and the same program with another size for each of its symbols.
 
@@ -73,6 +85,20 @@ def static(graph: Graph, names: Collection[str] | None = None) -> Graph:
         marked(value, ["" if name in fixed else name for name in value.symbols])
         for value in graph.inputs
     )
+
+
+def varying(graph: Graph) -> dict[int, tuple[str, ...]]:
+    """By id, the symbols that each result would need in order to become an input."""
+    first, *others = both_sizes(graph)
+    if not others:
+        return {}
+    names = {(size, others[0].dims[name]): name for name, size in first.dims.items()}
+
+    def symbol(size: int, other: int) -> str:
+        return "" if size == other else names.get((size, other), f"{size} or {other}")
+
+    pairs = zip(first.values, others[0].values, strict=True)
+    return {a.id: tuple(map(symbol, a.shape, b.shape)) for a, b in pairs if a.shape != b.shape}
 
 
 def marked(value: Value, symbols: Collection[str]) -> Value:

@@ -33,6 +33,7 @@ def generate(
         list[str] | None,
         typer.Option("--bound", metavar="NAME=VALUE", help="A bound, such as dim=8."),
     ] = None,
+    symbols: Annotated[int, typer.Option(help="Mark up to this many sizes as unknown.")] = 0,
     seed: Seed = 0,
     backend: BackendName = "relax",
     out: Annotated[Path | None, typer.Option(help="A folder for the graphs and a plot.")] = None,
@@ -43,7 +44,13 @@ def generate(
     from relay_gym.graph import generators
 
     samples = generators.generate(
-        generator, opset=opset, max_ops=max_ops, seed=seed, bounds=settings_of(bounds), model=model
+        generator,
+        opset=opset,
+        max_ops=max_ops,
+        seed=seed,
+        bounds=settings_of(bounds),
+        model=model,
+        symbols=symbols,
     )
     survey = Survey(opset, backend)
     title = f"{generator} generator, {opset:.40}"

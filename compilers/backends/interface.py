@@ -38,8 +38,13 @@ class Checker(Protocol):
         arguments: Sequence[Array],
         passes: Sequence[str],
         target: Mapping[str, Any],
+        again: Sequence[Sequence[Array]] = (),
     ) -> list[Array]:
-        """Compile it, and run it on an array for each input and parameter."""
+        """Compile it, and run it on an array for each input and parameter.
+
+        Only a program with unknown sizes gets `again`: the arguments of further runs, whose
+        outputs follow in the same list.
+        """
 
 
 class RewriteReporter(Protocol):

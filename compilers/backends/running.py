@@ -16,6 +16,7 @@ from relay_gym.compilers.runtime.tasks import Limits, Outcome, Task
 from relay_gym.core.errors import UsageError
 from relay_gym.graph.ir import Array, Graph
 from relay_gym.graph.reference import bind
+from relay_gym.graph.sizes import sized_for, static
 
 _ATTEMPTS_IF_KILLED = 3
 
@@ -35,36 +36,50 @@ def run(
 ) -> list[Array]:
     """Compile the graph with TVM and run it. Raises `CompilerError` if TVM fails."""
     pipeline = Pipeline(backend, passes, target, opt_level)  # type: ignore[arg-type]
+    graph = sized_for(graph, inputs)
     return list(
         execute(graph, bind(graph, {} if inputs is None else inputs), pipeline, limits).unwrap()
     )
 
 
 def execute(
-    graph: Graph, arguments: Mapping[str, Array], pipeline: Pipeline, limits: Limits | None = None
+    graph: Graph,
+    arguments: Mapping[str, Array],
+    pipeline: Pipeline,
+    limits: Limits | None = None,
+    again: Iterable[Mapping[str, Array]] = (),
 ) -> Outcome:
-    """Compile and run on the arguments that `bind` returns. The value is the list of outputs."""
-    return run_task(execution(graph, arguments, pipeline, limits))
+    """Compile and run on the arguments that `bind` returns. The value is the list of outputs.
+
+    The same build then runs on each of `again`, at other sizes, and those outputs follow.
+    """
+    return run_task(execution(graph, arguments, pipeline, limits, again))
 
 
 def execution(
-    graph: Graph, arguments: Mapping[str, Array], pipeline: Pipeline, limits: Limits | None = None
+    graph: Graph,
+    arguments: Mapping[str, Array],
+    pipeline: Pipeline,
+    limits: Limits | None = None,
+    again: Iterable[Mapping[str, Array]] = (),
 ) -> Task:
     """The task behind `execute`."""
-    backend = get_backend(pipeline.backend)
+    backend, leaves = get_backend(pipeline.backend), graph.inputs + graph.parameters
+    first, *others = ([each[value.name] for value in leaves] for each in (arguments, *again))
     return backend.request(
         Checker.execute,
         program=backend.encode(graph),
-        arguments=[arguments[value.name] for value in graph.inputs + graph.parameters],
+        arguments=first,
         passes=pipeline.passes,
         target=target_config(pipeline.target, pipeline.opt_level),
+        **({"again": others} if others else {}),
     ).within(limits)
 
 
 def infer_types(graph: Graph, backend: str = "relax") -> Outcome:
     """TVM's own type inference. The value is the (shape, dtype) of each output."""
     chosen = get_backend(backend)
-    return run_task(chosen.request(Checker.infer, chosen.encode(graph)))
+    return run_task(chosen.request(Checker.infer, chosen.encode(static(graph))))
 
 
 def rewriting_passes(

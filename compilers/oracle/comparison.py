@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -12,10 +12,11 @@ import numpy as np
 from relay_gym.compilers.oracle.nans import with_nans_required
 from relay_gym.compilers.oracle.rounding import Tolerances, error_bounds, halved, trace
 from relay_gym.compilers.runtime.tasks import Verdict
-from relay_gym.graph.ir import FLOATS, Array, Graph, TensorType
+from relay_gym.graph.ir import FLOATS, Array, Graph, TensorType, Value
 from relay_gym.graph.reference import bind, random_inputs
 
 _THOROUGH_RUNS = 24
+_GRAVITY = (Verdict.OK, Verdict.INCONCLUSIVE, Verdict.WRONG_RESULT)
 _ORDINARY = {"float16": 0.05, "float32": 1e-3, "float64": 1e-3}
 """A difference within the bounds is `ok` up to this size, relative or absolute."""
 
@@ -33,6 +34,7 @@ class Expectation:
 
     `fast_math` allows for approximate exponentials, and `half` for float16 in place of float32.
     With `strict_nan`, a NaN of the reference is required, and not merely allowed.
+    If the graph has unknown sizes, `again` is what the same build must give at others.
     """
 
     graph: Graph
@@ -40,6 +42,7 @@ class Expectation:
     fast_math: bool = False
     half: bool = False
     strict_nan: bool = False
+    again: tuple[Expectation, ...] = ()
     _bounds: dict[int, Tolerances] = field(default_factory=dict, init=False, repr=False)
 
     def bounds(self, runs: int = _THOROUGH_RUNS) -> Tolerances:
@@ -53,6 +56,24 @@ class Expectation:
         """Each run leaves under a tenth as many bounds too narrow, and one such costs all runs."""
         elements = sum(value.size for value in self.graph.outputs)
         return max(2, math.ceil(math.log10(elements + 1)))
+
+    def of_values(self, values: Sequence[Value]) -> Expectation:
+        """The same for other outputs of the graph."""
+        graph = replace(self.graph, outputs=tuple(self.graph.values[v.id] for v in values))
+        return replace(self, graph=graph, again=tuple(e.of_values(values) for e in self.again))
+
+    def by_run(self, outputs: Sequence[Array]) -> Iterator[tuple[Expectation, Sequence[Array]]]:
+        """This and each of `again`, with its part of the outputs of all runs."""
+        runs = self, *self.again
+        each = -(-len(outputs) // len(runs))
+        return ((run, outputs[i * each : (i + 1) * each]) for i, run in enumerate(runs))
+
+    def judge_runs(self, outputs: Sequence[Array]) -> Judgement:
+        """The gravest judgement of any run."""
+        judged = [(run.judge(part), run.graph.dims) for run, part in self.by_run(outputs)]
+        (verdict, message), dims = max(judged, key=lambda pair: _GRAVITY.index(pair[0].verdict))
+        sizes = ", ".join(f"{name}={size}" for name, size in dims.items())
+        return Judgement(verdict, f"with {sizes}, {message}" if sizes and message else message)
 
     def judge(self, outputs: Sequence[Array]) -> Judgement:
         if len(outputs) != len(self.graph.outputs):

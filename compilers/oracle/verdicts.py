@@ -25,6 +25,7 @@ from relay_gym.graph.builder import main_results
 from relay_gym.graph.inputs import with_inputs
 from relay_gym.graph.ir import Graph
 from relay_gym.graph.operators import OPERATORS
+from relay_gym.graph.sizes import both_sizes
 
 _ATTEMPTS_IF_INCONCLUSIVE = 2
 _IN_PLACE = "DataflowUseInplaceCalls"
@@ -91,7 +92,11 @@ def expectation(graph: Graph, pipeline: Pipeline, seed: int) -> Expectation:
     """The arguments that `check` uses for a `Report.seed`, and what they must give."""
     fast_math = "fast-math" in pipeline.target or any("FastMath" in p for p in pipeline.passes)
     half = any(name.startswith("ToMixedPrecision") for name in pipeline.passes)
-    return Expectation(graph, choose_arguments(graph, seed), fast_math, half, pipeline.strict_nan)
+    first, *again = (
+        Expectation(each, choose_arguments(each, seed), fast_math, half, pipeline.strict_nan)
+        for each in (graph, *both_sizes(graph)[1:])
+    )
+    return replace(first, again=tuple(again))
 
 
 def _check(graph: Graph, pipeline: Pipeline, seed: int, limits: Limits) -> Report:
@@ -117,12 +122,12 @@ def _observe(expected: Expectation, pipeline: Pipeline, limits: Limits) -> Repor
     verdict, message = outcome.verdict, outcome.message.strip()[:2000]
     symptom = symptom_of(outcome)
     if verdict is Verdict.OK:
-        verdict, message = expected.judge(outcome.value)
+        verdict, message = expected.judge_runs(outcome.value)
         symptom = _kind_of_difference(message)
     elif "SIGILL" in message or "architecture mismatch" in message:
         if pipeline.target != "llvm":
             verdict, message = Verdict.UNSUPPORTED, f"this machine cannot run {pipeline.target}"
-    elif outcome.stage == "run" and expected.bounds().hazardous:
+    elif outcome.stage == "run" and any(e.bounds().hazardous for e in (expected, *expected.again)):
         verdict = Verdict.INCONCLUSIVE
         message += ", but an index or an integer divisor is undefined for these inputs"
     return Report(verdict, outcome.stage, message, symptom, outcome.seconds)
@@ -135,7 +140,8 @@ def _kind_of_difference(message: str) -> str:
 
 
 def _execute(expected: Expectation, pipeline: Pipeline, limits: Limits) -> Outcome:
-    if (outcome := execute(expected.graph, expected.arguments, pipeline, limits)).killed:
+    again = [each.arguments for each in expected.again]
+    if (outcome := execute(expected.graph, expected.arguments, pipeline, limits, again)).killed:
         raise _Killed(outcome)
     return outcome
 
@@ -163,9 +169,10 @@ def _blame_wrong_result(
         return _blame_pass(report, expected, pipeline, limits)
     graph = expected.graph
     results = [(i, value) for i, node in enumerate(graph.nodes) for value in main_results(node)]
-    exposed = replace(expected, graph=replace(graph, outputs=tuple(v for _, v in results)))
+    exposed = expected.of_values([value for _, value in results])
     outcome = _execute(exposed, plain if without_passes in _RAN else pipeline, limits)
-    if outcome.verdict is Verdict.OK and (wrong := next(exposed.wrong_outputs(outcome.value), ())):
+    runs = exposed.by_run(outcome.value) if outcome.verdict is Verdict.OK else ()
+    if wrong := next((found for run, part in runs for found in run.wrong_outputs(part)), None):
         position = results[wrong[0]][0]
         op = graph.nodes[position].op
         return replace(

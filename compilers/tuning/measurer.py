@@ -21,6 +21,7 @@ from relay_gym.compilers.oracle.rounding import Tolerances
 from relay_gym.compilers.runtime.pool import current_pool
 from relay_gym.compilers.runtime.tasks import Limits, Outcome, Task, Verdict
 from relay_gym.graph.ir import Array, Graph
+from relay_gym.graph.sizes import static
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -114,7 +115,7 @@ class Measurer:
         """Whether the back end lets us schedule its kernels."""
         arguments = enumerate(graph.inputs + graph.parameters)
         weights = {index: value.data for index, value in arguments if value.data is not None}
-        program = self._backend.encode(graph)
+        program = self._backend.encode(static(graph))
         self.source = (uuid.uuid4().hex, program, weights, self._plain(machine))
         self._answers: dict[Hashable, _Answer] = {}
         self._lock = threading.Lock()

@@ -11,9 +11,11 @@ from relay_gym.graph.construction import get_vocabulary
 from relay_gym.graph.generators.base import Generator, Sample
 from relay_gym.graph.generators.constrained import ConstrainedGenerator
 from relay_gym.graph.generators.graphfuzz import GraphFuzzGenerator
+from relay_gym.graph.generators.symbols import with_unknown_sizes
 from relay_gym.graph.generators.unconstrained import RandomGenerator
 from relay_gym.graph.generators.untidy import UntidyGenerator
 from relay_gym.graph.ir import Graph
+from relay_gym.graph.sizes import MAX_SYMBOLS
 
 __all__ = ["GENERATORS", "Sample", "generate", "generate_graph", "generator_for"]
 
@@ -38,18 +40,25 @@ def generate(
     seed: int = 0,
     bounds: Bounds | dict[str, Any] | None = None,
     model: str | None = None,
+    symbols: int = 0,
 ) -> Iterator[Sample]:
     """An endless run of samples, the same in every process.
 
     `max_ops` is 32 by default, or 2 for `random`. `model` is the topology of `graphfuzz`:
-    "ws", the default, or "rn".
+    "ws", the default, or "rn". Up to `symbols` sizes of each graph are marked as unknown.
     """
     kind = look_up("generator", generator_for(generator, opset), GENERATORS)
     if model is not None and kind is not GraphFuzzGenerator:
         raise UsageError(f"only the graphfuzz generator has a model, and {generator} has none")
     size = whole_number("max_ops", kind.default_ops if max_ops is None else max_ops, 1, 100_000)
     options = {} if model is None else {"model": model}
-    return kind(get_vocabulary(opset, bounds), size, whole_number("seed", seed, 0), **options)
+    samples = kind(get_vocabulary(opset, bounds), size, whole_number("seed", seed, 0), **options)
+    if not (most := whole_number("symbols", symbols, 0, MAX_SYMBOLS)):
+        return samples
+    return (
+        sample if sample.error else Sample(with_unknown_sizes(sample.graph, most, seed + index))
+        for index, sample in enumerate(samples)
+    )
 
 
 def generate_graph(generator: str, index: int, opset: str = "all") -> Graph:

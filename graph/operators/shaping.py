@@ -51,7 +51,7 @@ def _reshaping(name: str, new_shape: Any, **details: Any) -> None:
     )
 
 
-def _decode_newshape(shape: Shape, codes: Sequence[int], allowzero: bool) -> Iterator[int]:
+def decode_newshape(shape: Sequence[Any], codes: Sequence[int], allowzero: bool) -> Iterator[int]:
     """0 copies a dimension, -2 copies the rest, -3 merges two, and -4 splits one in two."""
     source, pending = iter(shape), iter(codes)
     for code in pending:
@@ -70,7 +70,7 @@ def _decode_newshape(shape: Shape, codes: Sequence[int], allowzero: bool) -> Ite
 
 
 def _reshaped(shape: Shape, newshape: Shape, allowzero: bool) -> Shape:
-    dims = list(_decode_newshape(shape, newshape, allowzero))
+    dims = list(decode_newshape(shape, newshape, allowzero))
     known = [dim for dim in dims if dim != -1]
     if len(dims) == len(known) + 1 and all(dim > 0 for dim in known):
         dims[dims.index(-1)] = math.prod(shape) // math.prod(known)

@@ -7,7 +7,9 @@ from collections.abc import Mapping
 from relay_gym.compilers.backends.interface import Backend, PlanRunner, ScriptWriter
 from relay_gym.compilers.backends.relay.composed import composed
 from relay_gym.compilers.backends.relay.toolchain import relay_interpreter
+from relay_gym.compilers.runtime.worker.protocol import Unsupported
 from relay_gym.graph.ir import Graph
+from relay_gym.graph.sizes import both_sizes
 from relay_gym.graph.text import to_relay
 
 WORKER = "relay_gym.compilers.backends.relay.worker"
@@ -63,8 +65,12 @@ class RelayBackend(Backend):
     def rewarded_passes(self) -> tuple[str, ...]:
         return _REWARDED
 
-    def encode(self, graph: Graph) -> str:
-        return to_relay(composed(graph))
+    def encode(self, graph: Graph) -> str | Unsupported:
+        """Its text. With unknown sizes, all but the signature must be the same at two of them."""
+        text, *others = (to_relay(composed(each)) for each in both_sizes(graph))
+        if any(other.split("\n", 2)[2] != text.split("\n", 2)[2] for other in others):
+            return Unsupported("in Relay's own operators, an unknown size would be baked in")
+        return text
 
     def interpreter(self) -> str:
         return relay_interpreter()

@@ -28,6 +28,7 @@ from relay_gym.graph.ir import Graph, Node, TensorType, Value
 from relay_gym.graph.operators.elementwise import clip_bounds
 from relay_gym.graph.operators.indexing import slice_ranges
 from relay_gym.graph.operators.reduction import reduced_axes
+from relay_gym.graph.operators.shaping import decode_newshape
 
 Expr = Any
 Lowering = Callable[..., Expr]
@@ -38,21 +39,34 @@ UserLowerings = Mapping[str, Lowering | None]
 def lower(graph: Graph, user_lowerings: UserLowerings | None = None) -> tvm.IRModule:
     """A module whose `main` takes the inputs and then the parameters, and returns a tuple.
 
-    Relax infers every type for itself, and each must agree with the graph's.
+    Relax infers every type for itself, and each must agree with the graph's. Unknown sizes are
+    fixed at their present values: `lower_symbolic` keeps them.
     """
-    arguments = graph.inputs + graph.parameters
-    known = {v.id: relax.Var(v.name, relax.TensorType(list(v.shape), v.dtype)) for v in arguments}
+    return module_of(graph, {}, lambda node, xs: lower_node(node, xs, user_lowerings or {}), _check)
+
+
+def module_of(
+    graph: Graph,
+    sizes: Mapping[str, Expr],
+    translate: Callable[[Node, list[Expr]], Expr],
+    check: Callable[[Node, Value, Any], None],
+) -> tvm.IRModule:
+    """`sizes` stand for the symbols, and `check` sees the type that Relax gives each result."""
+    arguments, known = graph.inputs + graph.parameters, {}
+    for value in arguments:
+        shape = list(map(sizes.get, value.symbols, value.shape) if value.symbols else value.shape)
+        known[value.id] = relax.Var(value.name, relax.TensorType(shape, value.dtype))
     known.update((value.id, relax.const(value.data, value.dtype)) for value in graph.constants)
     used = {v.id for node in graph.nodes for v in node.inputs} | {v.id for v in graph.outputs}
     builder = relax.BlockBuilder()
     with builder.function("main", [known[value.id] for value in arguments]):
         with builder.dataflow():
             for node in graph.nodes:
-                result = _lower_node(node, [known[v.id] for v in node.inputs], user_lowerings or {})
+                result = translate(node, [known[value.id] for value in node.inputs])
                 result = result if isinstance(result, relax.Var) else builder.emit(result)
                 is_tuple = isinstance(result.ty, relax.TupleType)
                 for index, value in enumerate(node.outputs):
-                    _check(node, value, result.ty.fields[index] if is_tuple else result.ty)
+                    check(node, value, result.ty.fields[index] if is_tuple else result.ty)
                     if value.id in used:
                         known[value.id] = builder.emit(result[index]) if is_tuple else result
             outputs = builder.emit_output(relax.Tuple([known[value.id] for value in graph.outputs]))
@@ -64,7 +78,7 @@ def type_of(relax_type: Any) -> TensorType:
     return TensorType(tuple(int(dim) for dim in relax_type.shape.values), str(relax_type.dtype))
 
 
-def _lower_node(node: Node, operands: list[Expr], user_lowerings: UserLowerings) -> Expr:
+def lower_node(node: Node, operands: list[Expr], user_lowerings: UserLowerings) -> Expr:
     if users := user_lowerings.get(node.op):
         return users(op, *operands, **node.attrs)
     if node.op in user_lowerings or node.op not in _LOWERINGS:
@@ -111,7 +125,17 @@ def _clip(node: Node, x: Expr) -> Expr:
 
 
 def _reshape(node: Node, x: Expr) -> Expr:
-    return op.reshape(x, node.outputs[0].shape)
+    if not (shape := _symbolic_shape(x)):
+        return op.reshape(x, node.outputs[0].shape)
+    if node.op == "nn.batch_flatten":
+        return op.reshape(x, [shape[0], math.prod(shape[1:])])
+    return op.reshape(x, list(decode_newshape(shape, *node.attrs.values())))
+
+
+def _symbolic_shape(x: Expr) -> list[Expr]:
+    """An operand's shape if a size in it is unknown, or else nothing."""
+    shape = list(x.ty.shape.values)
+    return [] if all(isinstance(size, tvm.tirx.IntImm) for size in shape) else shape
 
 
 def _expand_dims(node: Node, x: Expr) -> Expr:

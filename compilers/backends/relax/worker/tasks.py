@@ -18,6 +18,7 @@ from relay_gym.compilers.backends.relax.recipes import recipe
 from relay_gym.compilers.backends.relax.worker.gaps import declared_gaps
 from relay_gym.compilers.backends.relax.worker.lowering import lower, type_of
 from relay_gym.compilers.backends.relax.worker.passes import apply_passes, before_and_after
+from relay_gym.compilers.backends.relax.worker.symbolic import lower_symbolic
 from relay_gym.compilers.backends.worker.targets import checked_target
 from relay_gym.compilers.runtime.worker.protocol import stage
 from relay_gym.graph.builder import GraphBuilder
@@ -61,7 +62,11 @@ def _outline(function: relax.Function) -> list[tuple[str, int]]:
 
 @declared_gaps()
 def execute(
-    program: Program, arguments: Sequence[Array], passes: Sequence[str], target: Mapping[str, Any]
+    program: Program,
+    arguments: Sequence[Array],
+    passes: Sequence[str],
+    target: Mapping[str, Any],
+    again: Sequence[Sequence[Array]] = (),
 ) -> list[Array]:
     module = lower_program(program)
     stage("target")
@@ -76,7 +81,8 @@ def execute(
         executable = _linked(executable)
     main = relax.VirtualMachine(executable, tvm.cpu())["main"]
     stage("run")
-    return [output.numpy() for output in main(*map(tvm.runtime.tensor, arguments))]
+    runs = (main(*map(tvm.runtime.tensor, each)) for each in (arguments, *again))
+    return [output.numpy() for outputs in runs for output in outputs]
 
 
 def _linked(executable: Any) -> Any:
@@ -99,7 +105,7 @@ def warm_up() -> None:
 
 def lower_program(program: Program) -> tvm.IRModule:
     users = {name: pickle.loads(code) if code else None for name, code in program.lowerings.items()}
-    return lower(program.graph, users)
+    return (lower_symbolic if program.graph.dims else lower)(program.graph, users)
 
 
 def _stand_ins(program: Program) -> list[Array]:

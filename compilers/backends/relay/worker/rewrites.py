@@ -9,6 +9,8 @@ from typing import Any
 import tvm
 from tvm import relay
 
+from relay_gym.compilers.runtime.worker.protocol import Unsupported
+
 _CONVOLUTION = re.compile(r"nn\.conv(\d)d(_transpose)?")
 
 
@@ -43,7 +45,7 @@ class _Rewriter(relay.ExprMutator):  # type: ignore[misc]
 
 def _rule_for(call: Any) -> Callable[..., Any] | None:
     name, attrs = call.op.name, call.attrs
-    if name == "nn.dense" and len(_shape(call)) != 2:
+    if name == "nn.dense" and len(call.checked_type.shape) != 2:
         return _dense_on_rows
     if name in ("nn.max_pool2d", "nn.avg_pool2d") and "N" not in attrs.layout:
         return _pool_with_batch
@@ -113,4 +115,6 @@ def _relaid(tensor: Any, source: str, target: str) -> Any:
 
 
 def _shape(expression: Any) -> list[int]:
+    if relay.ty.is_dynamic(expression.checked_type):
+        raise Unsupported("spelling the operation out would bake an unknown size in")
     return [int(dim) for dim in expression.checked_type.shape]

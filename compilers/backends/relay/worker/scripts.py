@@ -9,6 +9,7 @@ from relay_gym.compilers.backends.relay.worker.rewrites import make_runnable
 from relay_gym.compilers.backends.relay.worker.tasks import (
     ARGUMENTS,
     BUILD_CONFIG,
+    is_symbolic,
     read,
     with_prerequisites,
 )
@@ -29,13 +30,22 @@ def run(inputs):
     module = relay.parse(TEXT)
     target = tvm.target.Target({target!r}){passes}
     with tvm.transform.PassContext(config={config!r}):
+{build_and_run}'''
+
+_IN_EXECUTOR = """\
         library = relay.build(module, target=target)
     executor = graph_executor.GraphModule(library["default"](tvm.cpu()))
     for index, array in enumerate(inputs):
         executor.get_input(index).copyfrom(array)
     executor.run()
     return [executor.get_output(i).numpy() for i in range(executor.get_num_outputs())]
-'''
+"""
+
+_IN_VM = """\
+        executable = relay.vm.compile(module, target)
+    result = tvm.runtime.vm.VirtualMachine(executable, tvm.cpu()).run(*inputs)
+    return [x.numpy() for x in ([result] if isinstance(result, tvm.nd.NDArray) else result)]
+"""
 
 
 def script(
@@ -55,5 +65,6 @@ def script(
         target=dict(target),
         passes="\n        ".join(["\n    with target:", *steps]) if steps else "",
         config=BUILD_CONFIG,
+        build_and_run=_IN_VM if is_symbolic(module) else _IN_EXECUTOR,
     )
     return source, {}

@@ -54,7 +54,11 @@ def rewriting_passes(program: str, passes: Sequence[str]) -> list[str]:
 
 
 def execute(
-    program: str, arguments: Sequence[Any], passes: Sequence[str], target: Mapping[str, Any]
+    program: str,
+    arguments: Sequence[Any],
+    passes: Sequence[str],
+    target: Mapping[str, Any],
+    again: Sequence[Sequence[Any]] = (),
 ) -> list[Any]:
     module = read(program)
     stage(OWN_STAGE)
@@ -63,12 +67,39 @@ def execute(
     machine = checked_target(target)
     with machine:
         module = apply_passes(module, passes)
+    if is_symbolic(module):
+        return _run_in_vm(module, machine, [arguments, *again])
     executor = graph_executor.GraphModule(build(module, machine)["default"](tvm.cpu()))
     stage("run")
     for index, argument in enumerate(arguments):
         executor.get_input(index).copyfrom(argument)
     executor.run()
     return [executor.get_output(index).numpy() for index in range(executor.get_num_outputs())]
+
+
+def is_symbolic(module: Any) -> bool:
+    return bool(
+        relay.ty.is_dynamic(relay.TupleType([p.checked_type for p in module["main"].params]))
+    )
+
+
+def _run_in_vm(module: Any, target: Any, runs: Sequence[Sequence[Any]]) -> list[Any]:
+    """The graph executor takes only known sizes."""
+    stage("compile")
+    try:
+        with diagnostics(), tvm.transform.PassContext(config=BUILD_CONFIG):
+            machine = tvm.runtime.vm.VirtualMachine(relay.vm.compile(module, target), tvm.cpu())
+    except tvm.TVMError as error:
+        if lacking := re.search(r"cannot find ShapeFunc for (\S+)", str(error)):
+            raise Unsupported(f"Relay runs {lacking[1]} only with known sizes") from error
+        raise
+    stage("run")
+    outputs = []
+    for arguments in runs:
+        with diagnostics():
+            result = machine.run(*arguments)
+        outputs += [result] if isinstance(result, tvm.nd.NDArray) else list(result)
+    return [output.numpy() for output in outputs]
 
 
 def warm_up() -> None:
@@ -90,12 +121,14 @@ def build(module: Any, target: Any, level: int = 2) -> Any:
         raise
 
 
-def read(program: str) -> Any:
+def read(program: str | Unsupported) -> Any:
     """The typed module.
 
     Relay's parser of modules also infers types. Its parser of expressions does not, which keeps
     text that it cannot read, our mistake, apart from an ill-typed program.
     """
+    if isinstance(program, Unsupported):
+        raise program
     for name in re.findall(r"^  %\d+ = ([^(]+)\(", program, re.MULTILINE):
         if name not in _OPERATORS:
             raise Unsupported(f"Relay has no operator {name}")
