@@ -46,4 +46,4 @@ def _certain(node: Node, exact: Mapping[int, Array], radii: Mapping[int, Array])
         return evaluate_node(node, moved)
 
     versions = zip(results, at_end(-1, 1), at_end(1, 2), strict=True)
-    return [np.isnan(each).all(axis=0) for each in versions]
+    return [np.asarray(np.isnan(each).all(axis=0)) for each in versions]
