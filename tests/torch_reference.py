@@ -1,10 +1,12 @@
 """Every operator in PyTorch, written apart from the NumPy reference in order to check it."""
 
+import functools
 import math
 
 import numpy as np
 import torch
 from torch.nn import functional as F
+from torch_layers import LAYERS, centred
 
 
 def torch_evaluate(graph, arguments):
@@ -208,6 +210,7 @@ def _expand_dims(x, axis, num_newaxis):
 
 
 _FUNCTIONS = {
+    **LAYERS,
     "cast": lambda x, dtype: x.to(getattr(torch, dtype)),
     "clip": lambda x, a_min, a_max: x.clamp(a_min, a_max),
     "concatenate": lambda *parts, axis: torch.cat(parts, axis),
@@ -215,6 +218,7 @@ _FUNCTIONS = {
     "equal": torch.eq,
     "expand_dims": _expand_dims,
     "image.resize2d": _resize,
+    "image.resize3d": _resize,
     "max": _reduce(torch.amax),
     "mean": _reduce(torch.mean),
     "min": _reduce(torch.amin),
@@ -245,4 +249,6 @@ _FUNCTIONS = {
     "nn.softmax": lambda x, axis: x.softmax(axis),
     "nn.upsampling": _resize,
     "nn.upsampling3d": _resize,
+    "qnn.conv2d": centred(functools.partial(_conv, "nn.conv2d")),
+    "qnn.dense": centred(_product),
 }

@@ -56,7 +56,7 @@ def _reading(indices: Callable[..., Indices]) -> Numerics:
 
 
 def _infer_gather(x: Value, indices: Value, axis: int) -> TensorType:
-    _require_integers(indices)
+    require(indices.dtype.startswith("int"), "the indices must be signed integers")
     axis = normal_axis(axis, len(x.shape))
     require(len(indices.shape) == len(x.shape), "the indices must have the rank of the data")
     fits = with_dim(indices.shape, axis, x.shape[axis]) == x.shape

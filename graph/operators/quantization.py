@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -62,27 +62,29 @@ def _real(x: Array, scale: Array, zero: Array, axis: int = -1, **_: Any) -> Arra
 
 
 def _declare_rounding(
-    name: str, unrounded: Callable[..., tuple[Array, Array]], slack: float, **details: Any
+    name: str, unrounded: Callable[..., tuple[list[Array], Array]], **details: Any
 ) -> None:
-    """An operator that rounds a real number, adds a zero point, and saturates.
+    """An operator that rounds real numbers, sums them with a zero point, and saturates.
 
-    A result is open if that number lies within `slack` of a tie, which compilers break in several
-    ways, or within the errors of its operands.
+    A result is open if one of them lies near a tie, which compilers break in several ways.
     """
 
-    def rounded(real: Array, zero: Array, dtype: str) -> Array:
+    def rounded(terms: Iterable[Array], zero: Array, dtype: str) -> Array:
         limits = np.iinfo(dtype)
-        return np.asarray(np.clip(np.rint(real) + zero, limits.min, limits.max))
+        return np.asarray(np.clip(sum(map(np.rint, terms)) + zero, limits.min, limits.max))
 
     def reference(*operands: Array, dtype: str, **attrs: Any) -> Array:
         return rounded(*unrounded(*operands, **attrs), attrs.get("out_dtype") or dtype)
 
     def trouble(site: Site) -> Any:
         (x, *others), node = site.operands, site.node
-        real, zero = unrounded(x, *others, **node.attrs)
+        terms, zero = unrounded(x, *others, **node.attrs)
         moved, _ = unrounded(x + site.radii[0], *others, **node.attrs)
-        error = np.abs(moved - real) + np.abs(real) * 2.0**-21 + slack
-        low, high = (rounded(real + e, zero, node.outputs[0].dtype) for e in (-error, error))
+        errors = [abs(m - t) + abs(t) * 2.0**-21 for m, t in zip(moved, terms, strict=True)]
+        low, high = (
+            rounded(map(step, terms, errors), zero, node.outputs[0].dtype)
+            for step in (np.subtract, np.add)
+        )
         return (low != high) | any(radius.any() for radius in site.radii[1:])
 
     numerics = Numerics(exact=True, trouble=trouble, spread=everywhere)
@@ -103,8 +105,7 @@ def _choose_quantize(scope: Scope, x: Value) -> Choices[Call]:
 
 _declare_rounding(
     "qnn.quantize",
-    lambda x, scale, zero, axis, **_: (x / _along(x, scale, axis), _along(x, zero, axis)),
-    slack=0,
+    lambda x, scale, zero, axis, **_: ([x / _along(x, scale, axis)], _along(x, zero, axis)),
     attrs={"out_dtype": Text("int8", QUANTIZED), "axis": Int(-1)},
     infer=_infer_conversion,
     choices=_choose_quantize,
@@ -143,10 +144,9 @@ def _choose_requantize(scope: Scope, x: Value) -> Choices[Call]:
 _declare_rounding(
     "qnn.requantize",
     lambda x, scale, zero, to, new_zero, axis, **_: (
-        _real(x, scale, zero, axis) / to.item(),
+        [_real(x, scale, zero, axis) / to.item()],
         new_zero.item(),
     ),
-    slack=0,
     attrs={
         "axis": Int(-1),
         "rounding": Text("None", ("None", "UPWARD", "TONEAREST")),
@@ -173,10 +173,11 @@ def _infer_add(a: Value, b: Value, *encodings: Value, lhs_axis: int, rhs_axis: i
 
 def _add(
     a: Array, b: Array, *encodings: Array, lhs_axis: int, rhs_axis: int
-) -> tuple[Array, Array]:
+) -> tuple[list[Array], Array]:
+    """As in Relay, each term is rounded to the result's scale before they are added."""
     scale_a, zero_a, scale_b, zero_b, scale, zero = encodings
-    total = _real(a, scale_a, zero_a, lhs_axis) + _real(b, scale_b, zero_b, rhs_axis)
-    return total / scale.item(), zero.item()
+    terms = _real(a, scale_a, zero_a, lhs_axis), _real(b, scale_b, zero_b, rhs_axis)
+    return [term / scale.item() for term in terms], zero.item()
 
 
 def _choose_add(scope: Scope, x: Value) -> Choices[Call]:
@@ -189,7 +190,6 @@ def _choose_add(scope: Scope, x: Value) -> Choices[Call]:
 _declare_rounding(
     "qnn.add",
     _add,
-    slack=0,
     attrs={"lhs_axis": Int(-1), "rhs_axis": Int(-1)},
     infer=_infer_add,
     choices=_choose_add,

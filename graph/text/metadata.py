@@ -49,6 +49,13 @@ def _encode(tensor: Array) -> str:
     return base64.b64encode(head + sizes.tobytes() + tensor.tobytes()).decode()
 
 
+_PACKED = {
+    "relay.attrs.ScatterElementsAttrs": ("axis", "reduction"),
+    "relay.attrs.ScatterNDAttrs": ("mode",),
+}
+"""The attributes that TVM cannot print in a call."""
+
+
 def read_object(metadata: Any, kind: str, index: int) -> Any:
     """What `meta[kind][index]` stands for: an array, a number, a text or some attributes."""
     try:
@@ -57,8 +64,8 @@ def read_object(metadata: Any, kind: str, index: int) -> Any:
         node = nodes[nodes[table["data"][table["keys"][:100].index(kind)]]["data"][index]]
         if kind == "relay.Constant":
             return _decode(metadata["b64ndarrays"][int(node["attrs"]["data"])])
-        if kind == "relay.attrs.ScatterElementsAttrs":  # TVM cannot print these in the call.
-            return {name: _plain(nodes[int(node["attrs"][name])]) for name in ("axis", "reduction")}
+        if names := _PACKED.get(kind):
+            return {name: _plain(nodes[int(node["attrs"][name])]) for name in names}
         return _plain(node)
     except UnsupportedConstruct:
         raise

@@ -47,6 +47,12 @@ def _lrn(node: Node, x: Expr) -> Expr:
     return x / op.power(bias + alpha * means, beta)
 
 
+def _rms_norm(node: Node, x: Expr, weight: Expr) -> Expr:
+    """Relax pairs the weight's axes with `axes` as written, and we with the data's order."""
+    axes = sorted(node.attrs["axes"], key=lambda axis: axis % len(node.inputs[0].shape))
+    return op.nn.rms_norm(x, weight, axes, node.attrs["epsilon"])
+
+
 def _twin(function: Callable[..., Expr]) -> Callable[..., Expr]:
     return lambda node, *operands: function(*operands, **node.attrs)
 
@@ -54,7 +60,7 @@ def _twin(function: Callable[..., Expr]) -> Callable[..., Expr]:
 LAYER_LOWERINGS: dict[str, Callable[..., Expr]] = {
     **{
         f"nn.{name}": _twin(getattr(op.nn, name))
-        for name in ("gelu", "gelu_tanh", "relu6", "rms_norm", "selu", "silu", "softplus")
+        for name in ("gelu", "gelu_tanh", "relu6", "selu", "silu", "softplus")
     },
     "einsum": lambda node, *operands: op.einsum(list(operands), node.attrs["equation"]),
     "matmul": lambda node, a, b: op.matmul(a, b, node.attrs["out_dtype"] or None),
@@ -62,4 +68,5 @@ LAYER_LOWERINGS: dict[str, Callable[..., Expr]] = {
     "nn.attention_bias": _attention,
     "nn.l2_normalize": _l2_normalize,
     "nn.lrn": _lrn,
+    "nn.rms_norm": _rms_norm,
 }

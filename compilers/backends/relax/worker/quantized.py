@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from tvm import relax
 from tvm.relax import op
 
 from relay_gym.compilers.backends.relax.worker.spatial import SPATIAL_LOWERINGS
@@ -13,15 +14,26 @@ from relay_gym.graph.ir import Node
 Expr = Any
 
 
-def _requantize(node: Node, x: Expr, scale: Expr, zero: Expr, *encoding: Expr) -> Expr:
-    real = op.dequantize(x, scale, zero, node.attrs["axis"])
-    return op.quantize(real, *encoding, out_dtype=node.outputs[0].dtype)
+def _quantize(node: Node, x: Expr, scale: Expr, zero: Expr, axis: int = -1) -> Expr:
+    """Relax does not quantise to int32."""
+    result = node.outputs[0]
+    if result.dtype != "int32":
+        return op.quantize(x, scale, zero, axis, result.dtype)
+    along = (-1, *[1] * len(result.shape[axis:][1:])) if result.shape else ()
+    steps = op.astype(op.round(x / op.reshape(scale, along)), "float64")
+    shifted = steps + op.astype(op.reshape(zero, along), "float64")
+    return op.astype(op.clip(shifted, -(2.0**31), 2.0**31 - 1), "int32")
+
+
+def _requantize(node: Node, x: Expr, scale: Expr, zero: Expr, to: Expr, new_zero: Expr) -> Expr:
+    return _quantize(node, op.dequantize(x, scale, zero, node.attrs["axis"]), to, new_zero)
 
 
 def _add(node: Node, a: Expr, b: Expr, *encodings: Expr) -> Expr:
-    left = op.dequantize(a, *encodings[:2], node.attrs["lhs_axis"])
-    right = op.dequantize(b, *encodings[2:4], node.attrs["rhs_axis"])
-    return op.quantize(left + right, *encodings[4:], out_dtype=node.outputs[0].dtype)
+    scale, zero = encodings[4:]
+    left = op.round(op.dequantize(a, *encodings[:2], node.attrs["lhs_axis"]) / scale)
+    right = op.round(op.dequantize(b, *encodings[2:4], node.attrs["rhs_axis"]) / scale)
+    return _quantize(node, left + right, relax.const(1, "float32"), zero)
 
 
 def _centred(x: Expr, zero: Expr) -> Expr:
@@ -42,6 +54,8 @@ QUANTIZED_LOWERINGS: dict[str, Callable[..., Expr]] = {
     "qnn.conv2d": _conv2d,
     "qnn.dense": _dense,
     "qnn.dequantize": lambda node, *operands: op.dequantize(*operands, **node.attrs),
-    "qnn.quantize": lambda node, *operands: op.quantize(*operands, **node.attrs),
+    "qnn.quantize": lambda node, x, scale, zero: _quantize(
+        node, x, scale, zero, node.attrs["axis"]
+    ),
     "qnn.requantize": _requantize,
 }
