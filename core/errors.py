@@ -25,6 +25,10 @@ class UnsupportedOperation(TypeCheckError):
     """An operation that a type rule does not cover, although Relay may give it a type."""
 
 
+class TooLarge(UsageError):
+    """A program that would take more memory or time than a stated limit allows."""
+
+
 class FormatError(Error, ValueError):
     """A file or a text that is not what its reader expects."""
 

@@ -11,12 +11,11 @@ from numpy.typing import ArrayLike
 
 from relay_gym.core.errors import UsageError, unknown
 from relay_gym.graph.choices import sample_data
+from relay_gym.graph.costs import MAX_ELEMENTS as MAX_ELEMENTS
+from relay_gym.graph.costs import check_evaluation, check_sizes, last_uses
 from relay_gym.graph.ir import FLOATS, Array, Graph, Node, Value
 from relay_gym.graph.operators import get_operator
 from relay_gym.graph.sizes import sized_for
-
-MAX_ELEMENTS = 1 << 28
-"""The largest tensor that the reference holds: 2 GB in float64."""
 
 
 def evaluate(graph: Graph, inputs: Mapping[str, ArrayLike] | None = None) -> list[Array]:
@@ -25,6 +24,7 @@ def evaluate(graph: Graph, inputs: Mapping[str, ArrayLike] | None = None) -> lis
     `inputs` gives every input by name, and may replace parameters. Unknown sizes follow them.
     """
     graph = sized_for(graph, inputs)
+    check_evaluation(graph)
     results = evaluate_exactly(graph, bind(graph, {} if inputs is None else inputs))
     with np.errstate(over="ignore"):
         return [np.array(r, value.dtype) for r, value in zip(results, graph.outputs, strict=True)]
@@ -39,10 +39,7 @@ def evaluate_exactly(
 
     `after(node, operands, results)` sees each operation, and returns the results to go on with.
     """
-    _check_sizes(graph)
-    last_use = {value.id: node for node in graph.nodes for value in node.inputs}
-    for value in graph.outputs:
-        last_use.pop(value.id, None)
+    check_evaluation(graph)
     known: dict[int, Array] = {}
 
     def fetch(value: Value) -> Array:
@@ -50,15 +47,14 @@ def evaluate_exactly(
             return known[value.id]
         return _widened(value.data if value.kind == "constant" else arguments[value.name], value)
 
-    for node in graph.nodes:
+    for node, done in zip(graph.nodes, last_uses(graph), strict=True):
         operands = [fetch(value) for value in node.inputs]
         results = evaluate_node(node, operands)
         if after is not None:
             results = after(node, operands, results)
         known.update(zip((value.id for value in node.outputs), results, strict=True))
-        for value in node.inputs:
-            if last_use.get(value.id) is node:
-                known.pop(value.id, None)
+        for id_ in done:
+            del known[id_]
     return [fetch(value) for value in graph.outputs]
 
 
@@ -77,7 +73,7 @@ def bind(graph: Graph, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
 
     A parameter that has no data and is not given gets the stand-in of `random_inputs`.
     """
-    _check_sizes(graph)
+    check_sizes(graph)
     declared = {value.name: value for value in graph.inputs + graph.parameters}
     if not isinstance(inputs, Mapping):
         raise UsageError(f"inputs must be a dict with the keys {[v.name for v in graph.inputs]}")
@@ -103,7 +99,7 @@ def random_inputs(graph: Graph, seed: int = 0) -> dict[str, Array]:
     positive where an operator needs that, and a wide layer's weight is scaled by its fan-in, so
     that deep networks stay finite.
     """
-    _check_sizes(graph)
+    check_sizes(graph)
     sample = _sampler(graph, seed)
     wanted = [value for value in graph.inputs + graph.parameters if value.data is None]
     return {value.name: sample(value) for value in wanted}
@@ -146,9 +142,3 @@ def converted(given: ArrayLike, value: Value) -> Array:
 
 def _widened(array: object, value: Value) -> Array:
     return np.asarray(array).astype(float if value.dtype in FLOATS else value.dtype, copy=False)
-
-
-def _check_sizes(graph: Graph) -> None:
-    for value in graph.values:
-        if value.size > MAX_ELEMENTS:
-            raise UsageError(f"{value.type} has more than the limit of {MAX_ELEMENTS} elements")

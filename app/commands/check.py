@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 
 OptLevel = Annotated[int, typer.Option(min=0, max=3, help="LLVM's opt-level; 0 is the fastest.")]
 Timeout = Annotated[float, typer.Option(help="The seconds that TVM may take for a program.")]
+Megabytes = Annotated[int, typer.Option(help="The memory that checking a program may take.")]
 Cache = Annotated[bool, typer.Option(help="Reuse and keep verdicts on disk.")]
 
 
@@ -46,6 +47,7 @@ def check(
     opt_level: OptLevel = 3,
     seed: Seed = 0,
     timeout: Timeout = 120,
+    megabytes: Megabytes = 8192,
     dim: Dims = None,
     inputs: Inputs = None,
     strict_nan: StrictNan = False,
@@ -65,7 +67,7 @@ def check(
 
     pipeline = Pipeline(backend, split_names(passes), target, opt_level, strict_nan)
     data = Data.from_options(dim, inputs)
-    limits, status = Limits(timeout), 0
+    limits, status = Limits(timeout, megabytes), 0
     paths = [path for given in files for path in _programs(given)]
 
     def examine(path: Path) -> tuple[Report, dict[str, int | None]]:

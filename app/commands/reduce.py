@@ -18,7 +18,7 @@ from relay_gym.commands._shared import (
     progress,
     split_names,
 )
-from relay_gym.commands.check import Cache, OptLevel, Timeout
+from relay_gym.commands.check import Cache, Megabytes, OptLevel, Timeout
 from relay_gym.core.errors import UsageError
 
 
@@ -38,6 +38,7 @@ def reduce(
     opt_level: OptLevel = 3,
     seed: Seed = 0,
     timeout: Timeout = 120,
+    megabytes: Megabytes = 8192,
     dim: Dims = None,
     inputs: Inputs = None,
     strict_nan: StrictNan = False,
@@ -78,7 +79,7 @@ def reduce(
             pipeline,
             seed=seed,
             seconds=60 * minutes,
-            limits=Limits(timeout),
+            limits=Limits(timeout, megabytes),
             on_progress=keep,
             cache=cache,
         )

@@ -10,10 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from relay_gym.compilers.oracle.nans import with_nans_required
-from relay_gym.compilers.oracle.rounding import Tolerances, error_bounds, halved, trace
+from relay_gym.compilers.oracle.rounding import Tolerances, error_bounds, halved
 from relay_gym.compilers.runtime.tasks import Verdict
-from relay_gym.graph.ir import FLOATS, Array, Graph, TensorType, Value
-from relay_gym.graph.reference import bind, random_inputs
+from relay_gym.graph.ir import FLOATS, Array, Graph, Node, TensorType, Value
+from relay_gym.graph.reference import bind, evaluate_exactly, random_inputs
 
 _THOROUGH_RUNS = 24
 _GRAVITY = (Verdict.OK, Verdict.INCONCLUSIVE, Verdict.WRONG_RESULT)
@@ -84,13 +84,11 @@ class Expectation:
         exact, _, undefined, _ = self.bounds(self._quick_runs)
         judged = differing = 0
         for value, got in zip(self.graph.outputs, outputs, strict=True):
-            defined = np.broadcast_to(~undefined[value.id], value.shape)
-            expected = exact[value.id][defined]
-            usual = _ORDINARY.get(halved(value.dtype) if self.half else value.dtype, 0) * (
-                np.abs(expected) + 1.0
-            )
-            judged += expected.size
-            differing += int((~_within(got[defined], expected, usual)).sum())
+            ordinary = _ORDINARY.get(halved(value.dtype) if self.half else value.dtype, 0)
+            for piece, expected, lost in _pieces(got, exact[value.id], undefined[value.id]):
+                close = _within(piece, expected, ordinary * (np.abs(expected) + 1.0))
+                judged += int((~lost).sum())
+                differing += int((~close & ~lost).sum())
         if differing:
             why = "near a step, a pole or an overflow, where rounding can explain it"
             return Judgement(
@@ -108,11 +106,12 @@ class Expectation:
                 continue
             for runs in (self._quick_runs, _THOROUGH_RUNS):
                 exact, allowed, *_ = self.bounds(runs)
-                wrong = ~_within(got, exact[value.id], allowed[value.id])
+                pieces = _pieces(got, exact[value.id], allowed[value.id])
+                wrong = np.concatenate([~_within(*piece) for piece in pieces])
                 if not wrong.any():
                     break
             else:
-                at = tuple(np.argwhere(wrong)[0].tolist())
+                at = tuple(map(int, np.unravel_index(wrong.argmax(), value.shape)))
                 first = f"at {list(at)} it is {got[at]:.9g}, not {exact[value.id][at]:.9g}"
                 yield index, f"is wrong in {wrong.sum()} of {value.size} elements: {first}"
 
@@ -135,18 +134,30 @@ def choose_arguments(graph: Graph, seed: int = 0) -> dict[str, Array]:
             if data.dtype.kind == "f":
                 drawn[name] = (np.abs(data) if positive else data) * scale
         arguments = bind(graph, drawn)
-        exact = trace(graph, arguments)
-        shares = [
-            (np.abs(exact[value.id]) <= np.finfo(value.dtype).max).mean()
-            for node in graph.nodes
-            for value in node.outputs
-            if value.dtype in FLOATS
-        ]
-        if (share := np.mean(shares or [1.0]) - 0.02 * attempt) > most:
+        if (share := np.mean(_finite_shares(graph, arguments) or [1.0]) - 0.02 * attempt) > most:
             best, most = arguments, float(share)
         if most > 0.9:
             break
     return best
+
+
+def _finite_shares(graph: Graph, arguments: Mapping[str, Array]) -> list[float]:
+    shares = []
+
+    def count(node: Node, operands: list[Array], results: list[Array]) -> list[Array]:
+        for value, result in zip(node.outputs, results, strict=True):
+            if value.dtype in FLOATS:
+                largest = float(np.finfo(value.dtype).max)
+                shares.append(float(np.mean((-largest <= result) & (result <= largest))))
+        return results
+
+    evaluate_exactly(graph, arguments, count)
+    return shares
+
+
+def _pieces(*arrays: Array) -> Iterator[Sequence[Array]]:
+    """Runs of elements that belong together, so that no temporary array is large."""
+    return np.nditer(arrays, ["external_loop", "buffered"], order="C", buffersize=1 << 16)
 
 
 @np.errstate(all="ignore")

@@ -10,11 +10,12 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from relay_gym.graph.costs import last_uses
 from relay_gym.graph.ir import FLOATS, Array, Graph, Node, Value
 from relay_gym.graph.operators import get_operator
 from relay_gym.graph.operators.numerics import MARGIN, NOISE, UNIT, Numerics, Site
@@ -42,14 +43,19 @@ def trace(
     evaluate: Callable[[Node, Sequence[Array]], list[Array]] = evaluate_node,
 ) -> dict[int, Array]:
     """Every value of the graph by its id, with floats in float64."""
+    known = _leaves(graph, arguments)
+    for node in graph.nodes:
+        results = evaluate(node, [known[value.id] for value in node.inputs])
+        known.update(zip((value.id for value in node.outputs), results, strict=True))
+    return known
+
+
+def _leaves(graph: Graph, arguments: Mapping[str, Array]) -> dict[int, Array]:
     known = {}
     for value in graph.values:
         if value.kind != "result":
             data = np.asarray(value.data if value.kind == "constant" else arguments[value.name])
-            known[value.id] = data.astype(float) if value.dtype in FLOATS else data
-    for node in graph.nodes:
-        results = evaluate(node, [known[value.id] for value in node.inputs])
-        known.update(zip((value.id for value in node.outputs), results, strict=True))
+            known[value.id] = data.astype(float, copy=False) if value.dtype in FLOATS else data
     return known
 
 
@@ -65,18 +71,17 @@ def error_bounds(
 
     With `half`, the compiler may keep any float32 value in float16.
     """
-    exact, starts = trace(graph, arguments), [(graph, arguments)]
+    exact = trace(graph, arguments)
+    starts: list[dict[int, Array]] = [{}]
     if half:
         graph = graph.with_values(v._replace(dtype=halved(v.dtype)) for v in graph.values)
-        starts = [(graph, arguments), _rounded(graph, arguments)]
+        starts = [_leaves(graph, arguments), _leaves(*_rounded(graph, arguments))]
     allowed = {id_: np.zeros(()) for id_ in exact}
     rng = np.random.default_rng(0)
     for start in itertools.islice(itertools.cycle(starts), runs):
-        noisy = trace(*start, lambda n, xs: _evaluate_noisily(n, xs, rng, fast_math))
-        for id_ in exact if half else graph.producers:
-            deviation = np.abs(np.subtract(noisy[id_], exact[id_], dtype=float))
-            allowed[id_] = np.maximum(allowed[id_], MARGIN * deviation)
-    undefined = {value.id: _overflows(value, exact[value.id]) for value in graph.values}
+        for id_, deviation in _deviations(graph, exact, start, rng, fast_math):
+            allowed[id_] = np.maximum(allowed[id_], deviation, out=deviation)
+    undefined = {v.id: _sized(v, _overflows(v, exact[v.id])) for v in graph.values}
     for value in graph.values:
         if value.kind != "result" and undefined[value.id].any():
             allowed[value.id] = np.where(undefined[value.id], np.inf, 0)
@@ -94,13 +99,44 @@ def error_bounds(
         headroom = 2 if fast_math and traits.approximated else 1
         for index, value in enumerate(node.outputs):
             radius = allowed[value.id]
-            reach = headroom * np.abs(exact[value.id]) + radius
-            lost = _overflows(value, reach) | near | unbounded[index]
-            allowed[value.id] = np.where(lost, np.inf, radius)
+            lost = _overflows(value, exact[value.id], radius, headroom) | near | unbounded[index]
             if value.dtype not in FLOATS:
-                allowed[value.id] = np.where(allowed[value.id] == 0, 0, np.inf)
-            undefined[value.id] = undefined[value.id] | spoilt[index]
+                lost = lost | (radius != 0)
+            radius = np.where(lost, np.inf, radius) if np.any(lost) else radius
+            allowed[value.id] = _sized(value, radius)
+            if np.any(spoilt[index]):
+                undefined[value.id] = undefined[value.id] | spoilt[index]
     return Tolerances(exact, allowed, undefined, hazardous)
+
+
+def _deviations(
+    graph: Graph,
+    exact: Mapping[int, Array],
+    start: Mapping[int, Array],
+    rng: np.random.Generator,
+    fast_math: bool,
+) -> Iterator[tuple[int, Array]]:
+    """One noisy run, from other leaves where `start` has them. It skips what no noise reaches."""
+
+    def deviation(id_: int) -> tuple[int, Array]:
+        found = np.asarray(np.subtract(noisy[id_], exact[id_], dtype=float))
+        return id_, np.multiply(np.abs(found, out=found), MARGIN, out=found)
+
+    noisy = dict(start)
+    yield from map(deviation, start)
+    for node, done in zip(graph.nodes, last_uses(graph), strict=True):
+        if _unit(node, fast_math) or any(value.id in noisy for value in node.inputs):
+            ids = [value.id for value in node.outputs]
+            operands = [noisy.get(value.id, exact[value.id]) for value in node.inputs]
+            noisy.update(zip(ids, _evaluate_noisily(node, operands, rng, fast_math), strict=True))
+            yield from map(deviation, ids)
+        for id_ in done:
+            noisy.pop(id_, None)
+
+
+def _sized(value: Value, data: Array) -> Array:
+    """In the value's shape. What is the same everywhere takes no memory."""
+    return data if data.shape == value.shape else np.broadcast_to(data, value.shape)
 
 
 def halved(dtype: str) -> str:
@@ -114,10 +150,12 @@ def _rounded(graph: Graph, arguments: Mapping[str, Array]) -> tuple[Graph, dict[
     return graph.with_values(constants), {v.name: arguments[v.name].astype(v.dtype) for v in given}
 
 
-def _overflows(value: Value, data: Array) -> Array:
-    if value.dtype not in FLOATS:
-        return np.zeros((), bool)
-    return np.asarray(~(np.abs(data) <= float(np.finfo(value.dtype).max)))
+def _overflows(value: Value, data: Array, radius: Any = 0.0, headroom: int = 1) -> Array:
+    if value.dtype in FLOATS:
+        largest = float(np.finfo(value.dtype).max)
+        if not headroom * max(data.max(), -data.min()) + np.max(radius) <= largest:
+            return np.asarray(~(headroom * np.abs(data) + radius <= largest))
+    return np.zeros((), bool)
 
 
 def _traits(node: Node) -> Numerics:
@@ -151,7 +189,10 @@ def _evaluate_noisily(
         if x.dtype.kind != "f":
             return x
         bias = 0.5 * rng.standard_normal()  # Equal numbers err alike, and a mean keeps that error.
-        return np.asarray(x + (level * np.abs(x) + floor) * rng.normal(bias, 1, x.shape))
+        noise = level * np.abs(x) + floor
+        noise *= rng.normal(bias, 1, x.shape)
+        noise += x
+        return np.asarray(noise)
 
     count = 1 if traits.product else traits.shaken or len(operands)
     first, *others = evaluate_node(node, [*map(shaken, operands[:count]), *operands[count:]])

@@ -19,15 +19,18 @@ from relay_gym.compilers.oracle.comparison import Expectation, choose_arguments
 from relay_gym.compilers.oracle.signatures import family, symptom_of
 from relay_gym.compilers.runtime import cache as disk_cache
 from relay_gym.compilers.runtime.tasks import CompilerError, Limits, Outcome, Verdict
-from relay_gym.core.errors import whole_number
+from relay_gym.core.errors import TooLarge, whole_number
 from relay_gym.graph import reference
 from relay_gym.graph.builder import main_results
+from relay_gym.graph.costs import check_comparison
 from relay_gym.graph.inputs import with_inputs
 from relay_gym.graph.ir import Graph
 from relay_gym.graph.operators import OPERATORS
 from relay_gym.graph.sizes import both_sizes
 
 _ATTEMPTS_IF_INCONCLUSIVE = 2
+_STEPS_A_SECOND = 5e8
+"""Unscheduled kernels do at least this many, so that a timeout is not due to the program's size."""
 _IN_PLACE = "DataflowUseInplaceCalls"
 _RAN = {Verdict.OK, Verdict.INCONCLUSIVE, Verdict.WRONG_RESULT}
 
@@ -72,6 +75,7 @@ def check(
 
     A fault is put down to the first pass that brings it about, and a wrong result otherwise to
     the first operator that diverges. Inconclusive inputs are replaced once by others.
+    A program too large for the `limits` is `unsupported`.
     `inputs` gives your own data for some or all of them.
     """
     graph = with_inputs(graph, inputs)
@@ -83,6 +87,9 @@ def check(
         report = _check(graph, pipeline, seed, limits)
     except _Killed as killed:
         return Report(Verdict.CRASH, killed.outcome.stage, killed.outcome.message, seed=seed)
+    except (TooLarge, MemoryError) as error:
+        message = f"too large to check: {str(error) or 'out of memory'}"
+        return Report(Verdict.UNSUPPORTED, message=message, seed=seed)
     if key and report.verdict is not Verdict.TIMEOUT:
         disk_cache.store(key, dataclasses.asdict(report))
     return report
@@ -100,6 +107,7 @@ def expectation(graph: Graph, pipeline: Pipeline, seed: int) -> Expectation:
 
 
 def _check(graph: Graph, pipeline: Pipeline, seed: int, limits: Limits) -> Report:
+    check_comparison(graph, limits.megabytes, _STEPS_A_SECOND * max(limits.seconds, 120))
     for attempt in range(seed, seed + _ATTEMPTS_IF_INCONCLUSIVE):
         expected = expectation(graph, pipeline, attempt)
         report = replace(_observe(expected, pipeline, limits), seed=attempt)

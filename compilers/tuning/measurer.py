@@ -20,6 +20,7 @@ from relay_gym.compilers.oracle.comparison import Expectation, choose_arguments
 from relay_gym.compilers.oracle.rounding import Tolerances
 from relay_gym.compilers.runtime.pool import current_pool
 from relay_gym.compilers.runtime.tasks import Limits, Outcome, Task, Verdict
+from relay_gym.graph.costs import check_comparison
 from relay_gym.graph.ir import Array, Graph
 from relay_gym.graph.sizes import static
 
@@ -109,6 +110,7 @@ class Measurer:
     def __init__(
         self, graph: Graph, backend: str, machine: Machine, passes: tuple[str, ...]
     ) -> None:
+        check_comparison(graph, _LIMITS.megabytes)
         self.graph, self.backend, self.machine, self.passes = graph, backend, machine, passes
         self._backend = get_backend(backend)
         self.schedules = KernelScheduler in self._backend.capabilities

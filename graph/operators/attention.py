@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from relay_gym.graph.choices import Call, Choice, Choices, Scope
-from relay_gym.graph.ir import FLOATS, Array, Shape, TensorType, Value
+from relay_gym.graph.ir import FLOATS, Array, Node, Shape, TensorType, Value
 from relay_gym.graph.operators.attributes import Real, Text
-from relay_gym.graph.operators.numerics import Numerics
+from relay_gym.graph.operators.numerics import Effort, Numerics
 from relay_gym.graph.operators.registry import declare, exactly, require
 
 _MASKS = ("", "TopLeft", "BottomRight")
@@ -44,6 +44,12 @@ def _attention(q: Array, k: Array, v: Array, *bias: Array, **attrs: Any) -> Arra
     return np.asarray(weights / weights.sum(-1, keepdims=True) @ v.swapaxes(1, 2)).swapaxes(1, 2)
 
 
+def _effort(node: Node) -> Effort:
+    q, k, v = (value.shape for value in node.inputs[:3])
+    scores = q[0] * q[1] * q[2] * k[1]
+    return Effort(scores, scores * (q[3] + v[3]))
+
+
 def _choose_attention(scope: Scope, q: Value, biased: bool) -> Choices[Call]:
     batch, queries, heads, features = q.shape
     per_key = batch * heads * max(queries, features)
@@ -73,5 +79,6 @@ for _biased in (False, True):
         operands=3 + _biased,
         dtypes=FLOATS,
         ranks=exactly(4),
+        effort=_effort,
         numerics=Numerics(terms=lambda node: sum(node.inputs[1].shape[1::2]), approximated=True),
     )

@@ -15,7 +15,7 @@ from relay_gym.graph.ir import NUMBERS, Array, Node, Shape, TensorType, Value
 from relay_gym.graph.operators.attributes import Text
 from relay_gym.graph.operators.elementwise import broadcast, floats_only
 from relay_gym.graph.operators.linear import OUT_DTYPE, product_dtype, widened
-from relay_gym.graph.operators.numerics import Numerics
+from relay_gym.graph.operators.numerics import Effort, Numerics
 from relay_gym.graph.operators.registry import at_least, declare, require
 
 
@@ -60,6 +60,7 @@ declare(
         _product_shape(a.shape, b.shape), product_dtype(a, b, out_dtype)
     ),
     choices=_choose_matmul,
+    effort=lambda node: Effort(steps=node.outputs[0].size * node.inputs[0].shape[-1]),
     operands=2,
     dtypes=NUMBERS,
     ranks=at_least(1),
@@ -144,6 +145,7 @@ declare(
     attrs={"equation": Text("")},
     infer=_infer_einsum,
     choices=_choose_einsum,
+    effort=lambda node: Effort(steps=node.outputs[0].size * _einsum_terms(node) * len(node.inputs)),
     operands=None,
     dtypes=NUMBERS,
     generated_for=lambda rank, dtype: rank >= 1 and floats_only(rank, dtype),

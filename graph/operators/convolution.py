@@ -12,7 +12,7 @@ from relay_gym.graph.ir import NUMBERS, Array, Node, Shape, TensorType, Value
 from relay_gym.graph.operators.attributes import Int, Ints, Text
 from relay_gym.graph.operators.elementwise import floats_only
 from relay_gym.graph.operators.linear import OUT_DTYPE, product_dtype, widened
-from relay_gym.graph.operators.numerics import Numerics, Site
+from relay_gym.graph.operators.numerics import Effort, Numerics, Site
 from relay_gym.graph.operators.registry import declare, exactly, require, support
 from relay_gym.graph.operators.windows import (
     Window,
@@ -85,6 +85,17 @@ class _Convolution:
         result = _scatter_taps(x, w, moves) if self.transpose else _gather_taps(x, w, moves)
         result = result.reshape(x.shape[0], -1, *result.shape[3:])
         return transposed(result, self.data, attrs["out_layout"] or data_layout)
+
+    def effort(self, node: Node) -> Effort:
+        """The padded data, or a transposed convolution's result before it is cropped."""
+        a, (x, w, *_), (result,) = node.attrs, node.inputs, node.outputs
+        moves, layout = windows(a["kernel_size"], **a), a["data_layout"]
+        inner, outer = (result, x) if self.transpose else (x, result)
+        layout = (a["out_layout"] or layout) if self.transpose else layout
+        batch, channels, *dims = relaid(inner.shape, layout, self.data)
+        padded = [dim + m.before + m.after for m, dim in zip(moves, dims, strict=True)]
+        steps = outer.size * w.size // relaid(w.shape, a["kernel_layout"], self.kernel)[0]
+        return Effort(batch * channels * math.prod(padded), steps)
 
     def choices(self, scope: Scope, x: Value) -> Choices[Call]:
         bounds = scope.bounds
@@ -176,4 +187,5 @@ for _n, _configurations in ((1, 576), (2, 4608), (3, 4608)):
             generated_for=floats_only,
             configurations=_configurations,
             numerics=NUMERICS,
+            effort=_rules.effort,
         )

@@ -6,10 +6,10 @@ import math
 from typing import Any
 
 from relay_gym.graph.choices import Call, Choice, Choices, Scope, flag
-from relay_gym.graph.ir import DTYPES, FLOATS, NUMBERS, Array, Shape, TensorType, Value
+from relay_gym.graph.ir import DTYPES, FLOATS, NUMBERS, Array, Node, Shape, TensorType, Value
 from relay_gym.graph.operators.attributes import Flag, Int, Text
 from relay_gym.graph.operators.elementwise import broadcast, floats_only
-from relay_gym.graph.operators.numerics import Numerics
+from relay_gym.graph.operators.numerics import Effort, Numerics
 from relay_gym.graph.operators.registry import at_least, declare, exactly, require, support
 
 OUT_DTYPE = Text("", ("", *DTYPES))
@@ -17,6 +17,10 @@ _NUMERICS = Numerics(
     product=True,
     terms=lambda node: node.inputs[0].shape[-2 if node.attrs.get("transpose_a") else -1],
 )
+
+
+def _effort(node: Node) -> Effort:
+    return Effort(steps=node.outputs[0].size * _NUMERICS.terms(node))
 
 
 def widened(x: Array) -> Array:
@@ -95,7 +99,7 @@ def _declare_product(name: str, right_rank: int, **details: Any) -> None:
         return _infer_product(a, b, **attrs)
 
     usual = {"operands": 2, "dtypes": NUMBERS, "generated_for": floats_only, "mixes_dtypes": True}
-    declare(name, _product, infer=infer, numerics=_NUMERICS, **(usual | details))
+    declare(name, _product, infer=infer, numerics=_NUMERICS, effort=_effort, **(usual | details))
 
 
 _UNITS = {"units": Int(None, least=1), "out_dtype": OUT_DTYPE}

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from relay_gym.graph.choices import Call, Choice, Choices, Scope, axis_of
-from relay_gym.graph.ir import FLOATS, Array, Shape, TensorType, Value
+from relay_gym.graph.ir import FLOATS, Array, Node, Shape, TensorType, Value
 from relay_gym.graph.operators.attributes import Int, Ints, Real
-from relay_gym.graph.operators.numerics import Numerics
+from relay_gym.graph.operators.numerics import Effort, Numerics
 from relay_gym.graph.operators.registry import (
     at_least,
     declare,
@@ -67,6 +67,11 @@ def _lrn(x: Array, size: int, axis: int, bias: float, alpha: float, beta: float)
     return np.asarray(x / (bias + alpha * sums / size) ** beta)
 
 
+def _lrn_effort(node: Node) -> Effort:
+    x, size = node.inputs[0], node.attrs["size"]
+    return Effort(x.size + x.size // x.shape[node.attrs["axis"]] * size, x.size * size)
+
+
 def _choose_lrn(scope: Scope, x: Value) -> Choices[Call]:
     return [x], {
         "axis": (yield Choice("axis", (1, 3)[: 1 + scope.bounds.channels_last])),
@@ -113,6 +118,7 @@ declare(
     any_rank_in_relay=True,
     infer=_infer_lrn,
     choices=_choose_lrn,
+    effort=_lrn_effort,
     dtypes=FLOATS,
     ranks=exactly(4),
     numerics=_SQUARES,

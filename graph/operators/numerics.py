@@ -32,6 +32,15 @@ class Site(NamedTuple):
         return float(np.finfo(self.node.outputs[0].dtype).max)
 
 
+class Effort(NamedTuple):
+    """What an operation takes beyond reading its operands and writing its results."""
+
+    scratch: int = 0
+    """The elements of the largest tensor that it makes on the way."""
+    steps: int = 0
+    """Its multiplications or comparisons."""
+
+
 def shrinkage(node: Node) -> int:
     """For `Numerics.terms`: how many elements of the first operand there are to one result."""
     return -(-node.inputs[0].size // node.outputs[0].size)

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from relay_gym.graph.choices import Call, Choices, Scope, among, flag
-from relay_gym.graph.ir import FLOATS, NUMBERS, Array, Shape, TensorType, Value
+from relay_gym.graph.ir import FLOATS, NUMBERS, Array, Node, Shape, TensorType, Value
 from relay_gym.graph.operators.attributes import Flag, Ints, Text
 from relay_gym.graph.operators.elementwise import floats_only
-from relay_gym.graph.operators.numerics import Numerics, shrinkage
+from relay_gym.graph.operators.numerics import Effort, Numerics, shrinkage
 from relay_gym.graph.operators.registry import declare, exactly, support
 from relay_gym.graph.operators.windows import (
     Window,
@@ -85,6 +85,29 @@ def _pool(
     return x
 
 
+def _pool_effort(node: Node) -> Effort:
+    """TVM pads the data, and the reference gathers all taps along one axis."""
+    x, moves = node.inputs[0], windows(node.attrs["pool_size"], **node.attrs)
+    size = padded = scratch = x.size
+    for axis, window in zip(spatial_axes(node.attrs["layout"], len(moves)), moves, strict=True):
+        dim = x.shape[axis]
+        size = size // dim * node.outputs[0].shape[axis]
+        padded = padded // dim * (dim + window.before + window.after)
+        scratch = max(scratch, padded, size * window.kernel)
+    return Effort(scratch, size * math.prod(node.attrs["pool_size"]))
+
+
+def resizing_effort(node: Node, taps: int = 1) -> Effort:
+    """The reference changes one axis at a time, and may grow one before it shrinks the next."""
+    x, result = node.inputs[0], node.outputs[0]
+    size, scratch = x.size, 0
+    for letter in "DHW":
+        if (axis := node.attrs["layout"].find(letter)) >= 0:
+            size = size // x.shape[axis] * result.shape[axis]
+            scratch = max(scratch, size * taps)
+    return Effort(scratch)
+
+
 def _choose_pool(n: int, average: bool, scope: Scope, x: Value) -> Choices[Call]:
     layout = yield layout_choice(scope.bounds, n, batch="N" if len(x.shape) == n + 2 else "")
     dims = tuple(x.shape[axis] for axis in spatial_axes(layout, n))
@@ -145,6 +168,7 @@ def _declare_pools(kind: str, n: int) -> None:
         choices=functools.partial(_choose_pool, n, average),
         ranks=range(3, 5) if n == 2 else exactly(n + 2),  # An image may lack the batch axis.
         reference_takes_dtype=True,
+        effort=_pool_effort,
         numerics=numerics(terms=lambda node: math.prod(node.attrs["pool_size"])),
         configurations=1024 if n == 1 else 4096 if average else 3840,
         **shared,
@@ -158,6 +182,7 @@ def _declare_pools(kind: str, n: int) -> None:
         attrs={"output_size": Ints(None, least=1, length=n), **layouts},
         infer=infer,
         choices=functools.partial(_choose_adaptive, n),
+        effort=resizing_effort,
         ranks=exactly(n + 2),
         **shared,
     )

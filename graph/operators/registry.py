@@ -12,9 +12,9 @@ import numpy as np
 from relay_gym.core.errors import TypeCheckError, UnsupportedOperation, UsageError, unknown
 from relay_gym.core.registry import Registry
 from relay_gym.graph.choices import Call, Choices, Scope
-from relay_gym.graph.ir import DTYPES, Attrs, TensorType, Value
+from relay_gym.graph.ir import DTYPES, Attrs, Node, TensorType, Value
 from relay_gym.graph.operators.attributes import REQUIRED, Attribute, Int
-from relay_gym.graph.operators.numerics import UNDECLARED, Numerics
+from relay_gym.graph.operators.numerics import UNDECLARED, Effort, Numerics
 from relay_gym.graph.operators.sets import OPSETS
 
 MAX_RANK = 32
@@ -77,6 +77,8 @@ class Operator:
     """Whether with these attributes Relay returns the only result, and no tuple of one."""
     numerics: Numerics = UNDECLARED
     """How it rounds, and where its steps and poles are."""
+    effort: Callable[[Node], Effort] = lambda node: Effort()
+    """Needed if its memory or its time can far exceed the size of its tensors."""
     relay_attrs: str = ""
     """The class of its attributes in Relay, if Relay's parser cannot tell that by itself."""
     printed: Sequence[str] = ()

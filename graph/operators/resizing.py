@@ -11,8 +11,8 @@ from relay_gym.graph.choices import Call, Choice, Choices, Scope, among, flag
 from relay_gym.graph.ir import DTYPES, FLOATS, Array, Node, Shape, TensorType, Value
 from relay_gym.graph.operators.attributes import Flag, Int, Ints, Real, Reals, Text
 from relay_gym.graph.operators.elementwise import floats_only
-from relay_gym.graph.operators.numerics import UNIT, Numerics
-from relay_gym.graph.operators.pooling import resized, spatial_axes
+from relay_gym.graph.operators.numerics import UNIT, Effort, Numerics
+from relay_gym.graph.operators.pooling import resized, resizing_effort, spatial_axes
 from relay_gym.graph.operators.registry import declare, exactly, support
 from relay_gym.graph.operators.windows import layout_choice, spatial
 
@@ -161,8 +161,14 @@ def _terms(node: Node) -> int:
     return 16 * (max(x.shape) ** 2 if x.dtype != "float16" else 1)
 
 
+def _effort(node: Node) -> Effort:
+    method = as_resize(node.inputs[0].shape, node.attrs)["method"]
+    return resizing_effort(node, {"linear": 2, "cubic": 4}.get(method, 1))
+
+
 _SHARED: dict[str, Any] = {
     "infer": _infer_resize,
+    "effort": _effort,
     "generated_for": floats_only,
     # TVM may multiply by zeros that the reference skips, and 0 * NaN is NaN.
     "numerics": Numerics(
