@@ -25,6 +25,7 @@ from relay_gym.compilers.runtime.pool import current_pool
 from relay_gym.compilers.runtime.tasks import Limits, LoweringError, ToolchainError, Verdict
 from relay_gym.core.errors import Notice, UsageError, look_up, whole_number
 from relay_gym.core.storage import PathLike
+from relay_gym.fuzz.corpus import Corpus, read_seeds
 from relay_gym.fuzz.explorer import Explorer, Sampler, Trial
 from relay_gym.fuzz.page import write_page
 from relay_gym.fuzz.reduction import Case, Reducer
@@ -36,6 +37,7 @@ from relay_gym.graph.operators import get_opset
 
 LIMITS = Limits(seconds=60)
 SECONDS_TO_REDUCE = 90
+MUTATION = "mutation"
 
 
 class Progress(NamedTuple):
@@ -58,34 +60,42 @@ def run_campaign(
     backends: Sequence[str] = ("relax",),
     seed: int = 0,
     coverage: bool = False,
+    corpus: PathLike | None = None,
     on_progress: Callable[[Progress], None] | None = None,
 ) -> Summary:
     """Start or resume the campaign in `folder`, and leave its page and its groups there.
 
     It goes on for `minutes`, or until it has checked `graphs` in all, and then finishes the
     reductions that it has begun. The graphs come from the trained run in `policy` if one is given.
-    With `coverage`, it records what they reach of TVM's code.
+    With `coverage`, it records what they reach of TVM's code. The generator "mutation"
+    mutates those that reach new code, and the programs in `corpus`, which implies it.
     """
     if not minutes >= 0:
         raise UsageError(f"minutes must be 0 or more, not {minutes}")
     if not backends:
         raise UsageError("a campaign needs a back end")
     most = math.inf if graphs is None else whole_number("graphs", graphs, 0)
-    look_up("generator", generator, GENERATORS)
+    look_up("generator", generator, {**GENERATORS, MUTATION: None})
+    mutating = generator == MUTATION or corpus is not None
+    generator = "constrained" if generator == MUTATION else generator
+    seeds = [] if corpus is None else read_seeds(corpus)
     get_opset(opset)
     source: str | Sampler = generator
     if policy is not None:
         from relay_gym.agents.build import PolicySampler  # It loads PyTorch.
 
         source = PolicySampler(policy).sample
+    origin = f"policy {Path(policy).resolve()}" if policy else f"{generator} on {opset}"
     settings = {
-        "source": f"policy {Path(policy).resolve()}" if policy else f"{generator} on {opset}",
+        "source": f"{MUTATION} of {origin}" if mutating else origin,
         "seed": str(whole_number("seed", seed, 0)),
         "compiler": ", ".join(map(toolchain_version, backends)),
     }
     with contextlib.closing(Store(Path(folder), settings)) as store:
-        explorer = Explorer(source, opset, backends, seed, LIMITS)
-        covered = filter(None, map(coverage_if_possible, set(backends) if coverage else ()))
+        kept = Corpus(store, opset, backends, seeds) if mutating else None
+        explorer = Explorer(source, opset, backends, seed, LIMITS, kept)
+        watched = dict.fromkeys(backends if coverage or mutating else ())
+        covered = filter(None, map(coverage_if_possible, watched))
         run = _CampaignRun(Path(folder), store, explorer, covered, 60 * minutes, most)
         try:
             run.run(on_progress or (lambda progress: None))
@@ -181,7 +191,7 @@ class _CampaignRun:
 
     def _try(self, number: int) -> None:
         try:
-            with self._recording():
+            with self._recording() as reached:
                 graph, pipeline, seed, triggered = trial = self._explorer.draw(number)
                 report = _check_afresh(graph, pipeline, seed)
         except LoweringError as error:  # It is our mistake, and no reason to lose the run.
@@ -192,6 +202,9 @@ class _CampaignRun:
         is_new = self._store.add_trial(number, self._seconds(), case, symptom, triggered)
         with self._lock:
             self._verdicts[str(report.verdict)] += 1
+        if self._explorer.corpus and not symptom:  # A failure's mutants would mostly repeat it.
+            sites = sum(map(len, reached.values())) if reached else None
+            self._explorer.corpus.offer(graph, pipeline, sites, triggered)
         if is_new:
             self._find_cause(symptom, case)
         self._learn(trial, symptom)

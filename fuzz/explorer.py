@@ -14,6 +14,7 @@ from relay_gym.compilers.backends.running import host_cpu, rewriting_passes
 from relay_gym.compilers.oracle.signatures import family
 from relay_gym.compilers.runtime.tasks import Limits
 from relay_gym.core.errors import UsageError
+from relay_gym.fuzz.corpus import Corpus
 from relay_gym.fuzz.editing import edited
 from relay_gym.graph.builder import free_attrs, main_results
 from relay_gym.graph.generators import GENERATORS, generate, generator_for
@@ -46,9 +47,16 @@ class Explorer:
     """
 
     def __init__(
-        self, source: str | Sampler, opset: str, backends: Sequence[str], seed: int, limits: Limits
+        self,
+        source: str | Sampler,
+        opset: str,
+        backends: Sequence[str],
+        seed: int,
+        limits: Limits,
+        corpus: Corpus | None = None,
     ) -> None:
-        """`source` is the name of a generator, or a sampler."""
+        """`source` is the name of a generator, or a sampler. A `corpus` gives mutants too."""
+        self.corpus = corpus
         self._source = generator_for(source, opset) if isinstance(source, str) else source
         self._backends, self._seed, self._limits = backends, seed, limits
         self._operators = [operator.name for operator in get_opset(opset)]
@@ -64,7 +72,9 @@ class Explorer:
 
     def draw(self, index: int) -> Trial:
         rng = random.Random(f"{self._seed}/{index}")
-        if isinstance(self._source, str):
+        if self.corpus and (mutant := self.corpus.draw(rng)):
+            graph, pipeline = mutant
+        elif isinstance(self._source, str):
             graph, pipeline = self._generated(self._source, rng), None
         else:
             graph, pipeline = self._source(rng.getrandbits(31))

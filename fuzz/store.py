@@ -23,7 +23,7 @@ from relay_gym.core.errors import FormatError, StorageError, UsageError
 from relay_gym.core.storage import storage_errors
 from relay_gym.fuzz.reach import Reach
 from relay_gym.fuzz.reduction import Case
-from relay_gym.graph.ir import Array
+from relay_gym.graph.ir import Array, Graph
 from relay_gym.graph.text import parse, to_relay
 
 FILE = "campaign.sqlite"
@@ -55,6 +55,15 @@ class Group(NamedTuple):
     symptoms: tuple[str, ...]
     times: tuple[float, ...]
     """For each graph that showed it: the seconds since the campaign began."""
+
+
+class Kept(NamedTuple):
+    """A program to mutate."""
+
+    graph: Graph
+    pipeline: Pipeline | None
+    merit: float
+    """How much it was the first to reach."""
 
 
 class Summary(NamedTuple):
@@ -137,6 +146,19 @@ class Store:
         with self._transaction() as db:
             row = build, seconds, np.array(sites, "<u4").tobytes()
             db.execute("INSERT INTO reached VALUES (?, ?, ?)", row)
+
+    def add_kept(self, kept: Kept) -> None:
+        pipeline = json.dumps(kept.pipeline and dataclasses.asdict(kept.pipeline))
+        with self._transaction() as db:
+            row = to_relay(kept.graph), pipeline, kept.merit
+            db.execute("INSERT INTO kept VALUES (NULL, ?, ?, ?)", row)
+
+    def kept(self) -> list[Kept]:
+        rows = self._rows("SELECT program, pipeline, merit FROM kept ORDER BY number")
+        return [
+            Kept(parse(program), (fields := json.loads(pipeline)) and Pipeline(**fields), merit)
+            for program, pipeline, merit in rows
+        ]
 
     def trial_numbers(self) -> set[int]:
         return {number for (number,) in self._rows("SELECT number FROM trials")}

@@ -32,13 +32,19 @@ def fuzz(
         int | None, typer.Option(min=0, help="Stop once the campaign has this many graphs.")
     ] = None,
     generator: Annotated[
-        str, typer.Option("--generator", "-g", help="constrained, untidy, random or graphfuzz.")
+        str,
+        typer.Option(
+            "--generator", "-g", help="constrained, untidy, random, graphfuzz or mutation."
+        ),
     ] = "constrained",
     opset: Annotated[
         str, typer.Option(help="common, all, all-v1, or operators such as A,B.")
     ] = "all",
     policy: Annotated[
         Path | None, typer.Option(help="Draw graphs from this trained run, not a generator.")
+    ] = None,
+    corpus: Annotated[
+        Path | None, typer.Option(help="A folder of your own programs, to try and to mutate.")
     ] = None,
     backend: Annotated[str, typer.Option(help="relax, relay, or relax,relay for both.")] = "relax",
     seed: Seed = 0,
@@ -70,6 +76,7 @@ def fuzz(
                 backends=split_names(backend),
                 seed=seed,
                 coverage=coverage,
+                corpus=corpus,
                 on_progress=show,
             )
         except KeyboardInterrupt:
