@@ -6,6 +6,7 @@ import math
 import numpy as np
 import torch
 from torch.nn import functional as F
+from torch_functions import FUNCTIONS
 from torch_layers import LAYERS, centred
 
 
@@ -211,6 +212,7 @@ def _expand_dims(x, axis, num_newaxis):
 
 _FUNCTIONS = {
     **LAYERS,
+    **FUNCTIONS,
     "cast": lambda x, dtype: x.to(getattr(torch, dtype)),
     "clip": lambda x, a_min, a_max: x.clamp(a_min, a_max),
     "concatenate": lambda *parts, axis: torch.cat(parts, axis),
