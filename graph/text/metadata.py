@@ -50,10 +50,14 @@ def _encode(tensor: Array) -> str:
 
 
 _PACKED = {
+    "relay.attrs.ScanopAttrs": ("axis", "dtype", "exclusive"),
     "relay.attrs.ScatterElementsAttrs": ("axis", "reduction"),
     "relay.attrs.ScatterNDAttrs": ("mode",),
+    "relay.attrs.TriluAttrs": ("upper",),
 }
 """The attributes that TVM cannot print in a call."""
+_IN_PLACE = {"dtype": str, "upper": int}
+"""Those among them that are not the number of another node."""
 
 
 def read_object(metadata: Any, kind: str, index: int) -> Any:
@@ -65,12 +69,19 @@ def read_object(metadata: Any, kind: str, index: int) -> Any:
         if kind == "relay.Constant":
             return _decode(metadata["b64ndarrays"][int(node["attrs"]["data"])])
         if names := _PACKED.get(kind):
-            return {name: _plain(nodes[int(node["attrs"][name])]) for name in names}
+            return {name: _packed(nodes, name, node["attrs"][name]) for name in names}
         return _plain(node)
     except UnsupportedConstruct:
         raise
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError, struct.error):
         raise FormatError("the metadata lacks it, or is damaged") from None
+
+
+def _packed(nodes: list[Any], name: str, written: str) -> Any:
+    """Node 0 stands for None."""
+    if name in _IN_PLACE:
+        return _IN_PLACE[name](written)
+    return _plain(nodes[int(written)]) if int(written) else None
 
 
 def _plain(node: dict[str, Any]) -> int | str:
