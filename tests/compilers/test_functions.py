@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
+from packing import side_by_side
 from real_relay import require_relay
 from torch_functions import FUNCTIONS
 
@@ -33,20 +34,6 @@ def backend(request):
 def samples(name, count):
     run = generate(opset=[name], max_ops=1, bounds=BOUNDS)
     return [sample.graph for sample in itertools.islice(run, count)]
-
-
-def side_by_side(graphs):
-    """One graph of all their operations, which takes one compilation."""
-    builder = relay_gym.GraphBuilder()
-    for [node] in (graph.nodes for graph in graphs):
-        operands = [
-            builder.constant(v.data)
-            if v.kind == "constant"
-            else builder.input(f"x{len(builder.values)}", *v.type)
-            for v in node.inputs
-        ]
-        builder.add(node.op, *operands, **node.attrs)
-    return builder.build()
 
 
 def signed_arguments(graph):
@@ -162,9 +149,9 @@ def test_arange_is_read_as_relay_prints_it_without_metadata():
         program(f"arange(1f, {bounds})")
 
 
-def test_descending_integers_run_on_relay_and_are_unsupported_on_relax(backend):
+def test_descending_integers_run_on_relay_and_are_miscounted_by_relax(backend):
     report = relay_gym.check(program('arange(5, 1, -1, dtype="int32")'), Pipeline(backend))
-    assert report.verdict == {"relax": "unsupported", "relay": "ok"}[backend]
+    assert report.verdict == {"relax": "compile-error", "relay": "ok"}[backend]
 
 
 def test_too_new_an_llvm_is_no_fault_of_relay():

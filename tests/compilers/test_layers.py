@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
+from packing import side_by_side
 from real_relay import require_relay
 from torch_layers import LAYERS
 
@@ -24,20 +25,6 @@ DTYPES = ["float32", "int8", "uint8", "int32", "int64"]
 def samples(name, count):
     run = generate(opset=[name], max_ops=1, bounds={"dim": 6, "dtypes": DTYPES})
     return [sample.graph for sample in itertools.islice(run, count)]
-
-
-def side_by_side(graphs):
-    """One graph of all their operations, which takes one compilation."""
-    builder = relay_gym.GraphBuilder()
-    for [node] in (graph.nodes for graph in graphs):
-        operands = [
-            builder.constant(v.data)
-            if v.kind == "constant"
-            else builder.input(f"x{len(builder.values)}", *v.type)
-            for v in node.inputs
-        ]
-        builder.add(node.op, *operands, **node.attrs)
-    return builder.build()
 
 
 def wide_arguments(graph):

@@ -1,9 +1,14 @@
+import hashlib
 import itertools
+from collections import Counter
 
 import pytest
 
 import relay_gym
+from relay_gym.benchmarks import get_dataset
+from relay_gym.compilers.backends.running import infer_types, rewriting_passes
 from relay_gym.graph.builder import GraphBuilder
+from relay_gym.graph.construction import get_vocabulary
 from relay_gym.graph.diversity import Diversity
 from relay_gym.graph.generators import GENERATORS, generate, generate_graph
 from relay_gym.graph.operators import OPSETS, get_opset
@@ -31,6 +36,50 @@ def test_constrained_graphs_are_full_connected_and_cover_every_operator():
     samples = first(60, "constrained")
     assert {(len(s.graph.nodes), len(s.graph.inputs), s.error) for s in samples} == {(32, 1, "")}
     assert set(measured((s.graph for s in samples), "all").uses) == set(OPSETS["all"])
+
+
+@pytest.fixture(scope="module")
+def untidy():
+    return [sample.graph for sample in first(80, opset="all-v1")]
+
+
+def test_all_v1_covers_its_operators_and_dtypes(untidy):
+    assert untidy[:3] == [sample.graph for sample in first(3, "untidy", opset="all-v1")]
+    assert {len(graph.nodes) for graph in untidy} == {32}
+    assert set(measured(untidy, "all-v1").uses) == set(OPSETS["all-v1"])
+    assert len(OPSETS["all-v1"]) == 176
+    dtypes = [{node.dtype for node in graph.nodes} for graph in untidy]
+    assert set.union(*dtypes) == set(get_vocabulary("all-v1").bounds.dtypes)
+    assert sum(len(some) > 1 for some in dtypes) > 60
+    assert all(relay_gym.parse(relay_gym.to_relay(graph)) == graph for graph in untidy)
+
+
+def test_untidy_graphs_feed_passes(untidy):
+    def has_dead_code(graph):
+        used = {v.id for v in itertools.chain(graph.outputs, *(n.inputs for n in graph.nodes))}
+        return any(used.isdisjoint(value.id for value in node.outputs) for node in graph.nodes)
+
+    def has_parallel_branches(graph):
+        pairs = [(a, b) for a, b in itertools.pairwise(graph.nodes) if a.op == b.op and a.inputs]
+        return any(a.inputs[0] == b.inputs[0] and a.inputs[1:] != b.inputs[1:] for a, b in pairs)
+
+    assert sum(map(has_dead_code, untidy)) > 40
+    assert sum(map(has_parallel_branches, untidy)) > 10
+    passes = ["EliminateCommonSubexpr", "FoldConstant"]
+    counts = Counter(p for g in untidy[:10] for p in rewriting_passes(g, passes=passes).unwrap())
+    assert min(counts[name] for name in passes) >= 5
+
+
+def test_relax_agrees_on_the_types_of_all_v1(untidy):
+    assert {infer_types(graph).verdict for graph in untidy} == {"ok"}
+
+
+def test_constrained_v1_is_pinned():
+    """Graph N is released, as are the choices of all-v1 from which it follows."""
+    dataset = get_dataset("generator://constrained-v1")
+    nodes = [node for index in range(100) for node in dataset[index].graph.nodes]
+    outline = [(n.op, [v.id for v in n.inputs], [str(v.type) for v in n.outputs]) for n in nodes]
+    assert hashlib.sha256(repr(outline).encode()).hexdigest()[:16] == "622b85b3374b2d78"
 
 
 def test_steering_across_graphs_beats_starting_afresh():

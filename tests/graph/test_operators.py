@@ -51,9 +51,10 @@ def test_the_reference_agrees_with_pytorch(name):
         dtypes=st.sampled_from([("float16",), ("int8", "bool"), ("float64", "uint8")]),
     ),
     seed=st.integers(0, 1 << 30),
+    opset=st.sampled_from(["all", "all-v1"]),
 )
-def test_every_sequence_of_options_is_well_typed_and_within_the_bounds(bounds, seed):
-    rng, construction = random.Random(seed), Construction(get_vocabulary("all", bounds), 40)
+def test_every_sequence_of_options_is_well_typed_and_within_the_bounds(bounds, seed, opset):
+    rng, construction = random.Random(seed), Construction(get_vocabulary(opset, bounds), 40)
     while construction.choice:
         options = construction.choice.options
         construction.take(rng.choice([options[-1], rng.choice(options[len(options) > 1 :])]))
