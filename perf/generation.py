@@ -36,6 +36,15 @@ def validity(quick: bool) -> None:
     report("`random`", measured, "", None, "GenCoG's version 24%, 59% (recorded)")
 
 
+def validity_v1(quick: bool) -> None:
+    count = 100 if quick else 10_000
+    graphs = (sample.graph for sample in itertools.islice(generate(opset="all-v1"), count))
+    with concurrent.futures.ThreadPoolExecutor(current_pool().size) as threads:
+        good = sum(threads.map(accepted, graphs, itertools.repeat("relax")))
+    name = "`all-v1`, 32 operators a graph: valid in relax, every shape agreed"
+    report(name, f"{good:,} of {count:,}", "all", good == count)
+
+
 def diversity(quick: bool) -> None:
     runs = [("constrained", None, seed) for seed in range(1 if quick else 3)]
     for name, model, seed in [*runs, ("graphfuzz", "ws", 0), ("graphfuzz", "rn", 0)]:
@@ -55,7 +64,7 @@ def diversity(quick: bool) -> None:
 
 
 def speed(quick: bool) -> None:
-    """NNSmith gets its PyTorch operators, and its times cover generation alone, as ours do."""
+    """NNSmith gets its PyTorch operators, and its CPU times cover generation alone, as ours do."""
     from nnsmith.graph_gen import model_gen
     from nnsmith.materialize import Model
     from nnsmith.narrow_spec import auto_opset
@@ -66,19 +75,25 @@ def speed(quick: bool) -> None:
     for method in ("concolic", "symbolic-cinit"):
         times = []
         for seed in range(5 if quick else 30):
-            began = time.perf_counter()
+            began = time.process_time()
             model_gen(operators, method, max_nodes=32, seed=seed).make_concrete()
-            times.append(time.perf_counter() - began)
+            times.append(time.process_time() - began)
         medians[method] = statistics.median(times)
     method = min(medians, key=medians.__getitem__)
-    began = time.perf_counter()
-    count = sum(1 for _ in itertools.islice(generate(), 1000))
-    ours = (time.perf_counter() - began) / count
-    ratio = medians[method] / ours
     peer = f"NNSmith's faster method, {method}: {medians[method] * 1e3:.0f} ms"
-    measured = f"{ours * 1e3:.2f} ms, {ratio:.0f} times faster"
-    report("a 32-operator graph", measured, "20 times", ratio >= 20, peer)
+    for opset, target in ("all", 20), ("all-v1", 10):
+        began = time.process_time()
+        count = sum(1 for _ in itertools.islice(generate(opset=opset), 1000))
+        ours = (time.process_time() - began) / count
+        ratio = medians[method] / ours
+        measured = f"{ours * 1e3:.2f} ms, {ratio:.0f} times faster"
+        report(
+            f"a 32-operator graph of `{opset}`", measured, f"{target} times", ratio >= target, peer
+        )
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, {"speed": speed, "diversity": diversity, "validity": validity})
+    run_parts(
+        __doc__,
+        {"speed": speed, "diversity": diversity, "validity": validity, "validity-v1": validity_v1},
+    )
