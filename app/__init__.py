@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import importlib
 import sys
+import warnings
 from typing import TYPE_CHECKING, Any
 
 import gymnasium
@@ -15,6 +16,7 @@ from relay_gym.aliases import Aliases
 
 if TYPE_CHECKING:
     from relay_gym.compilers.backends import Pipeline as Pipeline
+    from relay_gym.compilers.backends.running import effects as effects
     from relay_gym.compilers.backends.running import run as run
     from relay_gym.compilers.oracle import check as check
     from relay_gym.compilers.runtime.tasks import Verdict as Verdict
@@ -43,6 +45,7 @@ _HOMES = {
     "Pipeline": "compilers.backends",
     "Verdict": "compilers.runtime.tasks",
     "check": "compilers.oracle",
+    "effects": "compilers.backends.running",
     "evaluate": "graph.reference",
     "fork": "wrappers",
     "generate": "graph.generators",
@@ -71,8 +74,12 @@ def __dir__() -> list[str]:
     return [*_HOMES, *_LAYERS]
 
 
+# Gymnasium takes a v1 to outdate its v0. Ours are different tasks, and both stay.
+warnings.filterwarnings("ignore", ".*environment relay_gym/.* is out of date", DeprecationWarning)
+
 for _name, _entry in {
     "GraphBuild-v0": "build:GraphBuildEnv",
+    "GraphBuild-v1": "build:GoalBuildEnv",
     "Optimize-v0": "optimize:OptimizeEnv",
     "Layout-v0": "layout:LayoutEnv",
 }.items():

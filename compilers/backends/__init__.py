@@ -3,6 +3,7 @@
 from relay_gym.compilers.backends.interface import (
     Backend,
     Checker,
+    EffectReporter,
     KernelScheduler,
     PlanRunner,
     RewriteReporter,
@@ -15,6 +16,7 @@ __all__ = [
     "BACKENDS",
     "Backend",
     "Checker",
+    "EffectReporter",
     "KernelScheduler",
     "Pipeline",
     "PlanRunner",

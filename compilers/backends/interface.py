@@ -54,6 +54,13 @@ class RewriteReporter(Protocol):
         """Those that change it, each on its own."""
 
 
+class EffectReporter(Protocol):
+    """report which operations a pass rewrites"""
+
+    def rewritten_nodes(self, program: Any, passes: Sequence[str]) -> dict[str, list[int]]:
+        """For each pass, on its own, their positions in the graph. A pass may be left out."""
+
+
 class ScriptWriter(Protocol):
     """write a standalone script"""
 

@@ -8,7 +8,7 @@ from contextvars import ContextVar
 
 from numpy.typing import ArrayLike
 
-from relay_gym.compilers.backends.interface import Checker, RewriteReporter
+from relay_gym.compilers.backends.interface import Checker, EffectReporter, RewriteReporter
 from relay_gym.compilers.backends.pipeline import Pipeline, target_config
 from relay_gym.compilers.backends.registry import get_backend
 from relay_gym.compilers.runtime.pool import current_pool
@@ -94,6 +94,23 @@ def rewriting_passes(
     return run_task(
         chosen.request(RewriteReporter.rewriting_passes, chosen.encode(graph), names).within(limits)
     )
+
+
+def effects(
+    graph: Graph,
+    backend: str = "relax",
+    passes: Iterable[str] | None = None,
+    limits: Limits | None = None,
+) -> set[tuple[str, str]]:
+    """Each (pass, operator) where the pass, tried alone, rewrites an operation of the graph.
+
+    The passes are by default the back end's `effect_passes`. Raises `CompilerError` if TVM crashes.
+    """
+    chosen = get_backend(backend)
+    names = chosen.effect_passes if passes is None else Pipeline(backend, passes).passes  # type: ignore[arg-type]
+    task = chosen.request(EffectReporter.rewritten_nodes, chosen.encode(graph), names)
+    rewritten = run_task(task.within(limits)).unwrap()
+    return {(name, graph.nodes[at].op) for name, places in rewritten.items() for at in places}
 
 
 def compiler_text(graph: Graph, backend: str = "relax", passes: Iterable[str] = ()) -> str:

@@ -37,9 +37,27 @@ class Actions:
         self._index: dict[Any, int] = {name: action for action, name in enumerate(self.names)}
         self._index |= {operator: self._index[operator.name] for operator in operators}
         self._index |= {kind: self._index[f"new {kind.value}"] for kind in New}
+        self._operators: dict[Choice, tuple[Sequence[int], Mask]] = {}
+
+    def action(self, choice: Choice, option: Any) -> int:
+        if choice.name not in NAMED_CHOICES:
+            return self.first_option + choice.options.index(option)
+        return (
+            self.first_value + option.id % WINDOW if type(option) is Value else self._index[option]
+        )
+
+    def option(self, choice: Choice, action: int) -> Any:
+        return choice.options[self.offer(choice)[0].index(action)]
 
     def offer(self, choice: Choice | None) -> tuple[Sequence[int], Mask]:
         """The action of each option, and the mask. With no choice, only finish is allowed."""
+        if choice is None or choice.name != "operator":
+            return self._offer(choice)
+        if choice not in self._operators:  # The list is long, and few different ones occur.
+            self._operators[choice] = self._offer(choice)
+        return self._operators[choice]
+
+    def _offer(self, choice: Choice | None) -> tuple[Sequence[int], Mask]:
         mask = np.zeros(len(self.names), bool)
         if choice is None:
             mask[0] = True

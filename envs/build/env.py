@@ -21,16 +21,19 @@ from relay_gym.envs.build.rewards import (
     REWARDS,
     SHOW_PASSES,
     Passes,
+    Progress,
     RewardContext,
     RewardSpec,
+    Success,
     kind_of,
 )
 from relay_gym.envs.passes import listed_passes, without_registered
 from relay_gym.envs.reward_mix import weighted_terms
 from relay_gym.graph.choices import MAX_OPTIONS, Bounds, Choice
 from relay_gym.graph.construction import FINISH, Construction, get_vocabulary
-from relay_gym.graph.ir import Array, Graph
+from relay_gym.graph.ir import Array, Graph, Node
 from relay_gym.graph.networks import to_networkx
+from relay_gym.graph.retracing import retrace
 from relay_gym.graph.text import to_relay
 
 
@@ -50,6 +53,7 @@ class GraphBuildEnv(MaskedEnv):
     """
 
     env_id = "relay_gym/GraphBuild-v0"
+    has_goals = False
     metadata = {"render_modes": ["ansi", "rgb_array"], "render_fps": 2}  # noqa: RUF012
     views: ClassVar[Mapping[str, Callable[[Any], Any]]] = {
         "graph": lambda env: env.graph,
@@ -84,6 +88,8 @@ class GraphBuildEnv(MaskedEnv):
         self._max_passes = whole_number("max_passes", max_passes, 0)
         self._weights = weighted_terms(reward, REWARDS)
         self._kinds = [(kind_of(term), weight) for term, weight in self._weights.items()]
+        if not self.has_goals and any(kind in (Progress, Success) for kind, _ in self._kinds):
+            raise UsageError(f"{self.env_id} has no goals to pay for: use relay_gym/GraphBuild-v1")
         self._typed = bool(type_masks)
         self._targets = (targets,) if isinstance(targets, str) else tuple(targets)
         if not 1 <= len(self._targets) <= MAX_OPTIONS:
@@ -153,6 +159,19 @@ class GraphBuildEnv(MaskedEnv):
         options = self._choice.options if self._choice else [FINISH]
         return dict(zip(self._offered, options, strict=True))
 
+    def actions_for(self, graph: Graph) -> list[int]:
+        """The actions from here that build `graph`, which begins with the operations made so far.
+
+        The last is `finish`, unless the graph uses up the budget.
+        """
+        self._require_episode()
+        steps = list(retrace(self._construction, graph))
+        actions = [self._layout.action(choice, option) for choice, option in steps]
+        added = len(graph.nodes) - len(self._construction.builder.nodes)
+        return actions + [0] * (
+            added < self._construction.ops_left and bool(self._construction.choice)
+        )
+
     def validate(self) -> str | None:
         """What TVM's own type inference finds wrong with the graph so far, if anything."""
         graph = self.graph
@@ -168,9 +187,13 @@ class GraphBuildEnv(MaskedEnv):
             return to_rgb(self.graph)
         return to_relay(self.graph) if self.render_mode else None
 
+    def _opening(self, seed: int) -> tuple[Graph | None, int]:
+        """The starting graph, and how many operations may be added."""
+        return None if self.benchmark is None else self.benchmark.graph, self._max_ops
+
     def _start(self, seed: int) -> Info:
-        start = None if self.benchmark is None else self.benchmark.graph
-        self._construction = Construction(self._vocabulary, self._max_ops, start, self._typed)
+        start, budget = self._opening(seed)
+        self._construction = Construction(self._vocabulary, budget, start, self._typed)
         self._pipeline = self._plain
         self._observer = self._blank.copy()
         context = self._context()
@@ -186,7 +209,7 @@ class GraphBuildEnv(MaskedEnv):
         if construction.choice is None:
             node, choice = None, self._choose_pipeline(self._choice.name, option)
         else:
-            node = construction.take(option)
+            node = self._take(self._choice, option)
             choice = construction.choice
             if choice is None and self._max_passes and not construction.error:
                 choice = Choice("pass", (FINISH, *self.passes))
@@ -202,6 +225,9 @@ class GraphBuildEnv(MaskedEnv):
         self._memory = context.memory
         self._show_progress()
         return total, choice is None, context.info
+
+    def _take(self, choice: Choice, option: Any) -> Node | None:
+        return self._construction.take(option)
 
     def _choose_pipeline(self, name: str, option: Any) -> Choice | None:
         """Take a pass, a target or an opt-level, and return the next such choice."""

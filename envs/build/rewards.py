@@ -11,11 +11,12 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from relay_gym.compilers.backends import Pipeline, get_backend
-from relay_gym.compilers.backends.running import rewriting_passes
-from relay_gym.compilers.runtime.tasks import Limits, Verdict
+from relay_gym.compilers.backends.running import effects, rewriting_passes
+from relay_gym.compilers.runtime.tasks import CompilerError, Limits, Outcome, Verdict
 from relay_gym.core.errors import UsageError
 from relay_gym.core.registry import Registry
 from relay_gym.envs.base import Info
+from relay_gym.envs.build.goals import Effect, Goal
 from relay_gym.graph.construction import Construction
 from relay_gym.graph.diversity import configuration
 from relay_gym.graph.ir import Graph, Node
@@ -41,6 +42,9 @@ class RewardContext:
     memory: tuple[str, ...]
     """What rewards keep for later episodes."""
     cache: bool
+    goal: Goal | None = None
+    goal_is_given: bool = False
+    """A goal that was drawn has none of its effects in the starting graph."""
     info: Info = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
@@ -55,6 +59,21 @@ class RewardContext:
         report = check(self.graph, self.pipeline, limits=self.limits, cache=self.cache)
         self.info.update(verdict=str(report.verdict), stage=report.stage, message=report.message)
         return report
+
+    @functools.cached_property
+    def effects(self) -> frozenset[Effect]:
+        """Those of the goal's passes on the graph: none, if one of them crashes or hangs."""
+        assert self.goal is not None
+        try:
+            return frozenset(
+                effects(self.graph, self.pipeline.backend, self.goal.passes, self.limits)
+            )
+        except CompilerError as error:
+            self.note_failure(error.outcome)
+            return frozenset()
+
+    def note_failure(self, outcome: Outcome) -> None:
+        self.info.update(verdict=str(outcome.verdict), stage=outcome.stage, message=outcome.message)
 
 
 class Reward:
@@ -137,9 +156,7 @@ class Passes(Reward):
     def _rewriting(context: RewardContext, names: Iterable[str]) -> frozenset[str]:
         outcome = rewriting_passes(context.graph, context.pipeline.backend, names, context.limits)
         if outcome.verdict is not Verdict.OK:
-            context.info.update(
-                verdict=str(outcome.verdict), stage=outcome.stage, message=outcome.message
-            )
+            context.note_failure(outcome)
         return frozenset(outcome.value or ())
 
 
@@ -175,6 +192,44 @@ class Coverage(Passes):
 
     def _rarity(self, names: Iterable[str]) -> float:
         return math.fsum(1 / (1 + self._counts[name]) for name in names)
+
+
+class Success(Reward):
+    """1 if the final graph meets the goal. TVM is asked once."""
+
+    def at_end(self, context: RewardContext) -> float:
+        return self._judge(context, context.effects)
+
+    @staticmethod
+    def _judge(context: RewardContext, found: frozenset[Effect]) -> float:
+        goal = context.goal
+        assert goal is not None
+        context.info["success"] = goal.is_met(found)
+        context.info["effects"] = [list(e) for e in goal.wanted + goal.avoid if e in found]
+        return float(goal.is_met(found))
+
+
+class Progress(Success):
+    """Each operation is paid what it adds to `Goal.progress`, and success tops the return up to 1.
+
+    So a return depends only on the final graph, and every success beats every failure.
+    """
+
+    def __init__(self, start: RewardContext) -> None:
+        self.effects = start.effects if start.graph.nodes and start.goal_is_given else frozenset()
+        self._paid = 0.0
+
+    def after_operation(self, context: RewardContext, node: Node) -> float:
+        self.effects = context.effects
+        return self._pay(context, 0.0)
+
+    def at_end(self, context: RewardContext) -> float:
+        return self._pay(context, self._judge(context, self.effects))
+
+    def _pay(self, context: RewardContext, success: float) -> float:
+        assert context.goal is not None
+        before, self._paid = self._paid, success or context.goal.progress(self.effects)
+        return self._paid - before
 
 
 class Compile(Reward):
@@ -235,6 +290,8 @@ _V0: dict[str, Callable[[RewardContext], Reward]] = {
     "faults": Faults,
 }
 REWARDS = Registry(__name__, "reward", _V0, reserved=_V0)
+REWARDS.declare("progress", Progress)
+REWARDS.declare("success", Success)
 SHOW_PASSES = ("passes", "coverage")
 """The rewards that fill in the observation's triggered passes."""
 NEED_TVM = (*SHOW_PASSES, "compile", "compile_time", "faults")

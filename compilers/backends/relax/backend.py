@@ -11,6 +11,7 @@ import cloudpickle
 from relay_gym.compilers.backends.interface import (
     Backend,
     Checker,
+    EffectReporter,
     KernelScheduler,
     PlanRunner,
     RewriteReporter,
@@ -46,6 +47,7 @@ class RelaxBackend(Backend):
         return {
             Checker: self.tasks,
             RewriteReporter: self.tasks,
+            EffectReporter: f"{WORKER}.effects",
             ScriptWriter: f"{WORKER}.scripts",
             PlanRunner: f"{WORKER}.plans",
             KernelScheduler: f"{WORKER}.plans",

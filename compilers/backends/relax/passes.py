@@ -216,11 +216,10 @@ V0_PASSES = (
 """Those of the v0 environments, in the order of their actions."""
 
 EFFECT_PASSES = (
-    *("AdjustMatmulOrder", "CanonicalizeBindings", "CombineParallelMatmul", "ConvertLayout"),
-    *("DataflowUseInplaceCalls", "DeadCodeElimination", "DecomposeOpsForInference"),
-    *("DispatchSortScan", "EliminateCommonSubexpr", "ExpandMatmulOfSum", "FastMathTransform"),
-    *("FoldBatchnormToConv2D", "FuseOps", "FuseOpsByPattern", "FuseTransposeMatmul"),
-    *("MergeCompositeFunctions", "OptimizeLayoutTransform", "RemoveRedundantReshape"),
-    *("ReorderPermuteDimsAfterConcat", "ReorderTakeAfterMatmul", "RewriteDataflowReshape"),
-    "ToMixedPrecision",
+    *("AdjustMatmulOrder", "CombineParallelMatmul", "ConvertLayout", "DataflowUseInplaceCalls"),
+    *("DecomposeOpsForInference", "DispatchSortScan", "EliminateCommonSubexpr"),
+    *("ExpandMatmulOfSum", "FastMathTransform", "FoldBatchnormToConv2D", "FuseOps"),
+    *("FuseOpsByPattern", "FuseTransposeMatmul", "OptimizeLayoutTransform"),
+    *("RemoveRedundantReshape", "ReorderPermuteDimsAfterConcat", "ReorderTakeAfterMatmul"),
+    *("RewriteDataflowReshape", "ToMixedPrecision"),
 )

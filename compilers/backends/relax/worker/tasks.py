@@ -16,7 +16,7 @@ from tvm import relax
 from relay_gym.compilers.backends.relax.backend import BACKEND, Program
 from relay_gym.compilers.backends.relax.recipes import recipe
 from relay_gym.compilers.backends.relax.worker.gaps import declared_gaps
-from relay_gym.compilers.backends.relax.worker.lowering import lower, type_of
+from relay_gym.compilers.backends.relax.worker.lowering import UserLowerings, lower, type_of
 from relay_gym.compilers.backends.relax.worker.passes import apply_passes, before_and_after
 from relay_gym.compilers.backends.relax.worker.symbolic import lower_symbolic
 from relay_gym.compilers.backends.worker.targets import checked_target
@@ -104,8 +104,11 @@ def warm_up() -> None:
 
 
 def lower_program(program: Program) -> tvm.IRModule:
-    users = {name: pickle.loads(code) if code else None for name, code in program.lowerings.items()}
-    return (lower_symbolic if program.graph.dims else lower)(program.graph, users)
+    return (lower_symbolic if program.graph.dims else lower)(program.graph, lowerings_of(program))
+
+
+def lowerings_of(program: Program) -> UserLowerings:
+    return {name: pickle.loads(code) if code else None for name, code in program.lowerings.items()}
 
 
 def _stand_ins(program: Program) -> list[Array]:

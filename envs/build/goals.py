@@ -1,0 +1,133 @@
+"""Goals: the effects that a graph should have and should not, and how one is drawn."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from relay_gym.core.errors import UsageError
+
+T = TypeVar("T")
+
+Effect = tuple[str, str]
+"""A pass, and an operator that it rewrites."""
+
+MAX_EFFECTS = 8
+"""A goal holds at most this many, wanted and avoided together."""
+
+PARTIAL_CREDIT = 0.1
+"""What all the wanted effects are worth short of success, which is worth 1."""
+
+
+class Goal(NamedTuple):
+    wanted: tuple[Effect, ...]
+    avoid: tuple[Effect, ...] = ()
+
+    @classmethod
+    def of(cls, given: Any) -> Goal:
+        """From a goal, or a dict like `info["goal"]`."""
+        try:
+            goal = given if isinstance(given, Goal) else cls(**given)
+            wanted, avoid = (tuple(dict.fromkeys((p, op) for p, op in part)) for part in goal)
+        except (TypeError, ValueError):
+            raise UsageError(
+                f'a goal is like {{"wanted": [[pass, operator], ...], "avoid": [...]}},'
+                f" not {given!r:.80}"
+            ) from None
+        if not wanted or len(wanted + avoid) > MAX_EFFECTS or {*wanted} & {*avoid}:
+            raise UsageError(f"a goal has 1 to {MAX_EFFECTS} distinct effects, at least one wanted")
+        return cls(wanted, avoid)
+
+    @property
+    def passes(self) -> list[str]:
+        return sorted({name for name, _ in self.wanted + self.avoid})
+
+    def is_met(self, effects: frozenset[Effect]) -> bool:
+        return effects.issuperset(self.wanted) and effects.isdisjoint(self.avoid)
+
+    def progress(self, effects: frozenset[Effect]) -> float:
+        """The share of the wanted effects, of which each effect to avoid takes away half."""
+        share = len(effects.intersection(self.wanted)) / len(self.wanted)
+        return PARTIAL_CREDIT * share * 0.5 ** len(effects.intersection(self.avoid))
+
+    def as_dict(self) -> dict[str, list[list[str]]]:
+        return {name: [list(each) for each in part] for name, part in self._asdict().items()}
+
+
+class Level(NamedTuple):
+    """How goals are drawn."""
+
+    operations: range
+    """How many the witness adds to the starting graph."""
+    spare: int
+    """The budget is so many more."""
+    wanted: range
+    avoid: int
+    """At most."""
+    operators: tuple[str, ...] = ()
+    """The only ones that the masks offer, if any are named."""
+
+
+LEVELS = {
+    "easy": Level(
+        range(1, 2),
+        spare=0,
+        wanted=range(1, 2),
+        avoid=0,
+        operators=(
+            *("add", "multiply", "subtract", "exp", "tanh", "erf", "sigmoid", "nn.relu"),
+            *("nn.softmax", "nn.dense", "nn.batch_flatten", "expand_dims"),
+        ),
+    ),
+    "default": Level(range(2, 5), spare=1, wanted=range(2, 4), avoid=2),
+    "hard": Level(range(4, 7), spare=0, wanted=range(4, 6), avoid=3),
+}
+
+
+def draw_goal(
+    rng: np.random.Generator,
+    level: Level,
+    first: Effect,
+    gained: Mapping[Effect, float],
+    risks: Mapping[Effect, float],
+) -> Goal | None:
+    """A goal that wants `first`, or None if the witness has too few effects for the level.
+
+    `gained` are those that the witness has and the starting graph lacks, each with a weight.
+    `risks` are those that neither has, each with the chance that it comes about unbidden.
+    """
+    wanted, others = [first], {effect: w for effect, w in gained.items() if effect != first}
+    while others and len(wanted) < level.wanted[-1]:
+        # Another operator means more to build, and another pass more to know.
+        passes, operators = zip(*wanted, strict=True)
+        weights = {
+            e: w * (0.2 if e[1] in operators else 1) * (0.5 if e[0] in passes else 1)
+            for e, w in others.items()
+        }
+        wanted += pick(rng, weights, 1)
+        del others[wanted[-1]]
+    if len(wanted) < level.wanted[0]:
+        return None
+    operators = tuple(operator for _, operator in wanted)
+    near = {effect: risk * (1 if effect[1] in operators else 0.2) for effect, risk in risks.items()}
+    return Goal(tuple(sorted(wanted)), tuple(sorted(pick(rng, near, level.avoid))))
+
+
+def pick(rng: np.random.Generator, weights: Mapping[T, float], count: int) -> Sequence[T]:
+    """Up to `count` distinct keys, drawn by their weights."""
+    keys = list(weights)
+    clocks = -np.log(1 - rng.random(len(keys))) / np.fromiter(weights.values(), float, len(keys))
+    return [keys[index] for index in np.argsort(clocks, kind="stable")[:count]]
+
+
+def to_notes(goal: Goal) -> tuple[str, ...]:
+    """A goal as entries of an episode's memory, which is how a state keeps one that was given."""
+    return tuple("\t".join((kind, *e)) for kind, part in goal._asdict().items() for e in part)
+
+
+def from_notes(memory: Iterable[str]) -> Goal | None:
+    notes = [entry.split("\t") for entry in memory]
+    parts = {kind: [note[1:] for note in notes if note[0] == kind] for kind in Goal._fields}
+    return Goal.of(parts) if parts["wanted"] else None

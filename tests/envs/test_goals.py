@@ -1,0 +1,193 @@
+import itertools
+import pickle
+from collections import Counter
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium.utils.env_checker import check_env, data_equivalence
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import relay_gym
+from relay_gym.envs.build import goal_observation as shown
+from relay_gym.envs.build.goals import LEVELS, PARTIAL_CREDIT
+from relay_gym.envs.build.mining import mine
+from relay_gym.envs.build.witnesses import load_witnesses, shipped
+from relay_gym.envs.replay import replay
+from relay_gym.envs.state import EnvState
+from toy_env import play
+
+SUM_THEN_PRODUCT = """
+def @main(%x: Tensor[(2, 2), float32], %a: Tensor[(2, 2), float32], %b: Tensor[(2, 2), float32]) {
+  %0 = add(%a, %b);
+  %1 = matmul(%x, %0);
+  %2 = exp(%x);
+  (%2, sigmoid(%1))
+}"""
+
+
+def make(**options):
+    return gymnasium.make("relay_gym/GraphBuild-v1", **options).unwrapped
+
+
+def solve(env):
+    return env.multistep([action for _, _, action in env.demonstration()])
+
+
+def pairs(effects):
+    return {tuple(effect) for effect in effects}
+
+
+def test_effects_name_the_operations_that_a_pass_rewrites_and_no_others():
+    graph = relay_gym.parse(SUM_THEN_PRODUCT)
+    passes = ["ExpandMatmulOfSum", "FastMathTransform", "EliminateCommonSubexpr"]
+    assert relay_gym.effects(graph, passes=passes) == {
+        ("ExpandMatmulOfSum", "add"),
+        ("ExpandMatmulOfSum", "matmul"),
+        ("FastMathTransform", "exp"),
+    }
+
+
+def test_the_checker_passes():
+    check_env(gymnasium.make("relay_gym/GraphBuild-v1").unwrapped)
+
+
+@pytest.mark.parametrize("level", LEVELS)
+def test_the_witness_solves_each_goal_and_the_starting_graph_does_not(level):
+    env = make(level=level, split="valid")
+    for seed in range(25):
+        _, info = env.reset(seed=seed)
+        wanted, avoid = pairs(info["goal"]["wanted"]), pairs(info["goal"]["avoid"])
+        assert relay_gym.effects(env.graph).isdisjoint(wanted | avoid)
+        _, reward, over, _, end = solve(env)
+        found = relay_gym.effects(env.graph)
+        assert over and end["success"] and reward == pytest.approx(1)
+        assert wanted <= found and found.isdisjoint(avoid)
+
+
+def test_a_demonstration_shows_what_playing_it_shows():
+    env = make()
+    for seed in range(8):
+        observation, _ = env.reset(seed=seed)
+        for seen, mask, action in list(env.demonstration()):
+            assert data_equivalence(seen, observation) and (mask == env.action_masks()).all()
+            assert env.observation_space.contains(observation)
+            observation = env.step(action)[0]
+    with pytest.raises(relay_gym.Error, match="before its first step"):
+        next(env.demonstration())
+
+
+def test_a_return_depends_on_the_final_graph_and_failure_earns_little():
+    dense, sparse = make(level="easy"), make(level="easy", reward="success")
+    outcomes = Counter()
+    for seed in range(60):
+        for env in (dense, sparse):
+            env.reset(seed=seed)
+            *steps, last = play(env, np.random.default_rng(seed))
+        assert not any(step[2] for step in steps)
+        success = last[2] == 1
+        assert (
+            sparse.episode_reward
+            == success
+            == dense.goal.is_met(frozenset(relay_gym.effects(dense.graph)))
+        )
+        assert (
+            dense.episode_reward == pytest.approx(1)
+            if success
+            else 0 <= dense.episode_reward <= PARTIAL_CREDIT
+        )
+        outcomes[success] += 1
+    assert outcomes[True] and outcomes[False]
+
+
+def test_the_observation_shows_the_goal_and_what_is_met():
+    env = make()
+    first, info = env.reset(seed=3)
+    last, *_ = solve(env)
+    goal = [(shown.WANTED, *e) for e in info["goal"]["wanted"]]
+    goal += [(shown.AVOID, *e) for e in info["goal"]["avoid"]]
+    for observation, wanted_state in ((first, shown.ABSENT), (last, shown.PRESENT)):
+        rows = [row for row in shown.whole_numbers(observation)["goal"] if row[0]]
+        assert [(k, env.goal_passes[p - 1], env.action_names[o]) for k, p, o, *_ in rows] == goal
+        assert [row[3] for row in rows] == [
+            wanted_state if row[0] == shown.WANTED else shown.ABSENT for row in rows
+        ]
+
+
+def test_no_starting_graph_is_in_two_splits_and_every_pass_matters():
+    first = {
+        split: {witness.actions[0] for witness in shipped(split).witnesses}
+        for split in ("train", "valid", "test")
+    }
+    assert all(a.isdisjoint(b) for a, b in itertools.combinations(first.values(), 2))
+    env = make(split="test")
+    goals = [env.reset(seed=seed)[1]["goal"]["wanted"] for seed in range(400)]
+    passes = Counter(name for wanted in goals for name in {name for name, _ in wanted})
+    assert passes.keys() == {*env.goal_passes} and min(passes.values()) >= 10
+    assert len({str(wanted) for wanted in goals}) > 300
+
+
+def test_forks_pickles_and_states_go_on_alike():
+    env = make()
+    env.reset(seed=5, options={"goal": {"wanted": [["FastMathTransform", "exp"]]}})
+    play(env, np.random.default_rng(0), steps=3)
+    twins = [env.fork(), pickle.loads(pickle.dumps(env))]
+    steps = tuple(play(env, np.random.default_rng(1)))
+    for twin in twins:
+        assert data_equivalence(tuple(play(twin, np.random.default_rng(1))), steps)
+    assert replay(EnvState.from_json(env.state.to_json())).reproduced
+    assert env.reset()[1]["goal"]["wanted"] != [["FastMathTransform", "exp"]]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"benchmark": relay_gym.parse(SUM_THEN_PRODUCT)}, {"opset": "common"}, {"bounds": {"dim": 6}}],
+)
+def test_other_starts_and_operators_get_a_witness_of_their_own(options):
+    env = make(**options)
+    for seed in range(2):
+        env.reset(seed=seed)
+        assert solve(env)[-1]["success"]
+
+
+def test_the_rewards_of_v0_remain():
+    env = make(reward={"diversity": 1, "success": 100})
+    env.reset(seed=0)
+    assert 100 < solve(env)[1] < 120
+
+
+@settings(max_examples=25)
+@given(st.integers(0, 10**6), st.sampled_from(["GraphBuild-v0", "GraphBuild-v1"]))
+def test_actions_for_builds_a_graph_again(seed, name):
+    env = gymnasium.make(f"relay_gym/{name}", max_ops=5, reward="validity").unwrapped
+    env.reset(seed=seed)
+    play(env, np.random.default_rng(seed))
+    graph = env.graph
+    env.reset(seed=seed)
+    assert env.multistep(env.actions_for(graph))[2]
+    assert env.graph.structural_hash == graph.structural_hash
+
+
+def test_mining_goes_on_where_it_stopped(tmp_path):
+    mine(tmp_path / "a.xz", 1)
+    mine(tmp_path / "a.xz", 3)
+    everything = [w for split in ("train", "valid", "test") for w in shipped(split).witnesses]
+    mined = load_witnesses(tmp_path / "a.xz")
+    assert len(mined) == 3 and all(witness in everything for witness in mined)
+
+
+@pytest.mark.parametrize(
+    ("options", "goal", "message"),
+    [
+        ({"level": "medium"}, None, "unknown level"),
+        ({"split": "dev"}, None, "unknown split"),
+        ({}, {"wanted": []}, "at least one wanted"),
+        ({}, {"wanted": ["FuseOps"]}, "a goal is like"),
+        ({}, {"wanted": [["FuseOp", "add"]]}, "FuseOps"),
+        ({}, {"wanted": [["FuseOps", "ad"]]}, "unknown operator"),
+    ],
+)
+def test_bad_input_is_named(options, goal, message):
+    with pytest.raises(relay_gym.Error, match=message):
+        make(**options).reset(options={"goal": goal})
