@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from relay_gym.compilers.backends import Pipeline as Pipeline
     from relay_gym.compilers.backends.running import effects as effects
     from relay_gym.compilers.backends.running import run as run
+    from relay_gym.compilers.loading import load as load
     from relay_gym.compilers.oracle import check as check
     from relay_gym.compilers.runtime.tasks import Verdict as Verdict
     from relay_gym.core.errors import Error as Error
@@ -26,7 +27,6 @@ if TYPE_CHECKING:
     from relay_gym.graph.ir import Graph as Graph
     from relay_gym.graph.reference import evaluate as evaluate
     from relay_gym.graph.reference import random_inputs as random_inputs
-    from relay_gym.graph.text import load as load
     from relay_gym.graph.text import parse as parse
     from relay_gym.graph.text import save as save
     from relay_gym.graph.text import to_relay as to_relay
@@ -49,7 +49,7 @@ _HOMES = {
     "evaluate": "graph.reference",
     "fork": "wrappers",
     "generate": "graph.generators",
-    "load": "graph.text",
+    "load": "compilers.loading",
     "parse": "graph.text",
     "random_inputs": "graph.reference",
     "run": "compilers.backends.running",

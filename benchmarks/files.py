@@ -1,4 +1,4 @@
-"""`file://` benchmarks: a file of Relay text or of TpuGraphs, and a folder of them as a dataset."""
+"""`file://` benchmarks: a file of Relay text, ONNX or TpuGraphs, and a folder as a dataset."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from urllib.parse import unquote
 
 from relay_gym.benchmarks.benchmark import Benchmark, Call, Loader
 from relay_gym.benchmarks.dataset import Dataset, NamedDataset
+from relay_gym.compilers.loading import load, program_files
 from relay_gym.core.errors import UsageError
 from relay_gym.core.storage import PathLike, storage_errors
 
@@ -23,7 +24,7 @@ def file_benchmark(where: PathLike) -> Benchmark:
 
 
 def folder_dataset(where: PathLike) -> Dataset:
-    """The `.relay` files in a folder and below it, hidden ones aside, in order of name.
+    """The `.relay` and `.onnx` files in a folder and below it, hidden ones aside, in order of name.
 
     A folder without any is read as TpuGraphs files.
     """
@@ -31,23 +32,14 @@ def folder_dataset(where: PathLike) -> Dataset:
     if not folder.is_dir():
         raise UsageError(f"{folder} is a file: that is one benchmark, not a dataset")
     prefix = folder.as_uri().removesuffix("/") + "/"
-    loaders = {path.as_uri().removeprefix(prefix): _loader(path) for path in relay_files(folder)}
+    loaders = {path.as_uri().removeprefix(prefix): _loader(path) for path in program_files(folder)}
     if loaders:
-        return NamedDataset(prefix, loaders, "Files of Relay text")
+        return NamedDataset(prefix, loaders, "Files of Relay text or ONNX")
     if not any(folder.rglob("*.npz")):
-        raise UsageError(f"{folder} holds no .relay or .npz files")
+        raise UsageError(f"{folder} holds no .relay, .onnx or .npz files")
     from relay_gym.benchmarks import tpugraphs
 
     return tpugraphs.folder_dataset(folder)
-
-
-def relay_files(folder: Path) -> list[Path]:
-    """In any letter case. Hidden files, such as the `._a.relay` of macOS, are no programs."""
-    return [
-        path
-        for path in sorted(folder.rglob("*.[rR][eE][lL][aA][yY]"))
-        if path.is_file() and not any(part[0] == "." for part in path.relative_to(folder).parts)
-    ]
 
 
 def local_path(where: PathLike) -> Path:
@@ -83,6 +75,4 @@ def _read(path: Path, edition: object) -> object:
         from relay_gym.benchmarks import tpugraphs
 
         return tpugraphs.read(path)
-    from relay_gym.graph.text import load
-
     return load(path)

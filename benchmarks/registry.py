@@ -93,7 +93,7 @@ def _is_path(name: str | os.PathLike[str]) -> bool:
     return "://" not in name and (
         os.path.exists(name)
         or name.startswith(("/", ".", "~"))
-        or name.endswith((".relay", ".npz"))
+        or name.endswith((".relay", ".onnx", ".npz"))
     )
 
 

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from relay_gym.benchmarks.files import relay_files
 from relay_gym.compilers.backends import Pipeline
+from relay_gym.compilers.loading import program_files
 from relay_gym.core.errors import FormatError, UsageError, whole_number
 from relay_gym.core.storage import PathLike, read_record, read_text
 
@@ -25,13 +25,13 @@ class Fault(NamedTuple):
     """A name that the records of one cause share, or ""."""
 
 
-def programs_in(paths: Iterable[PathLike]) -> list[Path]:
+def programs_in(paths: Iterable[PathLike], run_python: bool = False) -> list[Path]:
     """Each file, and the programs in each folder. A campaign with no faults holds none."""
     programs = []
     for path in map(Path, paths):
-        found = relay_files(path) if path.is_dir() else [path]
+        found = program_files(path, run_python) if path.is_dir() else [path]
         if not found and not (path / "campaign.sqlite").exists():
-            raise UsageError(f"{path} holds no .relay files")
+            raise UsageError(f"{path} holds no .relay or .onnx files")
         programs += found
     return programs
 

@@ -16,6 +16,7 @@ SCRIPTS = (
     "generation",
     "faults",
     "tracing",
+    "importing",
     "optimize",
     "layout",
     "scaling",

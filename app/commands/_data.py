@@ -11,6 +11,8 @@ from relay_gym.commands._shared import settings_of
 from relay_gym.core.errors import UsageError
 
 if TYPE_CHECKING:
+    from relay_gym.compilers.loading import Loaded
+    from relay_gym.compilers.runtime.tasks import Limits
     from relay_gym.graph.ir import Array, Graph
 
 Dims = Annotated[
@@ -21,20 +23,34 @@ Inputs = Annotated[
     Path | None, typer.Option("--inputs", help="An .npz file of your own data, by input name.")
 ]
 StrictNan = Annotated[bool, typer.Option("--strict-nan", help="A lost NaN is a wrong result.")]
+RunPython = Annotated[
+    bool, typer.Option("--run-python", help="Read TVMScript, which runs it: trust the file first.")
+]
 
 
 class Data(NamedTuple):
-    """The sizes from `--dim`, and the arrays from `--inputs`."""
+    """The sizes from `--dim`, the arrays from `--inputs`, and `--run-python`."""
 
     dims: dict[str, int]
     arrays: dict[str, Array] | None
+    run_python: bool = False
 
     @classmethod
-    def from_options(cls, dims: list[str] | None, inputs: Path | None) -> Data:
+    def from_options(
+        cls, dims: list[str] | None, inputs: Path | None, run_python: bool = False
+    ) -> Data:
         from relay_gym.graph.inputs import read_inputs
         from relay_gym.graph.sizes import checked_dims
 
-        return cls(checked_dims(settings_of(dims), None), read_inputs(inputs) if inputs else None)
+        sizes = checked_dims(settings_of(dims), None)
+        return cls(sizes, read_inputs(inputs) if inputs else None, run_python)
+
+    def read(self, path: Path, limits: Limits) -> Loaded:
+        """The program in a file of any kind, with these sizes and arrays."""
+        from relay_gym.compilers.loading import read
+
+        loaded = read(path, self.dims, self.run_python, limits, self.arrays)
+        return loaded._replace(graph=self.given_to(loaded.graph))
 
     def given_to(self, graph: Graph) -> Graph:
         """The graph, which was read at `dims`, with the arrays."""

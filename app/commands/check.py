@@ -1,4 +1,4 @@
-"""`relay-gym check`: TVM's verdict on programs in Relay text."""
+"""`relay-gym check`: TVM's verdict on programs in Relay text, ONNX or TVMScript."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from relay_gym.commands._data import Data, Dims, Inputs, StrictNan
+from relay_gym.commands._data import Data, Dims, Inputs, RunPython, StrictNan
 from relay_gym.commands._shared import (
     BackendName,
     Json,
@@ -40,7 +40,7 @@ def register(app: typer.Typer) -> None:
 
 
 def check(
-    files: Annotated[list[Path], typer.Argument(help="Relay files, or folders of them.")],
+    files: Annotated[list[Path], typer.Argument(help=".relay, .onnx or .py files, or folders.")],
     passes: Passes = "",
     backend: BackendName = "relax",
     target: Target = "llvm",
@@ -51,6 +51,7 @@ def check(
     dim: Dims = None,
     inputs: Inputs = None,
     strict_nan: StrictNan = False,
+    run_python: RunPython = False,
     cache: Cache = True,
     coverage: WithCoverage = False,
     count: Workers = None,
@@ -66,9 +67,9 @@ def check(
     from relay_gym.compilers.runtime.tasks import Limits
 
     pipeline = Pipeline(backend, split_names(passes), target, opt_level, strict_nan)
-    data = Data.from_options(dim, inputs)
+    data = Data.from_options(dim, inputs, run_python)
     limits, status = Limits(timeout, megabytes), 0
-    paths = [path for given in files for path in _programs(given)]
+    paths = [path for given in files for path in _programs(given, run_python)]
 
     def examine(path: Path) -> tuple[Report, dict[str, int | None]]:
         if not (reach := coverage and coverage_if_possible(backend)):
@@ -101,26 +102,29 @@ def check(
     raise typer.Exit(status)
 
 
-def _programs(given: Path) -> list[Path]:
-    from relay_gym.benchmarks.files import relay_files
+def _programs(given: Path, run_python: bool) -> list[Path]:
+    from relay_gym.compilers.loading import program_files
 
-    found = relay_files(given) if given.is_dir() else [given]
+    found = program_files(given, run_python) if given.is_dir() else [given]
     if not found:
-        raise UsageError(f"{given} holds no .relay files")
+        raise UsageError(f"{given} holds no .relay or .onnx files")
     return found
 
 
 def _report(
     path: Path, data: Data, pipeline: Pipeline, seed: int, limits: Limits, cache: bool
 ) -> Report:
-    from relay_gym.compilers import oracle
-    from relay_gym.compilers.runtime.tasks import Verdict
-    from relay_gym.graph.text import UnsupportedConstruct, load
+    from relay_gym.compilers import loading, oracle
+    from relay_gym.compilers.runtime.tasks import CompilerError, Verdict
+    from relay_gym.graph.text import UnsupportedConstruct
 
     try:
-        graph = data.given_to(load(path, data.dims))
+        loaded = data.read(path, limits)
     except UnsupportedConstruct as error:
         return oracle.Report(Verdict.UNSUPPORTED, message=str(error))
     except TypeCheckError as error:
         return oracle.Report(Verdict.INVALID, message=str(error))
-    return oracle.check(graph, pipeline, seed=seed, limits=limits, cache=cache)
+    except CompilerError as error:
+        return loading.failed_import(error)
+    wrong = loading.wrong_import(loaded, seed, limits)
+    return wrong or oracle.check(loaded.graph, pipeline, seed=seed, limits=limits, cache=cache)

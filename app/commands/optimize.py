@@ -11,12 +11,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from relay_gym.commands import _shared
+from relay_gym.commands._data import Data, Dims, RunPython
 from relay_gym.commands._shared import BackendName, Json, Ray, Seed, Workers, emit, say
 from relay_gym.core.errors import UsageError
 
 if TYPE_CHECKING:
     from relay_gym.compilers.tuning.measurer import Measurement
     from relay_gym.envs.optimize import OptimizeEnv
+    from relay_gym.graph.ir import Graph
 
 _SECONDS_TO_CONFIRM = 2.0
 
@@ -34,7 +36,7 @@ def register(app: typer.Typer) -> None:
 
 def optimize(
     benchmark: Annotated[
-        str, typer.Argument(metavar="FILE_OR_URI", help="A .relay file, or a benchmark's URI.")
+        str, typer.Argument(metavar="FILE_OR_URI", help="A program's file, or a benchmark's URI.")
     ],
     seconds: Annotated[float, typer.Option(min=0, help="How long to search.")] = 30,
     threads: Annotated[
@@ -50,6 +52,8 @@ def optimize(
     backend: BackendName = "relax",
     target: Annotated[str, typer.Option(help="native, or a TVM target that runs here.")] = "native",
     seed: Seed = 0,
+    dim: Dims = None,
+    run_python: RunPython = False,
     count: Workers = None,
     ray: Ray = None,
     as_json: Json = False,
@@ -62,12 +66,16 @@ def optimize(
         raise UsageError(f"--seconds must be a finite number, not {seconds}")
     dense = search in (Search.GREEDY, Search.BEAM)
     options: dict[str, Any] = {"backend": backend, "target": target, "threads": threads}
-    env = OptimizeEnv(benchmark, dense=dense, **options)
+    data = Data.from_options(dim, None, run_python)
+    program = _read(benchmark, data, out) if dim or run_python else benchmark
+    env = OptimizeEnv(program, dense=dense, **options)
     if policy:
         from relay_gym.agents.optimize import PolicyGuide
 
         if (passes := PolicyGuide(policy, env).passes) != env.passes:
-            env = OptimizeEnv(benchmark, dense=dense, passes=passes, **options)
+            data = Data.from_options(dim, None, run_python)
+    program = _read(benchmark, data, out) if dim or run_python else benchmark
+    env = OptimizeEnv(program, dense=dense, passes=passes, **options)
     if out:  # A folder that cannot be made is refused before the search.
         with storage_errors("make", out):
             out.mkdir(parents=True, exist_ok=True)
@@ -90,6 +98,19 @@ def optimize(
         emit(record, as_json, _summary(best, record))
     if result.verdict != "ok":
         raise typer.Exit(1)
+
+
+def _read(file: str, data: Data, out: Path | None) -> Graph | Path:
+    """A replay has no options to read the file with, so the graph is saved beside the actions."""
+    from relay_gym.benchmarks.files import local_path
+    from relay_gym.compilers.runtime.tasks import Limits
+    from relay_gym.graph.text import save
+
+    graph = data.read(local_path(file), Limits()).graph
+    if out is None:
+        return graph
+    save(graph, saved := out / f"program-{graph.content_hash[:8]}.relay")
+    return saved
 
 
 def _search(

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from relay_gym.commands._data import Data, Dims, Inputs, StrictNan
+from relay_gym.commands._data import Data, Dims, Inputs, RunPython, StrictNan
 from relay_gym.commands._shared import (
     BackendName,
     Json,
@@ -27,7 +27,7 @@ def register(app: typer.Typer) -> None:
 
 
 def reduce(
-    file: Annotated[Path, typer.Argument(help="A Relay program on which TVM fails.")],
+    file: Annotated[Path, typer.Argument(help="A .relay, .onnx or .py file on which TVM fails.")],
     out: Annotated[Path, typer.Option(help="Where to write the reduced program.")],
     script: Annotated[
         Path | None, typer.Option(help="Also write a script that needs only TVM and NumPy.")
@@ -42,6 +42,7 @@ def reduce(
     dim: Dims = None,
     inputs: Inputs = None,
     strict_nan: StrictNan = False,
+    run_python: RunPython = False,
     minutes: Annotated[float, typer.Option(min=0, help="Stop shrinking after this long.")] = 10,
     cache: Cache = True,
     as_json: Json = False,
@@ -52,11 +53,11 @@ def reduce(
     from relay_gym.compilers.runtime.tasks import Limits
     from relay_gym.core.storage import write_file
     from relay_gym.graph.inputs import inputs_of, write_inputs
-    from relay_gym.graph.text import load, save
+    from relay_gym.graph.text import save
 
     pipeline = Pipeline(backend, split_names(passes), target, opt_level, strict_nan)
-    data = Data.from_options(dim, inputs)
-    graph, best = data.given_to(load(file, data.dims)), None
+    data = Data.from_options(dim, inputs, run_python)
+    graph, best = data.read(file, Limits(timeout)).graph, None
     if len({path.resolve() for path in (file, out, script) if path}) < (3 if script else 2):
         raise UsageError("the program, --out and --script must be different files")
     reduced_inputs = Path(f"{out}.inputs.npz")

@@ -59,9 +59,14 @@ def as_resize(shape: Shape, attrs: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+def source_coordinates(transform: str, old: int, new: int) -> Array:
+    """Where each new element along an axis lies among the old ones."""
+    return _COORDINATES[transform](np.arange(new, dtype=_F), old, new)
+
+
 def _taps(old: int, new: int, how: Mapping[str, Any]) -> tuple[Array, Array | None]:
     """For each new element along an axis, the old ones that it mixes and their weights."""
-    at = _COORDINATES[how["coordinate_transformation_mode"]](np.arange(new, dtype=_F), old, new)
+    at = source_coordinates(how["coordinate_transformation_mode"], old, new)
     if how["method"] == "nearest_neighbor":
         return _ROUNDINGS[how["rounding_method"]](at)[:, None], None
     offsets = (0, 1) if how["method"] == "linear" else (-1, 0, 1, 2)

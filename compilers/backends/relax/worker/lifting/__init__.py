@@ -1,0 +1,1 @@
+"""The way back: from a Relax module to a graph."""

@@ -1,0 +1,65 @@
+"""Keep a program's unknown sizes unknown in its graph, wherever the graph can.
+
+Lifting works with numbers. A size stays unknown if the program, lifted again at another size, gives
+the same graph. Otherwise the graph has baked it in, and holds for that one size.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+
+from relay_gym.graph.ir import Attrs, Graph, Node
+from relay_gym.graph.sizes import MAX_SYMBOLS, marked, resized, static
+
+Sizes = Mapping[str, int]
+Symbols = Mapping[str, Sequence[str]]
+"""For an input: the name of each unknown dimension, and "" for each of the others."""
+
+_MOST_TRIED_ALONE = 4
+
+
+def with_unknown_sizes(lifted: Callable[[Sizes], Graph], sizes: Sizes, symbols: Symbols) -> Graph:
+    """`lifted(sizes)`, with as many of the symbols as it can keep."""
+    graph = lifted(sizes)
+
+    def keeping(names: Collection[str]) -> Graph | None:
+        if 0 < len(names) <= MAX_SYMBOLS:
+            moved = {name: sizes[name] * factor for factor, name in enumerate(names, 2)}
+            with contextlib.suppress(Exception):  # The program need not be valid at other sizes.
+                return _common(graph, lifted({**sizes, **moved}), moved, symbols)
+        return None
+
+    found = keeping(sizes)
+    if found is None and 1 < len(sizes) <= _MOST_TRIED_ALONE:
+        found = keeping([name for name in sizes if keeping([name])])
+    return found or graph
+
+
+def _common(graph: Graph, other: Graph, moved: Sizes, symbols: Symbols) -> Graph | None:
+    """The graph that is `graph` as it stands and `other` at the moved sizes, if there is one."""
+    pairs = [_alike(*pair) for pair in zip(graph.nodes, other.nodes, strict=True)]
+    graph, other = (
+        replace(each, nodes=tuple(pair[side] for pair in pairs))
+        for side, each in enumerate((graph, other))
+    )
+    graph = graph.with_values(
+        marked(value, [name * (name in moved) for name in symbols.get(value.name, ())])
+        for value in graph.inputs
+    )
+    return graph if static(resized(graph, moved)) == other else None
+
+
+def _alike(*both: Node) -> tuple[Node, ...]:
+    """Two reshapes with one `newshape`, in which 0 copies a size and -1 takes what is left."""
+    if any(node.op != "reshape" for node in both):
+        return both
+
+    def size(axis: int, first: int, second: int) -> int:
+        copied = [node.inputs[0].shape[axis : axis + 1] for node in both] == [(first,), (second,)]
+        return first if first == second else 0 if copied else -1
+
+    shapes = zip(*(node.outputs[0].shape for node in both), strict=True)
+    newshape = tuple(size(axis, *pair) for axis, pair in enumerate(shapes))
+    return tuple(node._replace(attrs=Attrs(node.attrs, newshape=newshape)) for node in both)

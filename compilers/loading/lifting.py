@@ -1,0 +1,33 @@
+"""The owner's side of the way back from Relax."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from relay_gym.compilers.backends.pipeline import Pipeline
+from relay_gym.compilers.backends.relax.backend import BACKEND, WORKER
+from relay_gym.compilers.backends.running import run_task
+from relay_gym.compilers.runtime.tasks import Limits, Outcome, Task
+from relay_gym.graph.ir import Array, Graph
+
+
+def after_passes(graph: Graph, passes: Iterable[str] = (), limits: Limits | None = None) -> Graph:
+    """The graph as it stands after some of Relax's passes, with the same inputs and weights.
+
+    Raises `CompilerError` if a pass fails, or as `unsupported` if it leaves TIR functions.
+    """
+    names = Pipeline(passes=tuple(passes)).passes
+    outcome = ask("after_passes:after_passes", limits, program=BACKEND.encode(graph), passes=names)
+    return with_weights(outcome.unwrap(), {value.name: value.data for value in graph.parameters})
+
+
+def ask(function: str, limits: Limits | None, fresh: bool = False, **arguments: Any) -> Outcome:
+    """Run "module:name" of the worker's `lifting` package."""
+    name = f"{WORKER}.lifting.{function}"
+    return run_task(Task(BACKEND, name, arguments, limits or Limits(), fresh=fresh))
+
+
+def with_weights(graph: Graph, weights: Mapping[str, Array | None]) -> Graph:
+    """The graph whose parameters have this data, by name."""
+    return graph.with_values(v._replace(data=weights[v.name]) for v in graph.parameters)

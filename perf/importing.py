@@ -1,0 +1,115 @@
+"""ONNX's own node tests, through `relay_gym.load` and the reference.
+
+A test's int64 operands are bound as constants, since TVM's importer needs shapes and axes in
+advance. An answer that differs from ONNX's is traced to TVM's importer if TVM, with nothing of ours
+in between, does not give ONNX's either. Each test that does not agree gets a line on stderr.
+"""
+
+from __future__ import annotations
+
+import collections
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx.backend.test.loader import load_model_tests
+from peers import report, run_parts
+
+import relay_gym
+from relay_gym.compilers import loading
+from relay_gym.compilers.loading.lifting import ask
+from relay_gym.compilers.runtime.tasks import CompilerError
+from relay_gym.core.errors import FormatError
+from relay_gym.graph.inputs import with_inputs
+from relay_gym.graph.ir import Array
+from relay_gym.graph.text import UnsupportedConstruct
+
+AGREES = "agree"
+ROUNDED = "agree only when compiled"  # The reference works in float64, and breaks a tie otherwise.
+WRONG = "wrong in TVM's importer"
+OURS = "wrong in our graph"
+FAILED = "fail in TVM's importer"
+REFUSED = "unsupported"
+
+
+def as_array(data: Any) -> Any:
+    return onnx.numpy_helper.to_array(data) if isinstance(data, onnx.TensorProto) else data
+
+
+def write_model(case: Any, path: Path) -> dict[str, Array]:
+    """Save the test's model with its int64 operands bound, and return the other operands."""
+    model = onnx.ModelProto()
+    model.CopyFrom(case.model)
+    inputs = {}
+    for declared, data in zip(case.model.graph.input, case.data_sets[0][0], strict=False):
+        if getattr(data := as_array(data), "dtype", None) == np.int64:
+            constant = onnx.numpy_helper.from_array(np.asarray(data), declared.name)
+            model.graph.initializer.append(constant)
+            model.graph.input.remove(declared)
+        else:
+            inputs[declared.name] = data
+    onnx.save(model, path)
+    return inputs
+
+
+def agrees(case: Any, outputs: list[Array]) -> bool:
+    expected = [as_array(data) for data in case.data_sets[0][1]]
+    return len(outputs) == len(expected) and all(
+        (got.shape, got.dtype) == (np.shape(wanted), getattr(wanted, "dtype", None))
+        and np.allclose(got, wanted, case.rtol, case.atol, equal_nan=True)
+        for got, wanted in zip(outputs, expected, strict=True)
+    )
+
+
+def outcome(case: Any, path: Path) -> tuple[str, str]:
+    """What became of a test, and why. Anything but one of our errors ends the run."""
+    inputs = write_model(case, path)
+    try:
+        graph = relay_gym.load(path)
+    except CompilerError as error:
+        return FAILED, str(error)
+    except (UnsupportedConstruct, FormatError) as error:
+        return REFUSED, str(error).replace(f"{path}: ", "")
+    if agrees(case, relay_gym.evaluate(graph, inputs)):
+        return AGREES, ""
+    direct = ask("onnx_runs:run_in_tvm", None, model=path.read_bytes(), arguments=inputs)
+    if direct.verdict == "ok" and agrees(case, direct.value):
+        compiled = agrees(case, relay_gym.run(graph, inputs))
+        return (ROUNDED if compiled else OURS), ""
+    loaded = loading.read(path)._replace(graph=with_inputs(graph, inputs))
+    found = loading.wrong_import(loaded)
+    return WRONG, f"{direct.message} check: {found.signature if found else 'no fault'}"
+
+
+def node_tests(every: int) -> None:
+    with np.errstate(all="ignore"):
+        cases = load_model_tests(kind="node")[::every]
+    counts: collections.Counter[str] = collections.Counter()
+    plain = 0
+    with tempfile.TemporaryDirectory() as folder:
+        for case in cases:
+            result, why = outcome(case, Path(folder, "model.onnx"))
+            counts[result] += 1
+            plain += result == AGREES and "_expanded" not in case.name
+            if result != AGREES:
+                print(f"{result}: {case.name}: {' '.join(why.split()):.200}", file=sys.stderr)
+    report(
+        f"The {len(cases)} node tests of onnx {onnx.__version__}",
+        ", ".join(f"{count} {result}" for result, count in counts.most_common())
+        + f"; {plain} of those that agree are not expanded from another test",
+        "700 or more agree",
+        plain >= 700 // every,
+    )
+    report(
+        "Wrong answers traced to TVM's importer",
+        f"{counts[WRONG]} of {counts[WRONG] + counts[OURS]}",
+        "all",
+        not counts[OURS],
+    )
+
+
+if __name__ == "__main__":
+    run_parts(__doc__, {"nodes": lambda quick: node_tests(25 if quick else 1)})
