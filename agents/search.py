@@ -47,17 +47,19 @@ def beam_search(
     prior: Prior | None = None,
     observation: Any = None,
     seed: int | None = None,
+    stop: Callable[[], bool] = lambda: False,
 ) -> SearchResult:
     """Keep the `width` paths with the highest reward so far, and extend each by every action.
 
     With `branching`, a path tries only that many actions: the `prior`'s best, or random ones.
     Paths with equal rewards are ranked by the prior, or at random. The prior needs the current
-    `observation`. No step starts after `seconds`, and no path grows beyond `max_steps`.
+    `observation`. No step starts after `seconds` or once `stop` says so, and no path grows
+    beyond `max_steps`.
     """
     width = whole_number("width", width, 1)
     if branching is not None:
         branching = whole_number("branching", branching, 1)
-    search = _Search(env, max_steps, seconds, prior, observation, seed)
+    search = _Search(env, max_steps, seconds, prior, observation, seed, stop)
 
     def extensions(beam: list[tuple[float, SearchResult]]) -> Iterator[tuple[float, SearchResult]]:
         for likelihood, path in beam:
@@ -93,12 +95,13 @@ def random_search(
     prior: Prior | None = None,
     observation: Any = None,
     seed: int | None = None,
+    stop: Callable[[], bool] = lambda: False,
 ) -> SearchResult:
     """The best of `episodes` rollouts, whose actions are uniform or drawn from the `prior`.
 
     Without `episodes`, it plays until `seconds` have passed, or else 100.
     """
-    search = _Search(env, max_steps, seconds, prior, observation, seed)
+    search = _Search(env, max_steps, seconds, prior, observation, seed, stop)
     if episodes is None and seconds is None:
         episodes = 100
     for _ in (
@@ -125,6 +128,7 @@ class _Search:
         prior: Prior | None,
         observation: Any,
         seed: int | None,
+        stop: Callable[[], bool],
     ) -> None:
         if not isinstance(env.action_space, gymnasium.spaces.Discrete):
             raise UsageError(f"a search needs a Discrete action space, not {env.action_space}")
@@ -138,13 +142,14 @@ class _Search:
         self._actions = np.arange(env.action_space.n) + env.action_space.start
         self._masked = env.has_wrapper_attr("action_masks")
         self._deadline = math.inf if seconds is None else time.monotonic() + seconds
+        self._stop = stop
         self._best: SearchResult | None = None
 
     def root(self) -> SearchResult:
         return SearchResult(fork(self._env), self._observation)
 
     def out_of_time(self) -> bool:
-        return time.monotonic() >= self._deadline
+        return time.monotonic() >= self._deadline or self._stop()
 
     def choices(self, path: SearchResult) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
         """The allowed actions, and the logarithm of the chance of each."""

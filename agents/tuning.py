@@ -48,16 +48,17 @@ def tune(
     guide: Guide = ScheduleState.heuristic,
     seed: int = 0,
     report: Callable[[str], None] = lambda status: None,
+    stop: Callable[[], bool] = lambda: False,
 ) -> OptimizeEnv:
     """A fork of `env`, which has just been reset, that has played the best episode found.
 
     The first plan is always made and checked, however long that takes. After it, no race starts
-    once `seconds` have passed.
+    once `seconds` have passed, or `stop` says so.
     """
     start, rng = time.monotonic(), np.random.default_rng(seed)
 
     def elapsed() -> float:
-        return time.monotonic() - start
+        return math.inf if stop() else time.monotonic() - start
 
     head = _best_head(env, guide, lambda share: elapsed() < share * seconds, report)
     tuners = [_KernelTuner(head.state, i, guide, rng) for i in range(len(head.state.kernels))]

@@ -6,10 +6,11 @@ import contextlib
 import fcntl
 import json
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from relay_gym.core.errors import Error, UsageError
+from relay_gym.core.errors import Error, StorageError, UsageError
 from relay_gym.core.storage import PathLike, read_text, storage_errors
 
 IsOurs = Callable[[Path], bool]
@@ -20,6 +21,7 @@ def claim_file(path: PathLike, is_ours: IsOurs) -> None:
     """Refuse unless there is no such file, or the command wrote it."""
     with storage_errors("write", path):
         if not Path(path).exists():
+            _require_writable(next(up for up in Path(path).absolute().parents if up.exists()), path)
             return
     with contextlib.suppress(Error, OSError):
         if Path(path).is_file() and is_ours(Path(path)):
@@ -47,8 +49,7 @@ def claim_folder(folder: PathLike, patterns: Iterable[str], is_ours: IsOurs) -> 
             raise UsageError(f"another command is writing to {folder}") from None
         except OSError:
             pass  # Some network file systems cannot lock a folder.
-        if not os.access(folder, os.W_OK):
-            raise UsageError(f"cannot write {folder}: Permission denied")
+        _require_writable(folder, folder)
         for pattern in patterns:
             for path in folder.glob(pattern):
                 claim_file(path, is_ours)
@@ -65,9 +66,26 @@ def beside_record(record: Path, kind: str) -> IsOurs:
     return lambda path: _format(record) == kind and (path.suffix != ".json" or bool(_format(path)))
 
 
+def begins_with(pattern: bytes) -> IsOurs:
+    """For a file that a regular expression knows by its first 4 kB."""
+
+    def matches(path: Path) -> bool:
+        with path.open("rb") as file:
+            return re.match(pattern, file.read(4096), re.DOTALL) is not None
+
+    return matches
+
+
 def _format(path: Path) -> object:
     try:
         record = json.loads(read_text(path))
         return record["format"] if "version" in record else None
     except (ValueError, TypeError, KeyError, RecursionError):
         return None
+
+
+def _require_writable(folder: Path, wanted: PathLike) -> None:
+    if not folder.is_dir():
+        raise StorageError(f"cannot write {wanted}: {folder} is not a folder")
+    if not os.access(folder, os.W_OK):
+        raise StorageError(f"cannot write {wanted}: Permission denied")

@@ -95,12 +95,13 @@ class Store:
         self._path, self._lock = folder / FILE, threading.Lock()
         with storage_errors("write", folder):
             folder.mkdir(parents=True, exist_ok=True)
-            if not self._path.exists() and any(folder.iterdir()):
+            is_new = not self._path.exists()
+            if is_new and any(folder.iterdir()):
                 raise UsageError(f"{folder} holds other files and no campaign: name a new folder")
         with self._errors():
             self._db = sqlite3.connect(self._path, timeout=0, check_same_thread=False)
         try:
-            self._start(settings)
+            self._start(settings, is_new)
         except BaseException:
             self.close()
             raise
@@ -209,15 +210,21 @@ class Store:
         query = "SELECT seconds, sites FROM reached WHERE build = ? ORDER BY seconds"
         return [(time, np.frombuffer(sites, "<u4")) for time, sites in self._rows(query, build)]
 
-    def _start(self, settings: Mapping[str, str]) -> None:
+    def _start(self, settings: Mapping[str, str], is_new: bool) -> None:
         with self._transaction() as db:
             db.execute("PRAGMA locking_mode = EXCLUSIVE")
-            db.executescript("BEGIN EXCLUSIVE; COMMIT;")
+            db.executescript("BEGIN EXCLUSIVE; ROLLBACK;")
             version = db.execute("PRAGMA user_version").fetchone()[0]
-            if db.execute("SELECT 1 FROM sqlite_master").fetchone() and not 0 < version <= VERSION:
+            if not (is_new or db.execute("SELECT 1 FROM sqlite_master").fetchone()):
+                raise FormatError(
+                    f"{self._path} is empty, and holds no campaign: name a new folder"
+                )
+            if not (is_new or 0 < version <= VERSION):
                 raise FormatError(
                     f"{self._path} has version {version}, and this relay-gym reads 1 to {VERSION}"
                 )
+            if not is_new:  # A stranger's database fails here, before it is changed.
+                db.execute("SELECT 1 FROM settings, trials, symptoms, causes LIMIT 0")
             if changes := "".join(_MIGRATIONS[version:]):
                 db.executescript(f"BEGIN; {changes} PRAGMA user_version = {VERSION}; COMMIT;")
             db.execute("PRAGMA journal_mode = WAL")

@@ -5,7 +5,6 @@ from __future__ import annotations
 import concurrent.futures
 import contextlib
 import itertools
-import re
 import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -14,7 +13,7 @@ from typing import Any
 from relay_gym.compilers.backends.running import infer_types, toolchain_version
 from relay_gym.compilers.runtime.pool import current_pool
 from relay_gym.compilers.runtime.tasks import Verdict
-from relay_gym.core.ownership import claim_folder
+from relay_gym.core.ownership import begins_with, claim_folder
 from relay_gym.core.storage import write_file
 from relay_gym.graph.diversity import Diversity
 from relay_gym.graph.generators import Sample
@@ -24,9 +23,7 @@ from relay_gym.graph.text.files import is_saved
 
 PICTURE = "diversity.png"
 _BATCH = 32
-_OUR_PICTURE = re.compile(
-    rb"\x89PNG.{8}IHDR\0\0\x02\xbc\0\0\x01\x90.{17}Software\0Matplotlib", re.S
-)
+_is_our_picture = begins_with(rb"\x89PNG.{8}IHDR\0\0\x02\xbc\0\0\x01\x90.{17}Software\0Matplotlib")
 """How a plot of 700 by 400 pixels begins."""
 
 
@@ -66,9 +63,7 @@ class Survey:
         """Hold a folder for `count` graphs and the picture, which marks it as ours."""
 
         def is_ours(path: Path) -> bool:
-            with (folder / PICTURE).open("rb") as file:
-                marked = _OUR_PICTURE.match(file.read(64)) is not None
-            return marked and (path.name == PICTURE or is_saved(path))
+            return _is_our_picture(folder / PICTURE) and (path.name == PICTURE or is_saved(path))
 
         names = itertools.chain([PICTURE], (_name(number, count) for number in range(count)))
         with claim_folder(folder, names, is_ours):

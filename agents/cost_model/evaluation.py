@@ -16,11 +16,16 @@ from relay_gym.agents.cost_model.model import CostModel
 from relay_gym.agents.cost_model.training import Source, can_be_ranked, load
 from relay_gym.benchmarks.tpugraphs import GraphFile, ranking_metrics
 from relay_gym.core.errors import Notice, UsageError, whole_number
+from relay_gym.core.ownership import begins_with
 from relay_gym.core.storage import PathLike, atomic_writer, write_file
 from relay_gym.graph.ir import Array
 
 _TILE_PICKS = 5  # Kaggle takes a kernel's best five rows, and all rows of a layout graph.
 _PANELS = 12
+_PLOTTER = "relay-gym tpugraphs eval"
+
+is_plot = begins_with(rb"\x89PNG.{37}Software\0" + _PLOTTER.encode())
+is_submission = begins_with(rb"ID,TopConfigs\n")
 
 
 class Evaluation(NamedTuple):
@@ -84,7 +89,7 @@ def plot(results: Sequence[Evaluation], path: PathLike) -> None:
     figure.supxlabel("predicted rank")
     figure.supylabel("run time over the best")
     with atomic_writer(path) as file:
-        figure.savefig(file, format="png")
+        figure.savefig(file, format="png", metadata={"Software": _PLOTTER})
 
 
 def write_submission(
@@ -95,6 +100,7 @@ def write_submission(
 ) -> int:
     """Write the Kaggle CSV, with each file's original rows from fastest to slowest.
 
+    A tile kernel gets its five best distinct configurations.
     A file goes to the model that was trained on its collection, or else to the first that fits
     it. Files that fit none are left out with a notice. Returns the number of files ranked.
     """
@@ -108,8 +114,10 @@ def write_submission(
             continue
         model = max(fitting, key=lambda model: file.collection in model.collections)
         rows = model.scores(graph)[graph.config_of_row].argsort(kind="stable")
+        if graph.kind == "tile":
+            rows = _best_distinct(rows, graph.first_row)
         name = f"{file.collection.replace('-', ':') or graph.kind}:{file.name}"
-        lines[name] = ";".join(map(str, rows[: _TILE_PICKS if graph.kind == "tile" else None]))
+        lines[name] = ";".join(map(str, rows))
     if not lines:
         raise UsageError("no file has the kind and the feature widths that a model was trained on")
     if left_out:
@@ -118,3 +126,9 @@ def write_submission(
     csv.writer(text, lineterminator="\n").writerows([("ID", "TopConfigs"), *lines.items()])
     write_file(path, text.getvalue())
     return len(lines)
+
+
+def _best_distinct(ranked: Array, first_rows: Array) -> Array:
+    """The picks among ranked rows. Repeats fill up only where too few are distinct."""
+    picks = np.argsort(~np.isin(ranked, first_rows), kind="stable")[:_TILE_PICKS]
+    return ranked[np.sort(picks)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -20,6 +21,7 @@ from relay_gym.benchmarks.tpugraphs.preprocess import (
     subgraph,
 )
 from relay_gym.core.errors import FormatError, UsageError, unknown, whole_number
+from relay_gym.core.ownership import beside_record, claim_folder
 from relay_gym.core.storage import (
     PathLike,
     atomic_writer,
@@ -32,6 +34,7 @@ from relay_gym.graph.ir import Array
 VERSION = 1
 
 _FORMAT = "relay-gym cost model"
+_RECORD, _WEIGHTS = "cost-model.json", "weights.npz"
 _DEVICES = ("cpu", "cuda")
 _STATES_AT_ONCE = 1 << 15  # Nodes times configurations.
 
@@ -132,7 +135,7 @@ class CostModel:
     def save(self, folder: PathLike) -> None:
         """Write `weights.npz` and `cost-model.json`."""
         weights = {name: value.cpu().numpy() for name, value in self.network.state_dict().items()}
-        with atomic_writer(Path(folder, "weights.npz")) as file:
+        with atomic_writer(Path(folder, _WEIGHTS)) as file:
             np.savez(file, **weights)
         fields = {
             "kind": self.kind,
@@ -140,13 +143,13 @@ class CostModel:
             "collections": self.collections,
             "settings": dataclasses.asdict(self.settings),
         }
-        write_record(Path(folder, "cost-model.json"), _FORMAT, VERSION, fields)
+        write_record(Path(folder, _RECORD), _FORMAT, VERSION, fields)
 
     @classmethod
     def load(cls, folder: PathLike, device: str | None = None) -> CostModel:
         """The model that `save` wrote."""
-        record = read_record(Path(folder, "cost-model.json"), _FORMAT, VERSION)
-        path = Path(folder, "weights.npz")
+        record = read_record(Path(folder, _RECORD), _FORMAT, VERSION)
+        path = Path(folder, _WEIGHTS)
         with storage_errors("read", path), path.open("rb") as file:
             npz = NpzFile(path, file)
             try:
@@ -158,8 +161,17 @@ class CostModel:
                     record["collections"],
                     device,
                 )
-                names = model.network.state_dict()
-                model.network.load_state_dict({n: torch.tensor(npz.read(n)) for n in names})
+                weights = {n: torch.tensor(npz.read(n)) for n in model.network.state_dict()}
+                model.network.load_state_dict(weights)
             except (KeyError, TypeError, RuntimeError) as error:
                 raise FormatError(f"{folder} holds a damaged cost model: {error!r:.200}") from None
+        for name, weight in weights.items():
+            if not weight.isfinite().all():
+                raise FormatError(f"{path} is damaged: {name} holds NaN or infinity")
         return model
+
+
+def claim_model(folder: PathLike) -> contextlib.AbstractContextManager[None]:
+    """Hold the folder in which a model is going to be saved."""
+    is_ours = beside_record(Path(folder, _RECORD), _FORMAT)
+    return claim_folder(folder, [_RECORD, _WEIGHTS], is_ours)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import warnings
 from collections.abc import Callable, Iterable
 
@@ -27,10 +28,12 @@ def fit(
     settings: Settings | None = None,
     device: str | None = None,
     progress: Callable[[int, float], None] = lambda step, loss: None,
+    stop: Callable[[], bool] = lambda: False,
 ) -> CostModel:
     """A model that is trained, and its features standardised, on these graphs alone.
 
     Graphs without two different run times teach nothing, and are left out with a notice.
+    If `stop` ends the training early, the model's settings have the steps that it took.
     """
     settings = settings or Settings()
     given = list(graphs)
@@ -55,6 +58,9 @@ def fit(
                 group["lr"] = optimizer.defaults["lr"] * min(done / _WARM_UP, 1 - done)
             optimizer.step()
         progress(step + 1, loss)
+        if stop():
+            model.settings = dataclasses.replace(settings, steps=step + 1)
+            break
     return model
 
 

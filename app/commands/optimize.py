@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import math
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -13,7 +15,9 @@ import typer
 from relay_gym.commands import _shared
 from relay_gym.commands._data import Data, Dims, RunPython
 from relay_gym.commands._shared import BackendName, Json, Ray, Seed, Workers, emit, say
+from relay_gym.commands._stopping import gentle_stop
 from relay_gym.core.errors import UsageError
+from relay_gym.core.ownership import begins_with, claim_folder
 
 if TYPE_CHECKING:
     from relay_gym.compilers.tuning.measurer import Measurement
@@ -21,6 +25,7 @@ if TYPE_CHECKING:
     from relay_gym.graph.ir import Graph
 
 _SECONDS_TO_CONFIRM = 2.0
+_ACTIONS, _PLAN, _LIBRARY = _FILES = "actions.jsonl", "plan.txt", "library.so"
 
 
 class Search(enum.StrEnum):
@@ -59,7 +64,6 @@ def optimize(
     as_json: Json = False,
 ) -> None:
     """Search for the fastest way to compile a graph, and compare it with TVM's default."""
-    from relay_gym.core.storage import storage_errors
     from relay_gym.envs.optimize import OptimizeEnv
 
     if not math.isfinite(seconds):
@@ -73,14 +77,13 @@ def optimize(
         from relay_gym.agents.optimize import PolicyGuide
 
         if (passes := PolicyGuide(policy, env).passes) != env.passes:
-            data = Data.from_options(dim, None, run_python)
-    program = _read(benchmark, data, out) if dim or run_python else benchmark
-    env = OptimizeEnv(program, dense=dense, passes=passes, **options)
-    if out:  # A folder that cannot be made is refused before the search.
-        with storage_errors("make", out):
-            out.mkdir(parents=True, exist_ok=True)
-    with _shared.workers(ray, count):
-        best = _search(env, search, seconds, policy, seed)
+            env = OptimizeEnv(program, dense=dense, passes=passes, **options)
+    with (
+        claim_folder(out, _FILES, _is_ours) if out else contextlib.nullcontext(),
+        _shared.workers(ray, count),
+        gentle_stop() as stop,
+    ):
+        best = _search(env, search, seconds, policy, seed, stop)
         say("Measuring the winner again, in turns with the default pipeline's program.")
         best, result = _confirm(env, best)
         record = {
@@ -114,14 +117,19 @@ def _read(file: str, data: Data, out: Path | None) -> Graph | Path:
 
 
 def _search(
-    env: OptimizeEnv, search: Search, seconds: float, policy: Path | None, seed: int
+    env: OptimizeEnv,
+    search: Search,
+    seconds: float,
+    policy: Path | None,
+    seed: int,
+    stop: Callable[[], bool],
 ) -> OptimizeEnv:
     from relay_gym.agents import search as searches
     from relay_gym.agents import tuning
     from relay_gym.compilers.tuning.state import ScheduleState
 
     guide: Any = ScheduleState.heuristic
-    limits: dict[str, Any] = {"seconds": seconds, "seed": seed}
+    limits: dict[str, Any] = {"seconds": seconds, "seed": seed, "stop": stop}
     if policy:
         from relay_gym.agents.optimize import PolicyGuide
 
@@ -134,7 +142,12 @@ def _search(
         start = time.monotonic()
         if search is Search.GUIDED:
             return tuning.tune(
-                env, seconds, guide, seed, lambda status: update(time.monotonic() - start, status)
+                env,
+                seconds,
+                guide,
+                seed,
+                lambda status: update(time.monotonic() - start, status),
+                stop,
             )
         found: Any = getattr(searches, f"{search}_search")(env, **limits).env
         return tuning.finished(found)
@@ -164,14 +177,23 @@ def _confirm(env: OptimizeEnv, best: OptimizeEnv) -> tuple[OptimizeEnv, Measurem
     return best, result
 
 
+def _is_ours(path: Path) -> bool:
+    """The one episode in the folder marks it, and so is written first."""
+    from relay_gym.envs.state import load_states
+
+    states = load_states(path.with_name(_ACTIONS))
+    marked = len(states) == 1 and states[0].env_id.startswith("relay_gym/Optimize-")
+    return marked and (path.name != _PLAN or begins_with(b"passes: ")(path))
+
+
 def _write(best: OptimizeEnv, out: Path) -> dict[str, str]:
     from relay_gym.core.storage import write_file
 
-    library, actions = out / "library.so", out / "actions.jsonl"
-    write_file(library, best.draft.measurer.library(best.draft.plan))
-    write_file(out / "plan.txt", best.draft.describe() + "\n")
-    best.state.save(actions)
-    return {"library": str(library), "actions": str(actions)}
+    library = best.draft.measurer.library(best.draft.plan)
+    best.state.save(out / _ACTIONS)
+    write_file(out / _PLAN, best.draft.describe() + "\n")
+    write_file(out / _LIBRARY, library)
+    return {"library": str(out / _LIBRARY), "actions": str(out / _ACTIONS)}
 
 
 def _summary(best: OptimizeEnv, record: dict[str, Any]) -> str:

@@ -51,9 +51,11 @@ def reduce(
     from relay_gym import fuzz
     from relay_gym.compilers.backends import Pipeline
     from relay_gym.compilers.runtime.tasks import Limits
+    from relay_gym.core.ownership import begins_with, claim_file
     from relay_gym.core.storage import write_file
     from relay_gym.graph.inputs import inputs_of, write_inputs
     from relay_gym.graph.text import save
+    from relay_gym.graph.text.files import claim_program
 
     pipeline = Pipeline(backend, split_names(passes), target, opt_level, strict_nan)
     data = Data.from_options(dim, inputs, run_python)
@@ -63,6 +65,11 @@ def reduce(
     reduced_inputs = Path(f"{out}.inputs.npz")
     if inputs and inputs.resolve() in {p.resolve() for p in (out, script, reduced_inputs) if p}:
         raise UsageError(f"the results would replace {inputs}: choose another --out or --script")
+    claim_program(out)
+    if script:
+        claim_file(script, begins_with(rb"(# [^\n]*\n)*# Seen with [^\n]*\nimport numpy as np\n"))
+    if inputs:
+        claim_file(reduced_inputs, lambda _: out.exists())
     with progress("reducing", len(graph.nodes)) as update:
 
         def keep(case: fuzz.Case) -> None:

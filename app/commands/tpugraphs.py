@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from relay_gym.commands._shared import Json, Seed, Target, emit, progress, say, split_names
+from relay_gym.commands._stopping import gentle_stop
 from relay_gym.core.errors import Error, UsageError
+from relay_gym.core.ownership import begins_with, claim_file
 
 if TYPE_CHECKING:
     from relay_gym.benchmarks.tpugraphs import GraphFile
@@ -149,22 +151,23 @@ def train(
 ) -> None:
     """Train a cost model on the train split."""
     from relay_gym.agents import cost_model
+    from relay_gym.agents.cost_model.model import claim_model
     from relay_gym.agents.cost_model.training import can_be_ranked
     from relay_gym.benchmarks.tpugraphs import find_files
-    from relay_gym.core.storage import storage_errors
 
     settings = cost_model.Settings(
         width=width, layers=layers, threshold=threshold, steps=steps, batch=batch, seed=seed
     )
     files = find_files(data, collection)
     training = _prefer(files, "train")
-    with storage_errors("write", out):  # Better now than after the training.
-        out.mkdir(parents=True, exist_ok=True)
-    with progress("training", steps) as update:
-        model = cost_model.fit(
-            training, settings, device, lambda n, loss: update(n, f"{loss=:.3f}")
-        )
-    model.save(out)
+    with claim_model(out), gentle_stop() as stop:
+        with progress("training", steps) as update:
+            model = cost_model.fit(
+                training, settings, device, lambda n, loss: update(n, f"{loss=:.3f}"), stop
+            )
+        model.save(out)
+        if stop():
+            say(f"The model after {model.settings.steps} steps is in {out}.")
     unseen = [file for file in files if file.split == "valid" and file not in training]
     valid = [file for file in unseen if model.fits(graph := file.load()) and can_be_ranked(graph)]
     summary = {"model": str(out), "train_graphs": len(training), "valid_graphs": len(valid)}
@@ -189,9 +192,14 @@ def evaluate(
     Prints tau, slowdown@1/5/10 and ordered-pair accuracy.
     """
     from relay_gym.agents import cost_model
+    from relay_gym.agents.cost_model.evaluation import is_plot
     from relay_gym.benchmarks.tpugraphs import GraphFile, find_files
 
     loaded = cost_model.CostModel.load(model, device)
+    plot, usual = plot or model / "eval.png", model / "eval.png"
+    # The first release signed its plots as Matplotlib does.
+    is_older_plot = begins_with(rb"\x89PNG.{37}Software\0Matplotlib")
+    claim_file(plot, lambda path: is_plot(path) or (path == usual and is_older_plot(path)))
     files = find_files(data, collection, split)
     files = _prefer([f for f in files if f.collection in loaded.collections] or files, "valid")
 
@@ -207,7 +215,7 @@ def evaluate(
         file = GraphFile.at(result.path)
         show({**_place(file), "configs": len(result.scores)}, result.metrics, _label(file))
     show({"graphs": len(results)}, cost_model.mean_metrics(results), f"mean of {len(results)}")
-    cost_model.plot(results, plot := plot or model / "eval.png")
+    cost_model.plot(results, plot)
     say(f"wrote {plot}")
 
 
@@ -226,8 +234,10 @@ def predict(
 ) -> None:
     """Write a cost model's rankings as Kaggle's CSV."""
     from relay_gym.agents import cost_model
+    from relay_gym.agents.cost_model.evaluation import is_submission
     from relay_gym.benchmarks.tpugraphs import find_files
 
+    claim_file(out, is_submission)
     models = [cost_model.CostModel.load(folder, device) for folder in [model, *(more or [])]]
     files = _prefer(find_files(data, collection, split), "test")
     with progress("ranking", len(files)) as update:

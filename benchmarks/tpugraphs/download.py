@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import http.client
 import os
 import re
@@ -12,9 +13,11 @@ import urllib.error
 import urllib.request
 from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from relay_gym.benchmarks.dataset import SPLITS
 from relay_gym.core.errors import FormatError, StorageError, UsageError, unknown
+from relay_gym.core.ownership import claim_file
 from relay_gym.core.storage import PathLike, atomic_writer, read_text, storage_errors, write_file
 
 UPSTREAM = "http://download.tensorflow.org/data/tpu_graphs/v0/"
@@ -62,7 +65,7 @@ def download(
             partial.parent.mkdir(parents=True, exist_ok=True)
             _fetch(f"{url.rstrip('/')}/{name}", partial, edition, progress)
             try:
-                names = _unpack(partial, target)
+                names = _unpack(partial, target, names)
             except (tarfile.TarError, EOFError) as error:
                 partial.unlink()
                 raise FormatError(
@@ -127,7 +130,7 @@ def _network_errors(url: str) -> Iterator[None]:
         raise StorageError(f"cannot fetch {url}: {cause}. Run it again to resume") from None
 
 
-def _unpack(archive: Path, target: Path) -> list[str]:
+def _unpack(archive: Path, target: Path, fetched_before: list[str]) -> list[str]:
     """Write the `.npz` files straight into `target`: no folder name in the archive is used."""
     with tarfile.open(archive, "r:") as tar:
         members = {}
@@ -142,9 +145,17 @@ def _unpack(archive: Path, target: Path) -> list[str]:
             raise tarfile.TarError("it holds no .npz files")
         if tar.offset + tarfile.BLOCKSIZE > os.path.getsize(archive):
             raise tarfile.TarError("it is truncated")
-        for name, member in members.items():
-            source = tar.extractfile(member)
-            assert source is not None
-            with source, atomic_writer(target / name) as file:
+
+        def opened(name: str) -> Any:
+            return tar.extractfile(members[name])
+
+        def is_the_same(path: Path) -> bool:
+            with opened(path.name) as source, path.open("rb") as file:
+                return len({hashlib.file_digest(f, "sha256").digest() for f in (source, file)}) == 1
+
+        for name in sorted(members.keys() - fetched_before):
+            claim_file(target / name, is_the_same)
+        for name in members:
+            with opened(name) as source, atomic_writer(target / name) as file:
                 shutil.copyfileobj(source, file)
     return sorted(members)

@@ -22,6 +22,7 @@ from relay_gym.compilers.backends.running import toolchain_version
 from relay_gym.compilers.runtime.pool import current_pool
 from relay_gym.compilers.runtime.tasks import Limits, Task
 from relay_gym.core.errors import UsageError, whole_number
+from relay_gym.core.ownership import beside_record, claim_folder
 from relay_gym.core.storage import PathLike, atomic_writer, write_record
 from relay_gym.graph.builder import GraphBuilder
 from relay_gym.graph.ir import Graph, Value
@@ -97,14 +98,15 @@ def record_collection(
     folder = Path(os.path.expanduser(root), "npz", "layout", "cpu", "local")
     if any(folder.glob("*/*.npz")):
         raise UsageError(f"{folder} holds a recording already: delete it, or choose another folder")
-    done = {}
-    for (name, graph), split in zip(graphs.items(), itertools.cycle(_SPLIT_CYCLE)):
-        path = folder / split / f"{name}.npz"
-        recording = record(graph, path, **options)
-        done[f"{split}/{name}"] = recording._asdict()
-        fields = {"cpu": _cpu(), "toolchain": toolchain_version(), "options": options}
-        write_record(folder / "recording.json", _FORMAT, VERSION, {**fields, "graphs": done})
-        yield path, recording
+    done, index = {}, folder / "recording.json"
+    with claim_folder(folder, [index.name], beside_record(index, _FORMAT)):
+        for (name, graph), split in zip(graphs.items(), itertools.cycle(_SPLIT_CYCLE)):
+            path = folder / split / f"{name}.npz"
+            recording = record(graph, path, **options)
+            done[f"{split}/{name}"] = recording._asdict()
+            fields = {"cpu": _cpu(), "toolchain": toolchain_version(), "options": options}
+            write_record(index, _FORMAT, VERSION, {**fields, "graphs": done})
+            yield path, recording
 
 
 def small_network(number: int) -> Graph:

@@ -163,7 +163,12 @@ def test_the_submission_has_kaggles_ids_and_original_rows(model, tmp_path):
         rows, graph = [int(row) for row in text.split(";")], file.load()
         assert len(set(rows)) == len(rows) == len(sample[name].split(";"))
         scores = (tiles if graph.kind == "tile" else model).scores(graph)[graph.config_of_row]
-        assert scores[rows].tolist() == sorted(scores)[: len(rows)]
+        if graph.kind == "layout":
+            assert scores[rows].tolist() == sorted(scores)
+        elif graph.num_configs >= 5:
+            assert len(set(graph.config_of_row[rows])) == 5
+            assert scores[rows].tolist() == sorted(tiles.scores(graph))[:5]
+    assert any(5 <= (g := f.load()).num_configs < g.num_rows and g.kind == "tile" for f in files)
 
 
 def cli_json(*arguments):

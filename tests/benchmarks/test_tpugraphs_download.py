@@ -140,3 +140,13 @@ def test_what_the_server_lacks(server, tmp_path):
         download("tile-xla", "test", tmp_path, server.url)
     with pytest.raises(relay_gym.Error, match="Did you mean 'tile-xla'"):
         download("tile", "test", tmp_path, server.url)
+
+
+def test_a_strangers_file_is_kept_and_an_equal_one_is_no_obstacle(server, tmp_path):
+    (tmp_path / FOLDER).mkdir(parents=True)
+    (tmp_path / FOLDER / "a.npz").write_bytes(WHOLE["a.npz"])
+    (mine := tmp_path / FOLDER / "b.npz").write_bytes(b"mine")
+    with pytest.raises(relay_gym.Error, match=r"b\.npz would be replaced"):
+        fetch(server, tmp_path)
+    assert mine.rename(tmp_path / "moved").read_bytes() == b"mine"
+    assert fetch(server, tmp_path) == WHOLE

@@ -80,6 +80,10 @@ def test_other_settings_a_second_campaign_and_other_files_are_refused(campaign, 
     (tmp_path / "campaign.sqlite").write_text("not a database" * 100)
     with pytest.raises(FormatError, match="not a whole campaign"):
         run_campaign(tmp_path)
+    (tmp_path / "campaign.sqlite").write_text("")
+    with pytest.raises(FormatError, match=r"campaign\.sqlite is empty"):
+        run_campaign(tmp_path, minutes=0)
+    assert (tmp_path / "campaign.sqlite").read_text() == ""
     assert (tmp_path / "index.html").read_text() == "mine"
 
 
