@@ -94,7 +94,8 @@ def _learn(settings: Settings, folder: Path, listener: Listener, tensorboard: bo
 def _make_env(settings: Settings) -> gymnasium.Env[Any, Any]:
     env = settings.make_env()
     if settings.benchmarks is not None:
-        env = RandomOrderBenchmarks(env, get_dataset(settings.benchmarks).split("train"))
+        suite = get_dataset(settings.benchmarks).split("train")
+        env = RandomOrderBenchmarks(env, suite, skip_errors=True)
     return Monitor(env)
 
 

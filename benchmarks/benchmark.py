@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -40,6 +40,11 @@ class Benchmark:
         if not isinstance(content, Graph):
             raise UsageError(f"{self.uri} holds a {type(content).__name__}, not a Relay graph")
         return content
+
+    def ivalidate(self, env: Any) -> Iterator[object]:
+        """What `env.validate()` finds wrong, in the form in which CompilerGym asks for it."""
+        if (error := env.validate()) is not None:
+            yield error
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Benchmark) and self.uri == other.uri

@@ -199,6 +199,14 @@ class MaskedEnv(gymnasium.Env[Observation, int], abc.ABC):
     def _truncated(self) -> bool:
         return self._masked_actions >= MAX_MASKED_ACTIONS
 
+    def _rendered(self, text: str) -> Any:
+        """A text as `render` returns it in this mode."""
+        if self.render_mode != "rgb_array":
+            return text
+        from relay_gym.graph.picture import text_to_rgb  # It loads Matplotlib.
+
+        return text_to_rgb(text)
+
     def _refuse(self, unexpected: Mapping[str, Any]) -> None:
         """For a constructor's stray keywords: an error that lists its options."""
         for name in unexpected:

@@ -54,7 +54,7 @@ class LayoutEnv(MaskedEnv):
     """
 
     env_id = "relay_gym/Layout-v0"
-    metadata = {"render_modes": ["ansi"], "render_fps": 4}  # noqa: RUF012
+    metadata = {"render_modes": ["ansi", "rgb_array"], "render_fps": 4}  # noqa: RUF012
     views: ClassVar[Mapping[str, Callable[[Any], Any]]] = {
         "graph": lambda env: subgraph(env._episode.graph, np.arange(env._episode.graph.num_nodes)),
         "configs": lambda env: env._episode.graph.configs(env._episode.configs),
@@ -107,7 +107,7 @@ class LayoutEnv(MaskedEnv):
             self.benchmark = get_benchmark(state.benchmark)
         return super().apply(state)
 
-    def render(self) -> str | None:
+    def render(self) -> Any:
         """The picks so far, by their rows in the file; in `search`, with their run times."""
         if self.render_mode is None:
             return None
@@ -117,7 +117,7 @@ class LayoutEnv(MaskedEnv):
         for pick in self._picks:
             row = episode.graph.first_row[episode.configs[pick]]
             lines.append(f"row {row}" + (f": {episode.runtimes[pick]:g}" if self._search else ""))
-        return "\n".join(lines)
+        return self._rendered("\n".join(lines))
 
     @property
     def _uri(self) -> str:

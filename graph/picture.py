@@ -71,7 +71,19 @@ def png_of(figure: Figure) -> bytes:
 
 def to_rgb(graph: Graph) -> Array:
     """The picture as a (height, width, 3) array of bytes."""
-    canvas = FigureCanvasAgg(draw(graph))
+    return _pixels(draw(graph))
+
+
+def text_to_rgb(text: str) -> Array:
+    """The last lines of a text, in a picture of one size, as the frames of a video must be."""
+    figure = Figure(figsize=(12.8, 4.8), dpi=100)
+    shown = "\n".join(line[:190] for line in text.splitlines()[-32:])
+    figure.text(0.005, 0.99, shown, family="monospace", size=8, va="top", parse_math=False)
+    return _pixels(figure)
+
+
+def _pixels(figure: Figure) -> Array:
+    canvas = FigureCanvasAgg(figure)
     canvas.draw()  # type: ignore[no-untyped-call]
     return np.array(canvas.buffer_rgba())[..., :3]  # type: ignore[no-untyped-call]
 

@@ -5,17 +5,22 @@ from __future__ import annotations
 import abc
 import hashlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
 
-from relay_gym.benchmarks import Dataset
-from relay_gym.core.errors import Error, UsageError, whole_number
+from relay_gym.benchmarks import Dataset, get_benchmark
+from relay_gym.core.errors import Error, Notice, UsageError, whole_number
 from relay_gym.envs.base import Info
+from relay_gym.graph.ir import Graph
 from relay_gym.wrappers.base import ReplayOptions, Wrapper
 from relay_gym.wrappers.cursors import ArgumentError, Position, Tee, checked, listed
 from relay_gym.wrappers.forking import Env
+
+MAX_SKIPS = 1000
+"""The most benchmarks that one reset draws in vain."""
 
 
 class BenchmarksExhausted(Error, StopIteration):
@@ -23,6 +28,12 @@ class BenchmarksExhausted(Error, StopIteration):
 
 
 class _ChoosesBenchmark(Wrapper, abc.ABC):
+    """With `skip_errors`, a reset that fails on a benchmark gives a notice and takes the next."""
+
+    skip_errors = False
+    skipped: Mapping[str, str] = {}
+    """The error of each benchmark that has been skipped."""
+
     @abc.abstractmethod
     def _choose(self, seed: int | None) -> object:
         """The benchmark of the next episode."""
@@ -42,8 +53,24 @@ class _ChoosesBenchmark(Wrapper, abc.ABC):
             raise ArgumentError(f"{self.class_name()} chooses the benchmark: reset() takes none")
         if seed is not None:  # Refused here, so that a bad call uses up no benchmark.
             seed = whole_number("the seed", seed, 0)
-        options = {**(options or {}), "benchmark": self._choose(seed)}
-        return super().reset(seed=seed, options=options, **more)
+        failed: dict[str, str] = {}
+        for attempt in range(MAX_SKIPS):
+            chosen = self._choose(None if attempt else seed)
+            if failed and _name(chosen) in failed:
+                continue
+            try:
+                given = {**(options or {}), "benchmark": chosen}
+                observation, info = super().reset(seed=seed, options=given, **more)
+            except Error as error:
+                if not self.skip_errors:
+                    raise
+                failed[name := _name(chosen)] = cause = str(error)
+                if name not in self.skipped:
+                    warnings.warn(f"skipped {name}: {cause}", Notice, stacklevel=2)
+                self.skipped = {**self.skipped, name: cause}
+            else:
+                return observation, {**info, "skipped": failed} if failed else info
+        raise UsageError(f"no benchmark works, in {MAX_SKIPS} draws. The last error: {cause}")
 
 
 class IterateOverBenchmarks(_ChoosesBenchmark):
@@ -56,7 +83,12 @@ class IterateOverBenchmarks(_ChoosesBenchmark):
     _repeats: ClassVar[bool] = False
 
     def __init__(
-        self, env: Env, benchmarks: Iterable[Any], fork_shares_iterator: bool = False
+        self,
+        env: Env,
+        benchmarks: Iterable[Any],
+        fork_shares_iterator: bool = False,
+        *,
+        skip_errors: bool = False,
     ) -> None:
         suite = checked(benchmarks)
         self._cursor: Position | Tee | None
@@ -64,9 +96,14 @@ class IterateOverBenchmarks(_ChoosesBenchmark):
             super().__init__(env)  # A spec cannot make an iterator again.
             self._cursor = Tee(itertools.cycle(suite) if self._repeats else suite)
         else:
-            super().__init__(env, benchmarks=suite, fork_shares_iterator=fork_shares_iterator)
+            super().__init__(
+                env,
+                benchmarks=suite,
+                fork_shares_iterator=fork_shares_iterator,
+                skip_errors=skip_errors,
+            )
             self._cursor = Position(suite, self._repeats)
-        self.fork_shares_iterator = fork_shares_iterator
+        self.fork_shares_iterator, self.skip_errors = fork_shares_iterator, skip_errors
 
     def _choose(self, seed: int | None) -> object:
         if self._cursor is None:
@@ -108,12 +145,21 @@ class CycleOverBenchmarksIterator(_ChoosesBenchmark):
 
     _not_forked = ("_iterator", "_taken")
 
-    def __init__(self, env: Env, make_benchmark_iterator: Callable[[], Iterable[Any]]) -> None:
+    def __init__(
+        self,
+        env: Env,
+        make_benchmark_iterator: Callable[[], Iterable[Any]],
+        *,
+        skip_errors: bool = False,
+    ) -> None:
         if not callable(make_benchmark_iterator):
             raise ArgumentError(
                 f"expected a function that returns benchmarks, not {make_benchmark_iterator!r:.80}"
             )
-        super().__init__(env, make_benchmark_iterator=make_benchmark_iterator)
+        super().__init__(
+            env, make_benchmark_iterator=make_benchmark_iterator, skip_errors=skip_errors
+        )
+        self.skip_errors = skip_errors
         self.make_benchmark_iterator = make_benchmark_iterator
         self._taken = 0
         self._iterator: Iterator[Any] | None = self._new_iterator()
@@ -151,10 +197,16 @@ class RandomOrderBenchmarks(_ChoosesBenchmark):
     _not_forked = ("_rng", "_stream", "_forks")
 
     def __init__(
-        self, env: Env, benchmarks: Iterable[Any], rng: np.random.Generator | int | None = None
+        self,
+        env: Env,
+        benchmarks: Iterable[Any],
+        rng: np.random.Generator | int | None = None,
+        *,
+        skip_errors: bool = False,
     ) -> None:
         self._suite = listed(benchmarks)
-        super().__init__(env, benchmarks=self._suite, rng=rng)
+        super().__init__(env, benchmarks=self._suite, rng=rng, skip_errors=skip_errors)
+        self.skip_errors = skip_errors
         try:
             self._rng: np.random.Generator | None = np.random.default_rng(rng)
         except (TypeError, ValueError):
@@ -175,6 +227,10 @@ class RandomOrderBenchmarks(_ChoosesBenchmark):
         self._forks += 1
         stream = _derive(self._stream, self._forks)
         return {"_suite": self._suite, "_rng": None, "_stream": stream, "_forks": 0}
+
+
+def _name(benchmark: object) -> str:
+    return str(get_benchmark(benchmark) if isinstance(benchmark, Graph) else benchmark)
 
 
 def _derive(*parts: object) -> int:

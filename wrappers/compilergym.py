@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import copy
+import dataclasses
 import importlib
 import importlib.util
 import sys
@@ -17,6 +18,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
+from relay_gym.benchmarks import Benchmark
 from relay_gym.core.errors import UsageError, unknown
 from relay_gym.envs.base import Info, ResetNeeded
 from relay_gym.envs.state import EnvState
@@ -156,10 +158,16 @@ class ToCompilerGym:
     Whatever else is asked for, such as `action_masks`, comes from the environment.
     """
 
+    reward_range = (-np.inf, np.inf)
+
     def __init__(self, env: Env) -> None:
         self.env = Wrapper(env)
+        self._next_benchmark: object = None
 
     def reset(self, benchmark: object = None, seed: int | None = None) -> Any:
+        if benchmark is None or benchmark is _NO_BENCHMARK:
+            benchmark = self._next_benchmark
+        self._next_benchmark = None
         return self.env.reset(seed=seed, benchmark=benchmark)[0]
 
     def step(self, action: int, **spaces: Any) -> tuple[Any, float, bool, Info]:
@@ -170,9 +178,16 @@ class ToCompilerGym:
         actions: Iterable[int],
         observation_spaces: Iterable[str] | None = None,
         reward_spaces: None = None,
+        observations: Iterable[str] | None = None,
+        rewards: None = None,
+        timeout: float | None = None,
     ) -> tuple[Any, float, bool, Info]:
-        """With `observation_spaces`, the observation is the list of those named observations."""
-        if reward_spaces is not None:
+        """With `observation_spaces`, the observation is the list of those named observations.
+
+        `observations` and `rewards` are the older names. The environment's own time limit holds.
+        """
+        observation_spaces = observation_spaces if observations is None else observations
+        if reward_spaces is not None or rewards is not None:
             raise UsageError("an environment has one reward, which is chosen when it is made")
         observation, reward, terminated, truncated, info = self.env.multistep(actions)
         if observation_spaces is not None:
@@ -184,10 +199,65 @@ class ToCompilerGym:
     def apply(self, state: EnvState) -> None:
         self.env.apply(state)
 
+    def validate(self, state: EnvState | None = None) -> object:
+        """What the environment finds wrong now, or at the end of `state`; or None."""
+        env = self.env
+        if state is not None:
+            (env := fork(env)).apply(state)
+        return env.get_wrapper_attr("validate")() if env.has_wrapper_attr("validate") else None
+
+    def render(self, mode: str | None = None) -> Any:
+        """In the environment's own mode, or else in this one. "human" prints the text."""
+        if mode == "human":
+            return print(self.render("ansi"))
+        inner = self.env.unwrapped
+        if mode is not None and mode not in inner.metadata["render_modes"]:
+            raise unknown("render mode", mode, ["human", *inner.metadata["render_modes"]])
+        usual, inner.render_mode = inner.render_mode, mode or inner.render_mode
+        try:
+            return inner.render()
+        finally:
+            inner.render_mode = usual
+
     def fork(self) -> Self:
         twin = copy.copy(self)
         twin.env = fork(self.env)
         return twin
+
+    @property
+    def benchmark(self) -> Any:
+        """That of the episode. One that is assigned takes effect at the next `reset`."""
+        return _NO_BENCHMARK if self.env.benchmark is None else self.env.benchmark
+
+    @benchmark.setter
+    def benchmark(self, benchmark: object) -> None:
+        self._next_benchmark = benchmark or None
+
+    @property
+    def episode_reward(self) -> float:
+        return float(self.env.episode_reward)
+
+    @episode_reward.setter
+    def episode_reward(self, total: float) -> None:
+        self.env.set_wrapper_attr("episode_reward", total)
+
+    @property
+    def in_episode(self) -> bool:
+        try:
+            return self.env.state is not None
+        except ResetNeeded:
+            return False
+
+    @property
+    def observation(self) -> _Observations:
+        """`observation[name]` is `observe(name)`."""
+        return _Observations(self.env)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     @property
     def actions(self) -> list[int]:
@@ -197,6 +267,24 @@ class ToCompilerGym:
         if name.startswith("_") or name == "env":
             raise AttributeError(name)
         return self.env.get_wrapper_attr(name)
+
+
+@dataclasses.dataclass
+class _Observations:
+    env: Wrapper
+
+    def __getitem__(self, name: str) -> Any:
+        return self.env.observe(name)
+
+
+class _NoBenchmark(str):
+    """Empty, and yet something that CompilerGym's validating wrapper can ask."""
+
+    uri = ""
+    ivalidate = Benchmark.ivalidate
+
+
+_NO_BENCHMARK = _NoBenchmark()
 
 
 def _convert_space(space: Any) -> spaces.Space[Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import os
 import threading
@@ -109,7 +110,17 @@ class Tee:
         vars(twin).update(vars(self))
         return twin
 
+    def __deepcopy__(self, memo: object) -> Tee:
+        return self.fork()
+
     def __reduce__(self) -> tuple[Any, ...]:
+        try:
+            copy.deepcopy(self._source)
+        except TypeError as error:
+            raise ArgumentError(
+                f"a wrapper over this iterator cannot be sent to a process or saved ({error}):"
+                " pass a list or a dataset, or a function to CycleOverBenchmarksIterator"
+            ) from None
         ahead, cell = [], self._cell
         while cell:
             item, cell = cell

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import json
+import multiprocessing.util
+import signal
 import sqlite3
+import sys
 import threading
 import time
 import uuid
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +22,8 @@ import numpy as np
 from relay_gym.core.errors import FormatError, StorageError, look_up, whole_number
 from relay_gym.core.storage import PathLike, storage_errors
 from relay_gym.envs.base import Info, MaskedEnv
+from relay_gym.graph.ir import Graph
+from relay_gym.graph.text import to_relay
 from relay_gym.wrappers.base import Step, Wrapper
 from relay_gym.wrappers.forking import Env
 
@@ -120,6 +126,8 @@ class _Writer:
         with _transaction(path):
             pass  # An unusable file is refused now, not after an hour of steps.
         weakref.finalize(self, _commit, path, self._rows)
+        if multiprocessing.parent_process():
+            _commit_when_the_worker_ends(path, self._rows)
 
     def add(self, table: str, row: tuple[Any, ...]) -> None:
         with self._lock:
@@ -135,6 +143,19 @@ class _Writer:
     def __reduce__(self) -> tuple[Any, ...]:
         self.flush()
         return _Writer, (self._path, self._seconds, self._most_rows)
+
+
+def _commit_when_the_worker_ends(path: Path, rows: Rows) -> None:
+    """A worker of `multiprocessing` skips `atexit`, and gets SIGTERM when its parent ends."""
+
+    def commit() -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        _commit(path, rows)
+
+    multiprocessing.util.Finalize(None, commit, exitpriority=0)
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    if in_main_thread and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
 
 
 def _commit(path: Path, rows: Rows) -> None:
@@ -165,4 +186,20 @@ def _transaction(path: Path) -> Iterator[sqlite3.Connection]:
 
 
 def _json(value: object) -> str:
-    return json.dumps(value, default=lambda v: v.tolist() if hasattr(v, "tolist") else str(v))
+    return json.dumps(value, default=_plain)
+
+
+def _plain(value: Any) -> object:
+    """What stands in JSON for a value that it lacks."""
+    if isinstance(value, Graph):
+        return to_relay(value)
+    if hasattr(value, "is_multigraph"):  # NetworkX, in its node-link form.
+        nodes = [{**facts, "id": node} for node, facts in value.nodes.items()]
+        edges = [dict(zip(("source", "target", "key"), edge, strict=False)) for edge in value.edges]
+        kind = {"directed": value.is_directed(), "multigraph": value.is_multigraph()}
+        return {**kind, "graph": value.graph, "nodes": nodes, "edges": edges}
+    if isinstance(value, Mapping):
+        return dict(value)
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return value.tolist() if hasattr(value, "tolist") else str(value)

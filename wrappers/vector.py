@@ -54,13 +54,14 @@ def make_vec_env(
     subprocess: bool = False,
     seed: int | None = None,
     env_kwargs: dict[str, Any] | None = None,
+    skip_errors: bool = False,
 ) -> VecEnv:
     """A stable-baselines3 vector environment, ready for `MaskablePPO` and `evaluate_policy`.
 
     `env` is an id or a function that makes one environment, from `env_kwargs`. With the `order`
     "split", each benchmark belongs to one worker, which cycles over its share: evaluating N
     episodes on N benchmarks plays each once. With "random", each worker draws from them all.
-    `subprocess` gives each worker a process.
+    `subprocess` gives each worker a process. `skip_errors` goes to the benchmark wrappers.
     """
     from stable_baselines3.common.monitor import Monitor
     from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
@@ -68,7 +69,9 @@ def make_vec_env(
     def monitored(make: Callable[[], Env]) -> Callable[[], Env]:
         return lambda: Monitor(make())
 
-    makers = list(map(monitored, _makers(env, n_envs, benchmarks, order, subprocess, env_kwargs)))
+    makers = list(
+        map(monitored, _makers(env, n_envs, benchmarks, order, subprocess, env_kwargs, skip_errors))
+    )
     if seed is not None:
         seed = whole_number("the seed", seed, 0)
     envs = SubprocVecEnv(makers, _START_METHOD) if subprocess else DummyVecEnv(makers)
@@ -85,13 +88,14 @@ def make_vector_env(
     order: str = "split",
     subprocess: bool = False,
     env_kwargs: dict[str, Any] | None = None,
+    skip_errors: bool = False,
     **vector_kwargs: Any,
 ) -> MaskedVectorEnv:
     """Like `make_vec_env`, with Gymnasium's interface. It is seeded by `reset(seed=...)`.
 
     `vector_kwargs`, such as `autoreset_mode`, go to Gymnasium's class.
     """
-    makers = _makers(env, n_envs, benchmarks, order, subprocess, env_kwargs)
+    makers = _makers(env, n_envs, benchmarks, order, subprocess, env_kwargs, skip_errors)
     if subprocess:
         vector_kwargs.setdefault("context", _START_METHOD)
         return MaskedVectorEnv(AsyncVectorEnv(makers, **vector_kwargs))
@@ -105,6 +109,7 @@ def _makers(
     order: str,
     subprocess: bool,
     env_kwargs: dict[str, Any] | None,
+    skip_errors: bool,
 ) -> list[Callable[[], Env]]:
     n_envs = whole_number("n_envs", n_envs, 1)
     if order not in _ORDERS:
@@ -116,12 +121,14 @@ def _makers(
     make = functools.partial(env, **(env_kwargs or {}))
     suite = None if benchmarks is None else listed(benchmarks)
     if subprocess:
-        _rehearse(make, suite)
+        _rehearse(make, None if skip_errors else suite)
     wrappers: Sequence[Callable[[Env], Env] | None] = [None] * n_envs
     if suite is not None and order == "random":
-        wrappers = [functools.partial(RandomOrderBenchmarks, benchmarks=suite)] * n_envs
+        wrappers = [
+            functools.partial(RandomOrderBenchmarks, benchmarks=suite, skip_errors=skip_errors)
+        ] * n_envs
     elif suite is not None:
-        wrappers = [_share(suite, worker, n_envs) for worker in range(n_envs)]
+        wrappers = [_share(suite, worker, n_envs, skip_errors) for worker in range(n_envs)]
     return [functools.partial(_make, make, wrap, Registrations()) for wrap in wrappers]
 
 
@@ -133,11 +140,11 @@ def _rehearse(make: Callable[[], Env], suite: Suite | None) -> None:
                 get_benchmark(benchmark)
 
 
-def _share(suite: Suite, worker: int, n_envs: int) -> Callable[[Env], Env]:
+def _share(suite: Suite, worker: int, n_envs: int, skip_errors: bool) -> Callable[[Env], Env]:
     size = size_of(suite)
     if size is None:
         return lambda env: IterateOverBenchmarks(
-            env, map(suite.__getitem__, itertools.count(worker, n_envs))
+            env, map(suite.__getitem__, itertools.count(worker, n_envs)), skip_errors=skip_errors
         )
     if size < n_envs:
         raise UsageError(
@@ -146,7 +153,7 @@ def _share(suite: Suite, worker: int, n_envs: int) -> Callable[[Env], Env]:
         )
     # The last workers get the longer shares, as `evaluate_policy` asks them for more episodes.
     share = [suite[index] for index in range((worker + size) % n_envs, size, n_envs)]
-    return functools.partial(CycleOverBenchmarks, benchmarks=share)
+    return functools.partial(CycleOverBenchmarks, benchmarks=share, skip_errors=skip_errors)
 
 
 def _make(

@@ -60,7 +60,7 @@ class OptimizeEnv(MaskedEnv):
     """
 
     env_id = "relay_gym/Optimize-v0"
-    metadata = {"render_modes": ["ansi"], "render_fps": 1}  # noqa: RUF012
+    metadata = {"render_modes": ["ansi", "rgb_array"], "render_fps": 1}  # noqa: RUF012
     views: ClassVar[Mapping[str, Callable[[OptimizeEnv], Any]]] = {
         "relay": lambda env: to_relay(env.draft.measurer.graph),
         "networkx": lambda env: to_networkx(env.draft.measurer.graph),
@@ -135,7 +135,7 @@ class OptimizeEnv(MaskedEnv):
         return f"{result.verdict}: {result.message}" if result.verdict.is_fault else None
 
     def render(self) -> Any:
-        return None if self.render_mode is None else self.draft.describe()
+        return None if self.render_mode is None else self._rendered(self.draft.describe())
 
     def _start(self, seed: int) -> Info:
         if self.benchmark is None:

@@ -4,6 +4,7 @@ import pickle
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from copy import deepcopy
 
 import gymnasium
 import numpy as np
@@ -14,11 +15,13 @@ from hypothesis import strategies as st
 
 import relay_gym
 from relay_gym.benchmarks import Benchmark, get_dataset
+from relay_gym.core.errors import Notice
 from relay_gym.wrappers import (
     CycleOverBenchmarks,
     CycleOverBenchmarksIterator,
     IterateOverBenchmarks,
     RandomOrderBenchmarks,
+    make_vector_env,
 )
 from toy_env import URIS, Digits, visit
 
@@ -242,3 +245,46 @@ def test_random_order_takes_an_infinite_dataset_but_not_an_endless_iterator():
     assert len(set(visit(RandomOrderBenchmarks(Digits(), INFINITE, rng=0), 20))) == 20
     with pytest.raises(relay_gym.Error, match="may be infinite"):
         RandomOrderBenchmarks(Digits(), itertools.cycle(URIS))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda env, suite, **more: IterateOverBenchmarks(env, suite * 9, **more),
+        lambda env, suite, **more: CycleOverBenchmarks(env, iter(suite), **more),
+        lambda env, suite, **more: CycleOverBenchmarksIterator(env, lambda: suite, **more),
+        lambda env, suite, **more: RandomOrderBenchmarks(env, suite, 0, **more),
+    ],
+)
+def test_a_bad_benchmark_can_be_skipped_and_is_reported_once(make, tmp_path):
+    (broken := tmp_path / "broken.relay").write_text("def @main(")
+    bad = [str(broken), "benchmark://nowhere-v0/1"]
+    inner = gymnasium.make("relay_gym/GraphBuild-v0")
+    with pytest.raises(relay_gym.Error):
+        visit(make(inner, [*bad, URIS[0]]), 8)
+    env = make(inner, [*bad, URIS[0]], skip_errors=True)
+    with pytest.warns(Notice, match="skipped") as notices:
+        infos = [env.reset(seed=seed)[1] for seed in range(8)]
+    assert {info["benchmark"] for info in infos} == {URIS[0]} and len(notices) == 2
+    assert {name for info in infos for name in info.get("skipped", ())} == {*env.skipped} == {*bad}
+    with (
+        pytest.warns(Notice),
+        pytest.raises(relay_gym.Error, match=r"no benchmark works|been used"),
+    ):
+        make(inner, bad, skip_errors=True).reset()
+
+
+@pytest.mark.parametrize("order", ["split", "random"])
+def test_vector_environments_skip_too(order):
+    envs = make_vector_env(Digits, 1, ["missing.relay", URIS[0]], order=order, skip_errors=True)
+    with pytest.warns(Notice, match=r"missing\.relay"):
+        assert {envs.reset(seed=seed)[1]["benchmark"][0] for seed in range(8)} == {URIS[0]}
+
+
+@pytest.mark.parametrize("wrapper", [IterateOverBenchmarks, CycleOverBenchmarks])
+def test_a_wrapper_over_a_generator_copies_and_says_why_it_does_not_pickle(wrapper):
+    env = wrapper(Digits(), (uri for uri in URIS))
+    env.reset()
+    with pytest.raises(relay_gym.Error, match="CycleOverBenchmarksIterator"):
+        pickle.dumps(env)
+    assert visit(deepcopy(env), 2) == visit(env, 2) == URIS[1:3]

@@ -160,6 +160,50 @@ def test_their_random_wrapper_drives_a_real_environment(theirs):
         assert env.episode_reward == env.state.reward
 
 
+def test_their_action_observation_and_reward_wrappers_stack(theirs):
+    class Mirrored(theirs.ActionWrapper):
+        def action(self, action):
+            return 3 - action
+
+    class First(theirs.ObservationWrapper):
+        def convert_observation(self, observation):
+            return observation["digits"][0]
+
+    class Doubled(theirs.RewardWrapper):
+        def convert_reward(self, reward):
+            return 2 * reward
+
+    env = theirs.TimeLimit(Doubled(First(Mirrored(ToCompilerGym(Digits())))), 2)
+    assert not env.in_episode and env.reset() == -1 and env.in_episode
+    assert [env.step(action)[:3] for action in (0, 1)] == [(3, 6, False), (3, 4, True)]
+    assert (env.episode_reward, env.observation["text"]) == (10, "32")
+
+
+@pytest.mark.parametrize("benchmark", [None, URIS[0]])
+def test_their_validation_asks_our_environment(theirs, benchmark):
+    class NoThree(Digits):
+        def validate(self):
+            return "a three" if 3 in self.digits else None
+
+    env = theirs.ValidateBenchmarkAfterEveryStep(theirs.TimeLimit(ToCompilerGym(NoThree()), 9))
+    env.reset(benchmark=benchmark)
+    assert env.step(1)[1:3] == (1, False)
+    before = env.state
+    assert env.step(3)[1:] == (-1000, True, {"error_details": "a three"})
+    assert (env.validate(), env.validate(before)) == ("a three", None)
+
+
+def test_the_adapter_renders_closes_and_takes_a_benchmark(theirs, capsys):
+    with ToCompilerGym(gymnasium.make("relay_gym/GraphBuild-v0")) as ours:
+        env = theirs.CompilerEnvWrapper(ours)
+        env.benchmark = URIS[1]
+        for _ in range(2):
+            env.reset()
+            assert env.benchmark.uri == URIS[1]
+        assert env.render("ansi") == env.observation["relay"]
+        assert env.render() is None and "def @main" in capsys.readouterr().out
+
+
 def test_a_missing_install_names_the_documented_command():
     code = (
         "import sys, relay_gym.wrappers as w; sys.modules['compiler_gym'] = None\n"

@@ -95,3 +95,26 @@ def test_another_file_is_refused_and_left_alone(path, spoil, message):
     with pytest.raises(relay_gym.Error, match=message):
         SynchronousSqliteLogger(gymnasium.make("CartPole-v1"), path)
     assert path.read_bytes() == before
+
+
+UNCLOSED = """
+import functools, sys
+import gymnasium
+from relay_gym import wrappers
+
+def make(path):
+    return wrappers.SynchronousSqliteLogger(gymnasium.make("relay_gym/Layout-v0"), path)
+
+if __name__ == "__main__":
+    envs = getattr(wrappers, sys.argv[2])(functools.partial(make, sys.argv[1]), 2, subprocess=True)
+    envs.reset()
+    for action in range(3):
+        envs.step([action] * 2)
+"""
+
+
+@pytest.mark.parametrize("maker", ["make_vec_env", "make_vector_env"])
+def test_workers_commit_when_the_script_ends_without_closing_them(path, maker):
+    (script := path.with_name("script.py")).write_text(UNCLOSED)
+    subprocess.run([sys.executable, script, path, maker], check=True, timeout=240)
+    assert query(path, "SELECT count(*) FROM transitions") == [(6,)]
