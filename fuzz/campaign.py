@@ -34,6 +34,7 @@ from relay_gym.fuzz.store import Store, Summary
 from relay_gym.graph.generators import GENERATORS
 from relay_gym.graph.ir import Graph
 from relay_gym.graph.operators import get_opset
+from relay_gym.graph.sizes import static
 
 LIMITS = Limits(seconds=60)
 SECONDS_TO_REDUCE = 90
@@ -289,6 +290,9 @@ def _verdicts_elsewhere(case: Case) -> dict[str, str]:
         f"on {other}": Pipeline(other),
     }
     verdicts = {}
+    if graph.dims:
+        known = check(static(graph), pipeline, seed=seed, limits=LIMITS)
+        verdicts["with known sizes"] = str(known.verdict)
     for name, variant in variants.items():
         if variant != pipeline:
             with contextlib.suppress(ToolchainError):  # The other back end is not installed.

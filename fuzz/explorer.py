@@ -16,8 +16,10 @@ from relay_gym.compilers.runtime.tasks import Limits
 from relay_gym.core.errors import UsageError
 from relay_gym.fuzz.corpus import Corpus
 from relay_gym.fuzz.editing import edited
+from relay_gym.fuzz.pipelines import widened
 from relay_gym.graph.builder import free_attrs, main_results
 from relay_gym.graph.generators import GENERATORS, generate, generator_for
+from relay_gym.graph.generators.symbols import with_unknown_sizes
 from relay_gym.graph.ir import FLOATS, Graph, Node
 from relay_gym.graph.operators import get_opset
 from relay_gym.graph.operators.sets import DEFAULT_BOUNDS
@@ -27,6 +29,7 @@ Sampler = Callable[[int], tuple[Graph, Pipeline | None]]
 
 _SIZES = (3, 4, 6, 8, 12, 16, 32)
 _OPTIMISED_SHARE = 0.3
+_SYMBOLIC_SHARE = 0.2
 _RETRIED_SHARE = 0.1
 """The chance that an operation stays although its like has always failed."""
 
@@ -44,6 +47,7 @@ class Explorer:
 
     It returns to the operators of graphs that triggered a rare pass. And it cuts out operations
     like those that have always failed, since one fault hides all others in its graph.
+    On `all-v1` it also draws from every pass and variant, and hides sizes from the compiler.
     """
 
     def __init__(
@@ -63,6 +67,7 @@ class Explorer:
         self._dtypes: list[object] = [FLOATS, ("float32",), ("float32",), (*FLOATS, "int32")]
         if opset in DEFAULT_BOUNDS:
             self._dtypes += [DEFAULT_BOUNDS[opset]["dtypes"]] * 2
+        self._wide = "all-v1" in map(str.strip, opset.split(","))
         self._lock = threading.Lock()
         self._trials = 0
         self._triggers: Counter[str] = Counter()
@@ -80,7 +85,9 @@ class Explorer:
             graph, pipeline = self._source(rng.getrandbits(31))
         backend = pipeline.backend if pipeline else rng.choice(self._backends)
         graph = self._without_known_failures(graph, backend, rng)
-        outcome = rewriting_passes(graph, backend, limits=self._limits)
+        if self._wide and rng.random() < _SYMBOLIC_SHARE:
+            graph = with_unknown_sizes(graph, rng.choice((1, 1, 2)), rng.getrandbits(31))
+        outcome = rewriting_passes(graph, backend, self._watched(backend), self._limits)
         triggered = tuple(outcome.value or ())
         if pipeline is None:
             pipeline = self._pipeline(backend, triggered, rng)
@@ -143,9 +150,15 @@ class Explorer:
             doomed.remove(rng.choice(doomed))
         return edited(graph, cut=set(doomed)) if 0 < len(doomed) < len(graph.nodes) else graph
 
+    def _watched(self, backend: str) -> tuple[str, ...]:
+        """The passes of which a campaign asks whether they rewrite a graph."""
+        chosen = get_backend(backend)
+        return chosen.effect_passes if self._wide else chosen.rewarded_passes
+
     def _pipeline(self, backend: str, triggered: Sequence[str], rng: random.Random) -> Pipeline:
         """Rarely triggered passes mostly come first, before others change what they look for."""
-        offered, rewarded = get_backend(backend).passes, get_backend(backend).rewarded_passes
+        offered, rewarded = get_backend(backend).passes, self._watched(backend)
+        offered += tuple(name for name in triggered if name not in offered)
 
         def share(name: str) -> float:
             return self._triggers[name] / (self._trials + 1) if name in rewarded else 1
@@ -157,6 +170,8 @@ class Explorer:
         rng.shuffle(passes)
         if rng.random() < 0.7:
             passes.sort(key=share)
+        if self._wide:
+            passes = widened(get_backend(backend), passes, rng)
         target = "llvm"
         if rng.random() < 0.3:
             target += f" -mcpu={host_cpu(backend)}"

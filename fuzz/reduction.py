@@ -96,7 +96,8 @@ class Reducer:
 
     def _shrink_passes(self) -> None:
         passes = self.case.pipeline.passes
-        blamed = [i for i, name in enumerate(passes) if f"pass:{name}" == self.case.report.blamed]
+        culprit = self.case.report.blamed.removeprefix("pass:")
+        blamed = [i for i, name in enumerate(passes) if culprit in (name, name.partition(":")[0])]
 
         def keeping(kept: Sequence[int]) -> bool:
             fewer = tuple(passes[index] for index in kept)

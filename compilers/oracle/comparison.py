@@ -33,7 +33,8 @@ class Expectation:
     """What a graph must give for the arguments that `bind` returns. It judges any number of runs.
 
     `fast_math` allows for approximate exponentials, and `half` for float16 in place of float32.
-    With `strict_nan`, a NaN of the reference is required, and not merely allowed.
+    With `strict_nan`, a NaN of the reference is required, and not merely allowed. `requantized`
+    allows for integers in place of the floats between `qnn.dequantize` and `qnn.quantize`.
     If the graph has unknown sizes, `again` is what the same build must give at others.
     """
 
@@ -42,12 +43,14 @@ class Expectation:
     fast_math: bool = False
     half: bool = False
     strict_nan: bool = False
+    requantized: bool = False
     again: tuple[Expectation, ...] = ()
     _bounds: dict[int, Tolerances] = field(default_factory=dict, init=False, repr=False)
 
     def bounds(self, runs: int = _THOROUGH_RUNS) -> Tolerances:
         if runs not in self._bounds:
-            found = error_bounds(self.graph, self.arguments, runs, self.fast_math, self.half)
+            liberties = self.fast_math, self.half, self.requantized
+            found = error_bounds(self.graph, self.arguments, runs, *liberties)
             self._bounds[runs] = with_nans_required(self.graph, found) if self.strict_nan else found
         return self._bounds[runs]
 
@@ -163,6 +166,7 @@ def _pieces(*arrays: Array) -> Iterator[Sequence[Array]]:
 @np.errstate(all="ignore")
 def _within(got: Array, expected: Array, allowed: Array) -> Array:
     if expected.dtype.kind != "f":
-        return np.asarray(np.isinf(allowed) | (got == expected))
+        near = np.abs(np.subtract(got, expected, dtype=float)) <= allowed
+        return np.asarray((got == expected) | (near & (allowed > 0)))
     same = (got == expected.astype(got.dtype)) | (np.isnan(got) & np.isnan(expected))
     return np.asarray(np.isinf(allowed) | same | (np.abs(got - expected) <= allowed))

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from relay_gym.compilers.oracle.requantizing import requantized_steps
 from relay_gym.graph.costs import last_uses
 from relay_gym.graph.ir import FLOATS, Array, Graph, Node, Value
 from relay_gym.graph.operators import get_operator
@@ -66,10 +67,12 @@ def error_bounds(
     runs: int,
     fast_math: bool = False,
     half: bool = False,
+    requantized: bool = False,
 ) -> Tolerances:
     """The bounds from `runs` noisy runs. More runs widen the few that came out too narrow.
 
-    With `half`, the compiler may keep any float32 value in float16.
+    With `half`, the compiler may keep any float32 value in float16. With `requantized`, it may
+    compute in integers between `qnn.dequantize` and `qnn.quantize`.
     """
     exact = trace(graph, arguments)
     starts: list[dict[int, Array]] = [{}]
@@ -85,7 +88,8 @@ def error_bounds(
     for value in graph.values:
         if value.kind != "result" and undefined[value.id].any():
             allowed[value.id] = np.where(undefined[value.id], np.inf, 0)
-    hazardous = False
+    hazardous, coarse = False, {}
+    steps = requantized_steps(graph, exact) if requantized else {}
     for node in graph.nodes:
         traits = _traits(node)
         radii = [allowed[value.id] for value in node.inputs]
@@ -102,11 +106,16 @@ def error_bounds(
             lost = _overflows(value, exact[value.id], radius, headroom) | near | unbounded[index]
             if value.dtype not in FLOATS:
                 lost = lost | (radius != 0)
+            if value.id in steps:  # It has a bound as an output, and none as an operand.
+                coarse[value.id] = _sized(
+                    value, np.where(unbounded[index], np.inf, steps[value.id])
+                )
+                lost = np.True_
             radius = np.where(lost, np.inf, radius) if np.any(lost) else radius
             allowed[value.id] = _sized(value, radius)
             if np.any(spoilt[index]):
                 undefined[value.id] = undefined[value.id] | spoilt[index]
-    return Tolerances(exact, allowed, undefined, hazardous)
+    return Tolerances(exact, allowed | coarse, undefined, hazardous)
 
 
 def _deviations(

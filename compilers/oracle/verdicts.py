@@ -99,8 +99,10 @@ def expectation(graph: Graph, pipeline: Pipeline, seed: int) -> Expectation:
     """The arguments that `check` uses for a `Report.seed`, and what they must give."""
     fast_math = "fast-math" in pipeline.target or any("FastMath" in p for p in pipeline.passes)
     half = any(name.startswith("ToMixedPrecision") for name in pipeline.passes)
+    requantized = any(name.startswith("FakeQuantizationToInteger") for name in pipeline.passes)
+    options = fast_math, half, pipeline.strict_nan, requantized
     first, *again = (
-        Expectation(each, choose_arguments(each, seed), fast_math, half, pipeline.strict_nan)
+        Expectation(each, choose_arguments(each, seed), *options)
         for each in (graph, *both_sizes(graph)[1:])
     )
     return replace(first, again=tuple(again))
@@ -206,7 +208,9 @@ def _blame_pass(
     if report.verdict is Verdict.WRONG_RESULT and _IN_PLACE in pipeline.passes[:good]:
         message = f"{name} cannot follow {_IN_PLACE}, which overwrites values that it finds dead"
         return replace(report, verdict=Verdict.UNSUPPORTED, message=message)
-    return replace(report, blamed=f"pass:{name}", message=f"after {name}: {report.message}")
+    is_variant = name not in RELAX.user_passes and not name.endswith(":off")
+    blamed = name.partition(":")[0] if is_variant else name
+    return replace(report, blamed=f"pass:{blamed}", message=f"after {name}: {report.message}")
 
 
 def _cache_key(graph: Graph, pipeline: Pipeline, seed: int, limits: Limits) -> str | None:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from relay_gym.compilers.backends.interface import Backend, PlanRunner, ScriptWriter
 from relay_gym.compilers.backends.relay.composed import composed
+from relay_gym.compilers.backends.relay.passes import PASSES, REWARDED, V0_PASSES
 from relay_gym.compilers.backends.relay.toolchain import relay_interpreter
 from relay_gym.compilers.runtime.worker.protocol import Unsupported
 from relay_gym.graph.ir import Graph
@@ -13,39 +14,6 @@ from relay_gym.graph.sizes import both_sizes
 from relay_gym.graph.text import to_relay
 
 WORKER = "relay_gym.compilers.backends.relay.worker"
-
-_REWARDED = (
-    "BackwardFoldScaleAxis",
-    "CanonicalizeCast",
-    "CanonicalizeOps",
-    "CombineParallelBatchMatmul",
-    "CombineParallelConv2D",
-    "CombineParallelDense",
-    "ConvertLayout",
-    "DivToMul",
-    "EliminateCommonSubexpr",
-    "FastMath",
-    "FoldExplicitPadding",
-    "ForwardFoldScaleAxis",
-    "SimplifyExpr",
-    "SimplifyInference",
-)
-# These need LLVM or a target, change every graph or none, or only undo another pass.
-_OTHERS = (
-    "AlterOpLayout",
-    "DeadCodeElimination",
-    "DefuseOps",
-    "DynamicToStatic",
-    "FoldConstant",
-    "FoldScaleAxis",
-    "FuseOps",
-    "InferType",
-    "Legalize",
-    "PartialEvaluate",
-    "ToANormalForm",
-    "ToBasicBlockNormalForm",
-    "ToGraphNormalForm",
-)
 
 
 class RelayBackend(Backend):
@@ -59,11 +27,15 @@ class RelayBackend(Backend):
 
     @property
     def passes(self) -> tuple[str, ...]:
-        return tuple(sorted(_REWARDED + _OTHERS))
+        return V0_PASSES
+
+    @property
+    def all_passes(self) -> tuple[str, ...]:
+        return tuple(PASSES)
 
     @property
     def rewarded_passes(self) -> tuple[str, ...]:
-        return _REWARDED
+        return REWARDED
 
     def encode(self, graph: Graph) -> str | Unsupported:
         """Its text. With unknown sizes, all but the signature must be the same at two of them."""

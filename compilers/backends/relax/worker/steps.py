@@ -67,15 +67,15 @@ def unblock(module: tvm.IRModule) -> tvm.IRModule:
     transform = relax.op.layout_transform
 
     class Unblocker(relax.PyExprMutator):  # type: ignore[misc]
-        def visit_call_(self, call: relax.Call) -> relax.Expr:
-            call = self.visit_expr_post_order(call)
+        def visit_call_(self, typed: relax.Call) -> relax.Expr:
+            call = self.visit_expr_post_order(typed)
             a = call.attrs
             if call.op != tvm.ir.Op.get("relax.nn.conv2d") or a.kernel_layout != "OIHW4o":
                 return call
             data = transform(call.args[0], lambda n, i, h, w, j: (n, 4 * i + j, h, w))
             weight = transform(call.args[1], lambda i, c, h, w, j: (4 * i + j, c, h, w))
             window = a.strides, a.padding, a.dilation, a.groups
-            result = relax.op.nn.conv2d(data, weight, *window, out_dtype=str(call.ty.dtype))
+            result = relax.op.nn.conv2d(data, weight, *window, out_dtype=str(typed.ty.dtype))
             return transform(result, lambda n, c, h, w: (n, c // 4, h, w, c % 4))
 
     mutator = relax.expr_functor.mutator(Unblocker)(module)

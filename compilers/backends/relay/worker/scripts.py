@@ -5,14 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from relay_gym.compilers.backends.relay.passes import PASSES, function_of, with_prerequisites
 from relay_gym.compilers.backends.relay.worker.rewrites import make_runnable
-from relay_gym.compilers.backends.relay.worker.tasks import (
-    ARGUMENTS,
-    BUILD_CONFIG,
-    is_symbolic,
-    read,
-    with_prerequisites,
-)
+from relay_gym.compilers.backends.relay.worker.tasks import BUILD_CONFIG, is_symbolic, read
 
 _TEMPLATE = '''\
 import os
@@ -52,11 +47,8 @@ def script(
     program: str, passes: Sequence[str], target: Mapping[str, Any]
 ) -> tuple[str, dict[str, Any]]:
     """Source that defines `run(inputs)`. The text holds its constants, so none come beside it."""
-    steps = [
-        f"module = relay.transform.{step}({', '.join(map(repr, ARGUMENTS.get(step, [])))})(module)"
-        for name in with_prerequisites(passes)
-        for step in (name, "InferType")
-    ]
+    names = (step for name in with_prerequisites(passes) for step in (name, "InferType"))
+    steps = [line for name in names for line in _lines(name)]
     module = read(program)
     runnable = make_runnable(module)
     source = _TEMPLATE.format(
@@ -68,3 +60,10 @@ def script(
         build_and_run=_IN_VM if is_symbolic(module) else _IN_EXECUTOR,
     )
     return source, {}
+
+
+def _lines(name: str) -> list[str]:
+    arguments, _, config = PASSES[name]
+    line = f"module = relay.{function_of(name)}({', '.join(map(repr, arguments))})(module)"
+    context = f"with tvm.transform.PassContext(config={config!r}):"
+    return [context, f"    {line}"] if config else [line]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -11,19 +12,13 @@ import tvm
 from tvm import relay
 from tvm.contrib import graph_executor
 
+from relay_gym.compilers.backends.relay.passes import PASSES, function_of, with_prerequisites
 from relay_gym.compilers.backends.relay.worker.rewrites import make_runnable
 from relay_gym.compilers.backends.worker.targets import checked_target
 from relay_gym.compilers.runtime.worker.protocol import OWN_STAGE, Unsupported, stage
 
 _OPERATORS = set(map(str, tvm.ir.Op.list_op_names()))
 _BACKTRACE = re.compile(r"^(Traceback .*\n(?:  .*\n)*)(\w+Error: )?", re.MULTILINE)
-_PREREQUISITES = {  # The first two fail on a normalisation that is still one operator.
-    "CanonicalizeCast": ["SimplifyInference"],
-    "FuseOps": ["SimplifyInference"],
-    "PartialEvaluate": ["SimplifyInference", "ToANormalForm"],
-}
-
-ARGUMENTS = {"ConvertLayout": [{"nn.conv2d": ["NHWC", "default"]}]}
 # TVM 0.19 describes common subexpressions with debug records that newer LLVMs refuse.
 BUILD_CONFIG = {"tir.disable_cse_tir": tvm.target.codegen.llvm_version_major() > 19}
 
@@ -47,7 +42,7 @@ def rewriting_passes(program: str, passes: Sequence[str]) -> list[str]:
     module, rewriting = read(program), []
     for name in passes:
         with contextlib.suppress(Exception):
-            before = apply_passes(module, _PREREQUISITES.get(name, []))
+            before = apply_passes(module, PASSES[name].before)
             if not tvm.ir.structural_equal(before["main"], _apply(before, name)["main"]):
                 rewriting.append(name)
     return rewriting
@@ -138,10 +133,6 @@ def read(program: str | Unsupported) -> Any:
         return relay.transform.InferType()(module)
 
 
-def with_prerequisites(passes: Sequence[str]) -> list[str]:
-    return [step for name in passes for step in (*_PREREQUISITES.get(name, []), name)]
-
-
 def apply_passes(module: Any, passes: Sequence[str]) -> Any:
     """Run passes by name, and infer types after each."""
     for name in with_prerequisites(passes):
@@ -150,9 +141,11 @@ def apply_passes(module: Any, passes: Sequence[str]) -> Any:
 
 
 def _apply(module: Any, name: str) -> Any:
-    stage(f"pass:{name}")
-    transform = getattr(relay.transform, name)(*ARGUMENTS.get(name, []))
-    with diagnostics():
+    stage(f"pass:{name.partition(':')[0]}")
+    if name == "ToMixedPrecision" and (other := re.search("float(16|64)", str(module["main"]))):
+        raise Unsupported(f"{name} assumes that every float is float32, not {other[0]}")
+    transform = operator.attrgetter(function_of(name))(relay)(*PASSES[name].arguments)
+    with diagnostics(), tvm.transform.PassContext(config=dict(PASSES[name].config)):
         return relay.transform.InferType()(transform(module))
 
 
