@@ -109,7 +109,8 @@ def expectation(graph: Graph, pipeline: Pipeline, seed: int) -> Expectation:
 
 
 def _check(graph: Graph, pipeline: Pipeline, seed: int, limits: Limits) -> Report:
-    check_comparison(graph, limits.megabytes, _STEPS_A_SECOND * max(limits.seconds, 120))
+    for sized in both_sizes(graph):
+        check_comparison(sized, limits.megabytes, _STEPS_A_SECOND * max(limits.seconds, 120))
     for attempt in range(seed, seed + _ATTEMPTS_IF_INCONCLUSIVE):
         expected = expectation(graph, pipeline, attempt)
         report = replace(_observe(expected, pipeline, limits), seed=attempt)

@@ -52,7 +52,7 @@ def other(value, rng):
 
 def changed(name, types, attrs, rng):
     types, attrs, at = list(types), dict(attrs), rng.randrange(len(types) or 1)
-    what = rng.choice(["dtypes", "dtype", "shape", "shape"] * bool(types) + list(attrs) * 2)
+    what = rng.choice(["dtypes", "one dtype", "dims", "dims"] * bool(types) + list(attrs) * 2)
     if what == "dtypes":
         new = rng.choice(DTYPES)
         types = [(shape, new if old == types[at][1] else old) for shape, old in types]
@@ -60,9 +60,9 @@ def changed(name, types, attrs, rng):
         del attrs[what]
     elif what.endswith("dtype") and what in attrs:
         attrs[what] = rng.choice(DTYPES)
-    elif what == "dtype":
+    elif what == "one dtype":
         types[at] = types[at][0], rng.choice(DTYPES)
-    elif what == "shape":
+    elif what == "dims":
         types[at] = tuple(max(dim, 1) for dim in other(types[at][0], rng)), types[at][1]
     elif what.endswith("layout"):
         old = attrs[what] or attrs.get("layout") or attrs.get("data_layout") or "NCHW"
