@@ -64,6 +64,7 @@ def optimize(
     as_json: Json = False,
 ) -> None:
     """Search for the fastest way to compile a graph, and compare it with TVM's default."""
+    from relay_gym.compilers.backends.plans import Plan
     from relay_gym.envs.optimize import OptimizeEnv
 
     if not math.isfinite(seconds):
@@ -86,6 +87,8 @@ def optimize(
         best = _search(env, search, seconds, policy, seed, stop)
         say("Measuring the winner again, in turns with the default pipeline's program.")
         best, result = _confirm(env, best)
+        if not (default := env.draft.measurer.check(Plan())).passed:
+            say(f"notice: TVM's default pipeline gives {default.verdict} {default.message:.300}")
         record = {
             "benchmark": best.state.benchmark,
             "baseline_ms": 1e3 * result.baseline_seconds,

@@ -13,7 +13,7 @@ from relay_gym.graph.ir import FLOATS, NUMBERS, Array, Node, TensorType, Value
 from relay_gym.graph.operators.attributes import Flag, Int, Text
 from relay_gym.graph.operators.numerics import NOISE, UNIT, Numerics, Site, shrinkage
 from relay_gym.graph.operators.reduction import declare_reduction
-from relay_gym.graph.operators.registry import at_least, declare, normal_axis
+from relay_gym.graph.operators.registry import at_least, declare, support_axis
 
 
 def _on_floats(site: Site, x: Array) -> Array:
@@ -64,7 +64,7 @@ declare_reduction("std", np.std, FLOATS, _DEVIATION, dtypes=FLOATS)
 
 def _infer_scan(x: Value, axis: int | None, dtype: str, exclusive: bool) -> TensorType:
     if axis is not None:
-        normal_axis(axis, len(x.shape))
+        support_axis(axis, len(x.shape))
     return TensorType((x.size,) if axis is None else x.shape, dtype or x.dtype)
 
 

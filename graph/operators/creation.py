@@ -13,7 +13,7 @@ from relay_gym.graph.ir import DTYPES, FLOATS, INTEGERS, NUMBERS, Array, Shape, 
 from relay_gym.graph.operators.attributes import Flag, Int, Ints, Real, Text
 from relay_gym.graph.operators.elementwise import CAST, numbers_only
 from relay_gym.graph.operators.numerics import EXACT, Numerics, Site
-from relay_gym.graph.operators.registry import at_least, declare, require, same_type
+from relay_gym.graph.operators.registry import at_least, declare, require, same_type, support
 
 _SHAPE = Ints(least=1)
 _UNREAD = Numerics(exact=True, spread=lambda site, lost: False)
@@ -92,14 +92,14 @@ def arange_bounds(start: float, stop: float, step: float, dtype: str) -> list[An
     limits: Any = np.finfo(dtype) if dtype in FLOATS else np.iinfo(dtype)
     for bound in (start, stop, step):
         fits = float(limits.min) <= bound <= float(limits.max)
-        require(fits and (dtype in FLOATS or bound % 1 == 0), f"{bound} is no {dtype}")
+        support(fits and (dtype in FLOATS or bound % 1 == 0), f"{bound} is no {dtype}")
     return [np.array(bound, dtype).item() for bound in (start, stop, step)]
 
 
 def _infer_arange(**attrs: Any) -> TensorType:
     start, stop, step = arange_bounds(**attrs)
-    require(step != 0, "the step cannot be 0")
-    require(abs((stop - start) / step) < 1 << 31, "the range is too long")
+    support(step != 0, "the step cannot be 0")
+    support(abs((stop - start) / step) < 1 << 31, "the range is too long")
     return TensorType((math.ceil((stop - start) / step),), attrs["dtype"])
 
 
@@ -163,7 +163,7 @@ declare(
 
 
 def _infer_trilu(x: Value, k: Value, upper: bool) -> TensorType:
-    require(k.shape == () and k.dtype in INTEGERS, "k must be an integer scalar")
+    support(k.shape == () and k.dtype in INTEGERS, "k must be an integer scalar")
     return same_type(x)
 
 

@@ -21,6 +21,7 @@ from relay_gym.graph.operators.registry import (
     require,
     same_type,
     support,
+    support_axis,
 )
 
 
@@ -44,9 +45,8 @@ def slice_ranges(
         )
         require(step != 0, "a stride cannot be 0")
         if slice_mode == "size":
-            ranges[axis] = ranges[axis][start:][: None if stop is None or stop < 0 else stop]
-        else:
-            ranges[axis] = ranges[axis][start:stop:step]
+            stop, step = None if stop is None or stop < 0 else (start or 0) + stop, 1
+        ranges[axis] = ranges[axis][start:stop:step]
     return ranges
 
 
@@ -220,7 +220,7 @@ def _infer_scatter(
     x: Value, indices: Value, updates: Value, axis: int, reduction: str
 ) -> TensorType:
     rank = len(x.shape)
-    support(-rank <= axis < rank, f"axis {axis} is out of range for rank {rank}")
+    support_axis(axis, rank)
     require_indices(indices)
     support(reduction != "mean" or x.dtype in FLOATS, "the mean of integers is not supported")
     support(updates.type == (indices.shape, x.dtype), "there must be one update for each index")

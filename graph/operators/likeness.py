@@ -12,7 +12,7 @@ from relay_gym.graph.choices import Call, Choice, Choices, Scope, among, divisor
 from relay_gym.graph.ir import NUMBERS, Array, Shape, TensorType, Value
 from relay_gym.graph.operators.elementwise import CAST, broadcasts_to
 from relay_gym.graph.operators.numerics import Numerics, Site
-from relay_gym.graph.operators.registry import declare, require
+from relay_gym.graph.operators.registry import declare, require, support
 from relay_gym.graph.operators.shaping import choose_wider
 
 
@@ -51,7 +51,7 @@ _like("reshape_like", np.reshape, infer=_infer_reshape_like, choices=_choose_res
 
 
 def _infer_broadcast_like(x: Value, like: Value) -> TensorType:
-    require(broadcasts_to(x.shape, like.shape), f"it does not broadcast to {like.shape}")
+    support(broadcasts_to(x.shape, like.shape), f"it does not broadcast to {like.shape}")
     return TensorType(like.shape, x.dtype)
 
 
@@ -71,7 +71,7 @@ _like(
 
 
 def _infer_collapse(x: Value, like: Value) -> TensorType:
-    require(broadcasts_to(like.shape, x.shape), f"{like.shape} does not broadcast to it")
+    support(broadcasts_to(like.shape, x.shape), f"{like.shape} does not broadcast to it")
     return TensorType(like.shape, x.dtype)
 
 

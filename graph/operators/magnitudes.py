@@ -19,6 +19,7 @@ from relay_gym.graph.operators.registry import (
     require,
     same_type,
     support,
+    support_axis,
 )
 
 
@@ -41,9 +42,9 @@ def _choose_rms_norm(scope: Scope, x: Value) -> Choices[Call]:
 
 
 def _infer_l2_normalize(x: Value, eps: float, axis: Shape | None) -> TensorType:
-    rank = len(x.shape)
-    support(all(-rank <= a < rank for a in axis or ()), f"an axis is out of range for rank {rank}")
-    normal_axes(axis or (), rank)
+    for each in axis or ():
+        support_axis(each, len(x.shape))
+    normal_axes(axis or (), len(x.shape))
     return same_type(x)
 
 

@@ -12,7 +12,14 @@ from relay_gym.graph.ir import FLOATS, NUMBERS, Array, Shape, TensorType, Value
 from relay_gym.graph.operators.attributes import Flag, Int, Text
 from relay_gym.graph.operators.numerics import Numerics, Site
 from relay_gym.graph.operators.reduction import REDUCTION_ATTRS, infer_reduction, reduced_axes
-from relay_gym.graph.operators.registry import at_least, declare, normal_axis, require, same_type
+from relay_gym.graph.operators.registry import (
+    at_least,
+    declare,
+    normal_axis,
+    same_type,
+    support,
+    support_axis,
+)
 from relay_gym.graph.operators.shaping import with_dim
 
 _INDICES = ("int32", "int64")
@@ -110,7 +117,7 @@ def _whole_lanes(site: Site, lost: Sequence[Array]) -> Any:
 
 
 def _infer_sort(x: Value, axis: int, is_ascend: bool, dtype: str = "") -> TensorType:
-    normal_axis(axis, len(x.shape))
+    support_axis(axis, len(x.shape))
     return same_type(x)
 
 
@@ -159,7 +166,7 @@ def _infer_topk(
     x: Value, k: int, axis: int, ret_type: str, is_ascend: bool, dtype: str
 ) -> list[TensorType]:
     axis = normal_axis(axis, len(x.shape))
-    require(k <= x.shape[axis], f"k must be at most {x.shape[axis]}")
+    support(k <= x.shape[axis], f"k must be at most {x.shape[axis]}")
     shape = with_dim(x.shape, axis, k) if k > 0 else x.shape
     return [TensorType(shape, x.dtype), TensorType(shape, dtype)][_RETURNED[ret_type]]
 
@@ -197,7 +204,8 @@ declare(
 
 
 def _infer_searchsorted(edges: Value, x: Value, right: bool, dtype: str) -> TensorType:
-    require(len(edges.shape) == 1, "a sorted sequence of more than one dimension is not supported")
+    support(len(edges.shape) == 1, "a sorted sequence of more than one dimension is not supported")
+    support(edges.dtype == x.dtype, "the operands must have one dtype")
     return TensorType(x.shape, dtype)
 
 
@@ -230,6 +238,8 @@ declare(
     ),
     operands=2,
     main=1,
+    mixes_dtypes=True,
+    any_rank_in_relay=True,
     dtypes=NUMBERS,
     ranks=at_least(1),
     printed=["dtype"],

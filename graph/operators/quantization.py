@@ -20,6 +20,7 @@ from relay_gym.graph.operators.registry import (
     declare,
     normal_axis,
     require,
+    support,
 )
 
 BYTES = ("int8", "uint8")
@@ -207,6 +208,7 @@ def _declare_product(plain: Operator, rank: int) -> None:
         require(w.dtype in BYTES, "the weight must be int8 or uint8")
         zero, kernel_zero, scale, kernel_scale = encodings
         _require_encoding(x, scale, zero)
+        support(kernel_zero.dtype == "int32", "a zero point must be int32")
         _require_encoding(w, scale, kernel_zero)
         result: TensorType = plain.infer(x, w, **attrs)
         channels = implied(x, w, **attrs).get("channels", result.shape[-1])

@@ -13,7 +13,7 @@ from relay_gym.core.errors import TypeCheckError, UnsupportedOperation, UsageErr
 from relay_gym.core.registry import Registry
 from relay_gym.graph.choices import Call, Choices, Scope
 from relay_gym.graph.ir import DTYPES, Attrs, Node, TensorType, Value
-from relay_gym.graph.operators.attributes import REQUIRED, Attribute, Int
+from relay_gym.graph.operators.attributes import REQUIRED, Attribute, Int, Text
 from relay_gym.graph.operators.numerics import UNDECLARED, Effort, Numerics
 from relay_gym.graph.operators.sets import OPSETS
 
@@ -125,7 +125,7 @@ class Operator:
                     refusal = type(error) if isinstance(error, TypeCheckError) else TypeCheckError
                     raise refusal(f"{name} must be {error}, not {value!r:.80}") from None
             elif kind.default is REQUIRED:
-                refuse = support if type(kind) is Int else require  # Relay makes one up.
+                refuse = support if type(kind) in (Int, Text) else require  # Relay makes one up.
                 refuse(False, f"the attribute {name} is required")
             else:
                 attrs[name] = kind.default
@@ -182,6 +182,11 @@ def normal_axis(axis: int, rank: int) -> int:
     if not -rank <= axis < rank:
         raise TypeCheckError(f"axis {axis} is out of range for rank {rank}")
     return axis % rank
+
+
+def support_axis(axis: int, rank: int) -> None:
+    """In a type rule: check an axis that Relay does not look at."""
+    support(-rank <= axis < rank, f"axis {axis} is out of range for rank {rank}")
 
 
 def normal_axes(axes: Iterable[int], rank: int) -> list[int]:

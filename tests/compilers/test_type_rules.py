@@ -56,7 +56,7 @@ def changed(name, types, attrs, rng):
     if what == "dtypes":
         new = rng.choice(DTYPES)
         types = [(shape, new if old == types[at][1] else old) for shape, old in types]
-    elif what in attrs and rng.random() < 0.15:
+    elif what in attrs and rng.random() < 0.15 and name not in ("arange", "topk"):
         del attrs[what]
     elif what.endswith("dtype") and what in attrs:
         attrs[what] = rng.choice(DTYPES)
