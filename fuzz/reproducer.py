@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from relay_gym.compilers.backends import ScriptWriter, get_backend, target_config
+from relay_gym.compilers.backends import ScriptWriter, get_backend
 from relay_gym.compilers.backends.running import host_cpu, run_task, toolchain_version
 from relay_gym.compilers.oracle import Expectation, expectation
 from relay_gym.compilers.runtime.tasks import Verdict
@@ -71,7 +71,7 @@ def standalone_script(case: Case) -> str:
         for index, v in enumerate(leaves)
     )
     backend = get_backend(pipeline.backend)
-    target = target_config(pipeline.target, pipeline.opt_level)
+    target = pipeline.target_config
     task = backend.request(ScriptWriter.script, backend.encode(plain), pipeline.passes, target)
     source, constants = run_task(task).unwrap()
     versions = ", ".join(_versions(pipeline.backend).values())

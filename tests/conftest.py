@@ -17,3 +17,4 @@ def _private_cache(tmp_path_factory):
     os.environ["RELAY_GYM_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     os.environ["RELAY_GYM_TPUGRAPHS"] = str(tmp_path_factory.mktemp("tpugraphs"))
     os.environ.pop("RELAY_GYM_PLUGINS", None)
+    os.environ.pop("RELAY_GYM_RELAX_PYTHON", None)

@@ -1,10 +1,12 @@
 """Helpers that tests in several layers use."""
 
+import importlib.util
 import json
 import os
 import subprocess
 import sys
 import time
+import venv
 from pathlib import Path
 
 import pytest
@@ -52,3 +54,19 @@ def cli(*arguments, status=0, **options):
 def cli_json(*arguments, **options):
     """The records that a command prints under `--json`."""
     return [json.loads(line) for line in cli(*arguments, "--json", **options).stdout.splitlines()]
+
+
+def other_build(folder):
+    """A bare Python with our TVM, in which `FuseTransposeMatmul` does nothing."""
+    venv.create(folder, symlinks=True)
+    [packages] = folder.glob("lib/python*/site-packages")
+    ours = Path(importlib.util.find_spec("tvm").origin).parents[1]
+    for pattern in ("tvm*", "apache_tvm*", "numpy*", "ml_dtypes*", "typing_extensions*"):
+        for path in ours.glob(pattern):
+            (packages / path.name).symlink_to(path)
+    (packages / "sitecustomize.py").write_text(
+        "import tvm.relax\n"
+        "tvm.__version__ += '+mine'\n"
+        "tvm.relax.transform.FuseTransposeMatmul = lambda: lambda module: module\n"
+    )
+    return folder / "bin" / "python"

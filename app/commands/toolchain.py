@@ -81,13 +81,12 @@ def doctor(as_json: Json = False) -> None:
 
 def _describe(backend: str) -> str:
     from relay_gym.compilers.backends import get_backend
+    from relay_gym.compilers.backends.builds import SETTINGS
     from relay_gym.compilers.backends.relay import toolchain
     from relay_gym.compilers.backends.running import toolchain_version
 
     version, python = toolchain_version(backend), get_backend(backend).interpreter()
     if python is None:
         return version
-    own = os.environ.get(toolchain.SETTING)
-    return (
-        f"{version} in {python}: {f'named by {toolchain.SETTING}' if own else toolchain.PROVENANCE}"
-    )
+    own = os.environ.get(setting := SETTINGS[backend])
+    return f"{version} in {python}: {f'named by {setting}' if own else toolchain.PROVENANCE}"

@@ -1,5 +1,6 @@
 """The back ends: what one is and can do, the table of them, and pipelines."""
 
+from relay_gym.compilers.backends.builds import use_python
 from relay_gym.compilers.backends.interface import (
     Backend,
     Checker,
@@ -25,4 +26,5 @@ __all__ = [
     "get_backend",
     "register_backend",
     "target_config",
+    "use_python",
 ]

@@ -10,6 +10,9 @@ from typing import Any
 from relay_gym.compilers.backends.registry import get_backend
 from relay_gym.core.errors import UsageError, unknown, whole_number
 
+DEVICES = ("cuda", "opencl", "webgpu")
+"""The kinds of target for which a program is compiled, and not run."""
+
 
 @dataclass(frozen=True)
 class Pipeline:
@@ -34,11 +37,15 @@ class Pipeline:
             if name not in known:
                 raise unknown(f"{self.backend} pass", name, known)
         whole_number("opt_level", self.opt_level, 0, 3)
-        target_config(self.target, self.opt_level)
+        target_config(self.target, self.opt_level, DEVICES)
+
+    @property
+    def target_config(self) -> Mapping[str, Any]:
+        return target_config(self.target, self.opt_level, DEVICES)
 
 
-def target_config(target: str, opt_level: int) -> Mapping[str, Any]:
-    """A target in the dictionary form that every TVM takes."""
+def target_config(target: str, opt_level: int, devices: Iterable[str] = ()) -> Mapping[str, Any]:
+    """A target in the dictionary form that every TVM takes. Its kind is llvm or in `devices`."""
     try:
         if target.lstrip().startswith("{"):
             config = dict(json.loads(target))
@@ -47,11 +54,13 @@ def target_config(target: str, opt_level: int) -> Mapping[str, Any]:
             config = {"kind": kind, **dict(o.lstrip("-").split("=", 1) for o in options)}
     except (ValueError, AttributeError):
         raise UsageError(f"the target {target!r} is not like 'llvm' or 'llvm -mcpu=NAME'") from None
-    if config.get("kind") != "llvm":
-        raise unknown("target kind", config.get("kind"), ["llvm"])
+    if config.get("kind") not in (kinds := ["llvm", *devices]):
+        raise unknown("target kind", config.get("kind"), kinds)
     for name, value in config.items():
         if isinstance(value, str) and name in ("mattr", "keys", "cl-opt"):
             config[name] = value.split(",")
         elif isinstance(value, str) and value.isdigit():
             config[name] = int(value)
-    return config if opt_level == 3 else config | {"opt-level": opt_level}
+    return (
+        config if opt_level == 3 or config["kind"] != "llvm" else config | {"opt-level": opt_level}
+    )

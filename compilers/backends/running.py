@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from numpy.typing import ArrayLike
 
 from relay_gym.compilers.backends.interface import Checker, EffectReporter, RewriteReporter
-from relay_gym.compilers.backends.pipeline import Pipeline, target_config
+from relay_gym.compilers.backends.pipeline import Pipeline
 from relay_gym.compilers.backends.registry import get_backend
 from relay_gym.compilers.runtime.pool import current_pool
 from relay_gym.compilers.runtime.tasks import Limits, Outcome, Task
@@ -71,7 +71,7 @@ def execution(
         program=backend.encode(graph),
         arguments=first,
         passes=pipeline.passes,
-        target=target_config(pipeline.target, pipeline.opt_level),
+        target=pipeline.target_config,
         **({"again": others} if others else {}),
     ).within(limits)
 
@@ -119,9 +119,13 @@ def compiler_text(graph: Graph, backend: str = "relax", passes: Iterable[str] = 
     return str(run_task(chosen.request(Checker.text, chosen.encode(graph), names)).unwrap())
 
 
-@functools.cache
 def toolchain_version(backend: str = "relax") -> str:
     """The version of the back end's TVM."""
+    return _version(backend, get_backend(backend).interpreter())
+
+
+@functools.cache
+def _version(backend: str, interpreter: str | None) -> str:
     return str(run_task(get_backend(backend).request(Checker.version)).unwrap())
 
 

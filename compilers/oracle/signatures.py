@@ -18,6 +18,7 @@ _PARTICULARS = {
     r"\s+": " ",
 }
 _FRAME = re.compile(r'File "([^"]*)", line \d+, in (.*)')
+_LINE = re.compile(r'File "([^"]*/[^"]*)", line (\d+), in ')
 _PLUMBING = re.compile(r"tvm.ffi|::ffi|segfault|backtrace|LogFatal", re.IGNORECASE)
 
 
@@ -41,6 +42,13 @@ def without_particulars(message: str) -> str:
 def family(op: str) -> str:
     """One name for the operators that differ only in their number of spatial axes."""
     return re.sub(r"[123]d", "", op)
+
+
+def place_of(outcome: Outcome) -> str:
+    """The line of TVM's that raised an error, as in "fuse_ops.cc:123", or "" for a crash."""
+    frames = _LINE.findall(outcome.log) if outcome.verdict is not Verdict.CRASH else []
+    found = [f"{path}:{line}" for path, line in frames if not _PLUMBING.search(path)]
+    return found[-1].rpartition("/")[2] if found else ""
 
 
 def _origin(outcome: Outcome) -> str:

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import hashlib
 import platform
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -14,11 +14,17 @@ from numpy.typing import ArrayLike
 
 from relay_gym.compilers.backends import Pipeline
 from relay_gym.compilers.backends.relax.backend import BACKEND as RELAX
-from relay_gym.compilers.backends.running import build_identity, execute, toolchain_version
+from relay_gym.compilers.backends.running import (
+    build_identity,
+    execute,
+    host_cpu,
+    toolchain_version,
+)
 from relay_gym.compilers.oracle.comparison import Expectation, choose_arguments
-from relay_gym.compilers.oracle.signatures import family, symptom_of
+from relay_gym.compilers.oracle.signatures import family, place_of, symptom_of
 from relay_gym.compilers.runtime import cache as disk_cache
 from relay_gym.compilers.runtime.tasks import CompilerError, Limits, Outcome, Verdict
+from relay_gym.compilers.runtime.worker.protocol import NOTHING_RAN
 from relay_gym.core.errors import TooLarge, whole_number
 from relay_gym.graph import reference
 from relay_gym.graph.builder import main_results
@@ -56,6 +62,15 @@ class Report:
     """If an operator is blamed: its position in the graph."""
     seed: int = 0
     """The seed of the inputs that gave the verdict, for `expectation`."""
+    fired: Sequence[str] = ()
+    """The pipeline's passes that changed the program. `ok` says nothing about the others."""
+    ran: bool = False
+    """Whether compiled code ran. For a target that cannot, `ok` means only that it compiles."""
+    place: str = ""
+    """For an error: the file and the line of TVM's that raised it."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "fired", tuple(self.fired))
 
 
 class _Killed(CompilerError):
@@ -131,17 +146,26 @@ def _observe(expected: Expectation, pipeline: Pipeline, limits: Limits) -> Repor
     """One run. The signature holds only the symptom so far."""
     outcome = _execute(expected, pipeline, limits)
     verdict, message = outcome.verdict, outcome.message.strip()[:2000]
-    symptom = symptom_of(outcome)
+    symptom, ran = symptom_of(outcome), outcome.stage == "run"
     if verdict is Verdict.OK:
         verdict, message = expected.judge_runs(outcome.value)
         symptom = _kind_of_difference(message)
-    elif "SIGILL" in message or "architecture mismatch" in message:
-        if pipeline.target != "llvm":
-            verdict, message = Verdict.UNSUPPORTED, f"this machine cannot run {pipeline.target}"
+    elif message.startswith(NOTHING_RAN):
+        verdict = Verdict.OK
+    elif "SIGILL" in message and ran and not _is_for_this_cpu(pipeline):
+        verdict, ran = Verdict.OK, False
+        message = f"{NOTHING_RAN}: this CPU lacks an instruction of {pipeline.target}"
     elif outcome.stage == "run" and any(e.bounds().hazardous for e in (expected, *expected.again)):
         verdict = Verdict.INCONCLUSIVE
         message += ", but an index or an integer divisor is undefined for these inputs"
-    return Report(verdict, outcome.stage, message, symptom, outcome.seconds)
+    report = Report(verdict, outcome.stage, message, symptom, outcome.seconds)
+    place = place_of(outcome) if verdict.is_fault else ""
+    return replace(report, fired=outcome.fired, ran=ran, place=place)
+
+
+def _is_for_this_cpu(pipeline: Pipeline) -> bool:
+    target, here = pipeline.target_config, host_cpu(pipeline.backend)
+    return "mattr" not in target and target.get("mcpu", here) == here
 
 
 def _kind_of_difference(message: str) -> str:

@@ -18,6 +18,9 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import IO, Any
 
+import cloudpickle
+import platformdirs
+
 from relay_gym.compilers.runtime.tasks import (
     LoweringError,
     Outcome,
@@ -31,6 +34,8 @@ from relay_gym.compilers.runtime.worker import protocol
 from relay_gym.core.errors import StorageError
 
 _SERVER = Path(protocol.__file__).with_name("server.py")
+_LENT = cloudpickle, platformdirs
+"""Packages in pure Python that workers need, and that another build's Python may lack."""
 _START_SECONDS = 300
 _ENVIRONMENT = {
     "TOPHUB_LOCATION": "NONE",  # Relay would otherwise download tuning logs.
@@ -64,6 +69,7 @@ class ForkServer:
         self.control, theirs = socket.socketpair()
         self.control.settimeout(_START_SECONDS)
         arguments = [theirs.fileno(), os.getpid(), task_module, "FOREIGN" if interpreter else "OWN"]
+        arguments += [Path(package.__file__ or "").parent for package in _LENT]
         with theirs:
             try:
                 self.process = subprocess.Popen(
@@ -148,13 +154,17 @@ class Worker:
         seconds: dict[str, float] = defaultdict(float)
         now = time.monotonic()
         deadline = now + task.limits.seconds
-        while kind == "stage":
-            stage, began = content, now
+        stage, fired = "", []
+        while kind in ("stage", "fired"):
+            if kind == "fired":
+                fired.append(content)
+            stage, began = content if kind == "stage" else stage, now
             kind, content = self._next_message(deadline - now)
             now = time.monotonic()
             seconds[stage] += now - began
         fields = self._ending(kind, content, stage, task)
-        return Outcome(**fields, stage=stage, seconds=dict(seconds), node=socket.gethostname())
+        fields |= {"stage": stage, "seconds": dict(seconds), "fired": tuple(dict.fromkeys(fired))}
+        return Outcome(**fields, node=socket.gethostname())
 
     def close(self) -> int:
         """End the process, and return its exit code: negative for a signal."""

@@ -105,6 +105,8 @@ class Outcome:
     """Whether something else killed the worker, so that the task may well succeed another time."""
     node: str = ""
     """The machine that ran the task. Timings compare only within one."""
+    fired: tuple[str, ...] = ()
+    """The passes that changed the program, even if the task then failed."""
 
     def unwrap(self) -> Any:
         """The value, or a `CompilerError`."""

@@ -256,8 +256,9 @@ class Measurer:
         return [self._expectations[0].arguments[value.name] for value in given]
 
     def _plain(self, record: tuple[Any, ...]) -> Any:
-        """The interpreter of another TVM cannot import our classes."""
-        return tuple(record) if self._backend.interpreter() else record
+        """The interpreter of a TVM other than Relax may be too old for our classes."""
+        foreign = self._backend.interpreter() and not isinstance(self._backend, type(RELAX))
+        return tuple(record) if foreign else record
 
     def _ask(
         self, function: Callable[Concatenate[Any, Any, P], Any], *args: P.args, **kwargs: P.kwargs

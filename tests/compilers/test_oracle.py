@@ -69,7 +69,7 @@ def test_an_order_of_passes_that_cannot_work_is_no_fault():
 def test_a_target_that_cannot_run_here_is_no_fault():
     other = "aarch64" if platform.machine() == "x86_64" else "x86_64"
     report = check(SUBTRACT, Pipeline(target=f"llvm -mtriple={other}-linux-gnu"))
-    assert report.verdict == "unsupported"
+    assert (report.verdict, report.ran) == ("ok", False)
     with pytest.raises(UsageError, match="knows no CPU 'pentium9'"):
         check(SUBTRACT, Pipeline(target="llvm -mcpu=pentium9"))
 

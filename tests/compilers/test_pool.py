@@ -174,7 +174,7 @@ def test_run_raises_what_tvm_said():
     [
         ({"backend": "xla"}, "Valid: relax, relay"),
         ({"passes": ["FuseOp"]}, "Did you mean 'FuseOps'"),
-        ({"target": "cuda"}, "Valid: llvm"),
+        ({"target": "vhdl"}, "Valid: llvm"),
         ({"target": "llvm mcpu"}, "is not like"),
         ({"target": "llvm -speed=high"}, "TVM refuses the target"),
     ],

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import cloudpickle
 
+from relay_gym.compilers.backends.builds import chosen_python
 from relay_gym.compilers.backends.interface import (
     Backend,
     Checker,
@@ -71,6 +72,9 @@ class RelaxBackend(Backend):
     @property
     def rewarded_passes(self) -> tuple[str, ...]:
         return tuple(name for name in V0_PASSES if PASSES[name].rewarded)
+
+    def interpreter(self) -> str | None:
+        return chosen_python("relax")
 
     def encode(self, graph: Graph) -> Program:
         users = {node.op: None for node in graph.nodes if not OPERATORS.is_built_in(node.op)}

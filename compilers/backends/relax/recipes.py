@@ -24,6 +24,8 @@ class Step(NamedTuple):
     """Without its variant."""
     how: Pass | None
     """With its `function` filled in. None for a user's pass."""
+    asked: str = ""
+    """Its name in the pipeline, or "" if it only serves another pass."""
 
 
 class Recipe(NamedTuple):
@@ -53,13 +55,13 @@ def recipe(passes: Sequence[str], users: Collection[str] = ()) -> Recipe:
     steps, last = [], ""
     for name in passes:
         if name in users:
-            steps.append(Step(name, None))
+            steps.append(Step(name, None, name))
         elif name not in switches:
             if phase(name) < phase(last) or 0 < phase(name) == phase(last) < len(_ONCE):
                 raise Unsupported(f"{name} cannot follow {last}, which lowers the program past it")
             how, last = PASSES[name], name
             before = [other for other in how.before if not phase(name) or other not in skipped]
-            steps += map(step, (*before, name, *how.after))
+            steps += [*map(step, before), step(name)._replace(asked=name), *map(step, how.after)]
             skipped += [*before, name.partition(":")[0]] if phase(name) else []
     disabled = [name for name in skipped if name in BUILD]
     for name in switches:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from relay_gym.compilers.backends.interface import Backend, PlanRunner, ScriptWriter
 from relay_gym.compilers.backends.relay.composed import composed
-from relay_gym.compilers.backends.relay.passes import PASSES, REWARDED, V0_PASSES
+from relay_gym.compilers.backends.relay.passes import BUILD_OPTIONS, PASSES, REWARDED, V0_PASSES
 from relay_gym.compilers.backends.relay.toolchain import relay_interpreter
 from relay_gym.compilers.runtime.worker.protocol import Unsupported
 from relay_gym.graph.ir import Graph
@@ -31,7 +31,7 @@ class RelayBackend(Backend):
 
     @property
     def all_passes(self) -> tuple[str, ...]:
-        return tuple(PASSES)
+        return (*PASSES, *BUILD_OPTIONS)
 
     @property
     def rewarded_passes(self) -> tuple[str, ...]:

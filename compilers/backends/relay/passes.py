@@ -63,6 +63,9 @@ PASSES = {
     "qnn.Legalize": Pass(),
 }
 
+BUILD_OPTIONS = ("OptLevel:0", "OptLevel:1", "OptLevel:2", "OptLevel:3", "VM")
+"""They stand among the passes of a pipeline, so that a fault can be put down to one."""
+
 
 def function_of(name: str) -> str:
     """Its dotted name in `tvm.relay`."""
@@ -71,4 +74,6 @@ def function_of(name: str) -> str:
 
 
 def with_prerequisites(passes: Sequence[str]) -> list[str]:
-    return [step for name in passes for step in (*PASSES[name].before, name)]
+    """Without the options of the build."""
+    names = [name for name in passes if name not in BUILD_OPTIONS]
+    return [step for name in names for step in (*PASSES[name].before, name)]

@@ -16,6 +16,9 @@ import numpy as np
 OWN_STAGE = "lower"
 """The stage in which our own code translates a graph. A failure there is not TVM's."""
 
+NOTHING_RAN = "it compiles, but nothing ran"
+"""How the message starts for a program that is `Unsupported` only at the run."""
+
 owner: Connection | None = None
 """In a worker: the connection to its owner."""
 
@@ -31,6 +34,12 @@ def stage(name: str) -> None:
     """
     if owner is not None:
         send(owner, ("stage", name))
+
+
+def fired(name: str) -> None:
+    """In a task: say that a pass has changed the program."""
+    if owner is not None:
+        send(owner, ("fired", name))
 
 
 def send(connection: Connection, message: object) -> None:

@@ -1,7 +1,7 @@
 """A fork server: a process that imports TVM once, and forks a worker whenever its owner asks.
 
-Run as `python server.py CONTROL_FD OWNER_PID TASK_MODULE OWN|FOREIGN`. It ends, with all its
-workers, when its owner does.
+Run as `python server.py CONTROL_FD OWNER_PID TASK_MODULE OWN|FOREIGN PACKAGE_FOLDER...`. It ends,
+with all its workers, when its owner does.
 """
 
 from __future__ import annotations
@@ -11,7 +11,8 @@ import ctypes
 import faulthandler
 import fcntl
 import gc
-import importlib
+import importlib.abc
+import importlib.machinery
 import os
 import resource
 import signal
@@ -30,11 +31,12 @@ _PR_SET_PDEATHSIG = 1
 
 
 def main() -> None:
-    descriptor, owner_pid, task_module, interpreter = sys.argv[1:]
+    descriptor, owner_pid, task_module, interpreter, *lent = sys.argv[1:]
     sys.path.pop(0)
     sys.modules["torch"] = None  # type: ignore[assignment]  # TVM would load it: 2 s and 200 MB
     if interpreter == "FOREIGN":
         _expose_worker_folders()
+        sys.meta_path.append(_Lender(lent))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     module = importlib.import_module(task_module)
     del sys.modules["torch"]  # Some libraries take any entry there for the real module.
@@ -55,6 +57,16 @@ def _expose_worker_folders() -> None:
             name = ".".join(("relay_gym", *package.parts))
             sys.modules[name] = types.ModuleType(name)
             sys.modules[name].__path__ = [str(root / package)]
+
+
+class _Lender(importlib.abc.MetaPathFinder):
+    """Finds some of the owner's packages, and none of those beside them, such as its TVM."""
+
+    def __init__(self, folders: list[str]) -> None:
+        self._places = {Path(folder).name: [str(Path(folder).parent)] for folder in folders}
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
+        return importlib.machinery.PathFinder.find_spec(name, self._places.get(name, []))
 
 
 def _serve_owner(control: socket.socket, owner_pid: int) -> None:

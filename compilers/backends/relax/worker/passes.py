@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 import pickle
 from collections.abc import Mapping, Sequence
@@ -11,10 +12,10 @@ import tvm
 import tvm_ffi
 from tvm import relax
 
-from relay_gym.compilers.backends.relax.passes import HELPERS, PASSES, Given
+from relay_gym.compilers.backends.relax.passes import EFFECT_PASSES, HELPERS, PASSES, Given
 from relay_gym.compilers.backends.relax.recipes import Step, recipe, step
 from relay_gym.compilers.backends.relax.worker import steps
-from relay_gym.compilers.runtime.worker.protocol import Unsupported, stage
+from relay_gym.compilers.runtime.worker.protocol import Unsupported, fired, stage
 from relay_gym.graph.ir import Array
 
 UserPasses = Mapping[str, bytes]
@@ -31,8 +32,33 @@ def apply_passes(
     `weights` holds the data of the last parameters of `main`.
     """
     for each in recipe(passes, user_passes or {}).steps:
-        module = _apply(module, each, user_passes or {}, weights)
+        before, module = module, _apply(module, each, user_passes or {}, weights)
+        if each.asked and _has_changed(before, module, each.name):
+            fired(each.asked)
     return module
+
+
+def _has_changed(old: tvm.IRModule, new: tvm.IRModule, name: str) -> bool:
+    """A module that a pass has left too broken to compare has changed."""
+
+    def outlines(module: tvm.IRModule) -> dict[str, object]:
+        functions = module.functions.items()
+        return {v.name_hint: outline(f) for v, f in functions if isinstance(f, relax.Function)}
+
+    with contextlib.suppress(Exception):
+        if tvm_ffi.structural_equal(old, new):
+            return False
+        return name not in EFFECT_PASSES or outlines(old) != outlines(new)
+    return True
+
+
+def outline(function: relax.Function) -> list[tuple[str, int]]:
+    """What each binding calls, and its type. Respelling an attribute leaves this as it is."""
+    return [
+        (getattr(getattr(b.value, "op", None), "name", ""), tvm_ffi.structural_hash(b.var.ty))
+        for block in function.body.blocks
+        for b in block.bindings
+    ]
 
 
 def before_and_after(
@@ -59,7 +85,7 @@ def before_and_after(
 def _apply(
     module: tvm.IRModule, each: Step, user_passes: UserPasses, weights: Sequence[Array]
 ) -> tvm.IRModule:
-    name, how = each
+    name, how, _ = each
     module = module.clone()  # Some passes change the module that they are given.
     if name not in HELPERS:
         stage(f"pass:{name}")

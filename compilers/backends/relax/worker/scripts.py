@@ -14,6 +14,7 @@ from relay_gym.compilers.backends.relax.passes import Given
 from relay_gym.compilers.backends.relax.recipes import Step, recipe
 from relay_gym.compilers.backends.relax.worker import steps
 from relay_gym.compilers.backends.relax.worker.tasks import lower_program
+from relay_gym.compilers.backends.worker.targets import runs_here
 from relay_gym.graph.ir import Array
 
 _TEMPLATE = """\
@@ -29,6 +30,9 @@ def run(inputs):
     module = {bound}
     target = tvm.target.Target({target!r}){passes}
     {compiled}
+{run}"""
+
+_RUN = """\
     main = relax.VirtualMachine(executable, tvm.cpu())["main"]
     return [output.numpy() for output in main(*map(tvm.runtime.tensor, inputs))]
 """
@@ -41,10 +45,11 @@ def script(
     module, constants = _with_constants_as_parameters(lower_program(program))
     imports, _, text = module.script().partition("@I.ir_module")
     taken, disabled = recipe(passes, program.passes)
-    functions = dict.fromkeys(how.function for _, how in taken if how and "." not in how.function)
+    hows = [each.how for each in taken]
+    functions = dict.fromkeys(how.function for how in hows if how and "." not in how.function)
     quoted = [inspect.getsource(getattr(steps, name)).strip() for name in functions]
     lines = [line for each in taken for line in _lines(each)]
-    if any(how and Given.WEIGHTS in how.arguments for _, how in taken):
+    if any(how and Given.WEIGHTS in how.arguments for how in hows):
         lines.insert(0, f"weights = inputs[{len(program.graph.inputs)}:]")
     compiled = "executable = tvm.compile(module, target)"
     if disabled:
@@ -57,12 +62,13 @@ def script(
         target=dict(target),
         passes="\n        ".join(["\n    with target:", *lines]) if lines else "",
         compiled=compiled,
+        run=_RUN if runs_here(target) else "",
     )
     return source, constants
 
 
 def _lines(step: Step) -> list[str]:
-    name, how = step
+    name, how, _ = step
     if how is None:
         return [f"raise NotImplementedError({f'apply your own pass {name} here'!r})"]
     arguments = [repr(argument) for argument in how.arguments]

@@ -17,10 +17,10 @@ from relay_gym.compilers.backends.relax.backend import BACKEND, Program
 from relay_gym.compilers.backends.relax.recipes import recipe
 from relay_gym.compilers.backends.relax.worker.gaps import declared_gaps
 from relay_gym.compilers.backends.relax.worker.lowering import UserLowerings, lower, type_of
-from relay_gym.compilers.backends.relax.worker.passes import apply_passes, before_and_after
+from relay_gym.compilers.backends.relax.worker.passes import apply_passes, before_and_after, outline
 from relay_gym.compilers.backends.relax.worker.symbolic import lower_symbolic
-from relay_gym.compilers.backends.worker.targets import checked_target
-from relay_gym.compilers.runtime.worker.protocol import stage
+from relay_gym.compilers.backends.worker.targets import checked_target, nothing_ran, runs_here
+from relay_gym.compilers.runtime.worker.protocol import Unsupported, stage
 from relay_gym.graph.builder import GraphBuilder
 from relay_gym.graph.ir import Array, TensorType
 
@@ -46,18 +46,9 @@ def rewriting_passes(program: Program, passes: Sequence[str]) -> list[str]:
         with contextlib.suppress(Exception):
             both = before_and_after(module, name, program.passes, prepared, weights)
             old, new = (each["main"] for each in both)
-            if not tvm_ffi.structural_equal(old, new) and _outline(old) != _outline(new):
+            if not tvm_ffi.structural_equal(old, new) and outline(old) != outline(new):
                 rewriting.append(name)
     return rewriting
-
-
-def _outline(function: relax.Function) -> list[tuple[str, int]]:
-    """What each binding calls, and its type. Respelling an attribute leaves this as it is."""
-    return [
-        (getattr(getattr(b.value, "op", None), "name", ""), tvm_ffi.structural_hash(b.var.ty))
-        for block in function.body.blocks
-        for b in block.bindings
-    ]
 
 
 @declared_gaps()
@@ -71,12 +62,19 @@ def execute(
     module = lower_program(program)
     stage("target")
     machine = checked_target(target)
+    stage("compile")
+    if target["kind"] != "llvm" and (late := [name for name in passes if BACKEND.phase(name)]):
+        raise Unsupported(f"{late[0]} lowers kernels before they are scheduled for a device")
     with machine:
         weights = arguments[len(program.graph.inputs) :]
         module = apply_passes(module, passes, program.passes, weights)
     stage("compile")
     with tvm.transform.PassContext(disabled_pass=recipe(passes, program.passes).disabled):
         executable = tvm.compile(module, machine)
+    if not runs_here(target):
+        for library in executable.mod.imports if target["kind"] == "llvm" else ():
+            library.inspect_source("asm")  # LLVM would select instructions only at the run.
+        raise nothing_ran(target)
     if target.get("opt-level") == 0:
         executable = _linked(executable)
     main = relax.VirtualMachine(executable, tvm.cpu())["main"]

@@ -7,7 +7,8 @@ from typing import Any
 
 from relay_gym.compilers.backends.relay.passes import PASSES, function_of, with_prerequisites
 from relay_gym.compilers.backends.relay.worker.rewrites import make_runnable
-from relay_gym.compilers.backends.relay.worker.tasks import BUILD_CONFIG, is_symbolic, read
+from relay_gym.compilers.backends.relay.worker.tasks import BUILD_CONFIG, opt_level, read, uses_vm
+from relay_gym.compilers.backends.worker.targets import runs_here
 
 _TEMPLATE = '''\
 import os
@@ -24,7 +25,7 @@ TEXT = r"""{text}"""
 def run(inputs):
     module = relay.parse(TEXT)
     target = tvm.target.Target({target!r}){passes}
-    with tvm.transform.PassContext(config={config!r}):
+    with tvm.transform.PassContext(opt_level={level}, config={config!r}):
 {build_and_run}'''
 
 _IN_EXECUTOR = """\
@@ -51,13 +52,15 @@ def script(
     steps = [line for name in names for line in _lines(name)]
     module = read(program)
     runnable = make_runnable(module)
+    ending = _IN_VM if uses_vm(module, passes) else _IN_EXECUTOR
     source = _TEMPLATE.format(
         # Our own text is exact, whereas Relay prints floats to 6 digits.
         text=program if runnable is module else runnable.astext(show_meta_data=True),
         target=dict(target),
         passes="\n        ".join(["\n    with target:", *steps]) if steps else "",
+        level=opt_level(passes),
         config=BUILD_CONFIG,
-        build_and_run=_IN_VM if is_symbolic(module) else _IN_EXECUTOR,
+        build_and_run=ending if runs_here(target) else ending.splitlines(keepends=True)[0],
     )
     return source, {}
 

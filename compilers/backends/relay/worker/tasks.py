@@ -14,8 +14,8 @@ from tvm.contrib import graph_executor
 
 from relay_gym.compilers.backends.relay.passes import PASSES, function_of, with_prerequisites
 from relay_gym.compilers.backends.relay.worker.rewrites import make_runnable
-from relay_gym.compilers.backends.worker.targets import checked_target
-from relay_gym.compilers.runtime.worker.protocol import OWN_STAGE, Unsupported, stage
+from relay_gym.compilers.backends.worker.targets import checked_target, nothing_ran, runs_here
+from relay_gym.compilers.runtime.worker.protocol import OWN_STAGE, Unsupported, fired, stage
 
 _OPERATORS = set(map(str, tvm.ir.Op.list_op_names()))
 _BACKTRACE = re.compile(r"^(Traceback .*\n(?:  .*\n)*)(\w+Error: )?", re.MULTILINE)
@@ -62,9 +62,13 @@ def execute(
     machine = checked_target(target)
     with machine:
         module = apply_passes(module, passes)
-    if is_symbolic(module):
-        return _run_in_vm(module, machine, [arguments, *again])
-    executor = graph_executor.GraphModule(build(module, machine)["default"](tvm.cpu()))
+    in_vm = uses_vm(module, passes)
+    built = (_build_for_vm if in_vm else build)(module, machine, opt_level(passes))
+    if not runs_here(target):
+        raise nothing_ran(target)
+    if in_vm:
+        return _run_in_vm(built, [arguments, *again])
+    executor = graph_executor.GraphModule(built["default"](tvm.cpu()))
     stage("run")
     for index, argument in enumerate(arguments):
         executor.get_input(index).copyfrom(argument)
@@ -72,22 +76,32 @@ def execute(
     return [executor.get_output(index).numpy() for index in range(executor.get_num_outputs())]
 
 
-def is_symbolic(module: Any) -> bool:
-    return bool(
-        relay.ty.is_dynamic(relay.TupleType([p.checked_type for p in module["main"].params]))
-    )
-
-
-def _run_in_vm(module: Any, target: Any, runs: Sequence[Sequence[Any]]) -> list[Any]:
+def uses_vm(module: Any, passes: Sequence[str]) -> bool:
     """The graph executor takes only known sizes."""
+    inputs = relay.TupleType([parameter.checked_type for parameter in module["main"].params])
+    return "VM" in passes or bool(relay.ty.is_dynamic(inputs))
+
+
+def opt_level(passes: Sequence[str]) -> int:
+    """The last that is named, or else Relay's default."""
+    return [2, *(int(name[-1]) for name in passes if name.startswith("OptLevel:"))][-1]
+
+
+def _build_for_vm(module: Any, target: Any, level: int) -> Any:
     stage("compile")
     try:
-        with diagnostics(), tvm.transform.PassContext(config=BUILD_CONFIG):
-            machine = tvm.runtime.vm.VirtualMachine(relay.vm.compile(module, target), tvm.cpu())
+        with diagnostics(), tvm.transform.PassContext(opt_level=level, config=BUILD_CONFIG):
+            return relay.vm.compile(module, target)
     except tvm.TVMError as error:
         if lacking := re.search(r"cannot find ShapeFunc for (\S+)", str(error)):
             raise Unsupported(f"Relay runs {lacking[1]} only with known sizes") from error
+        _refuse_debug_records(error)
         raise
+
+
+def _run_in_vm(executable: Any, runs: Sequence[Sequence[Any]]) -> list[Any]:
+    with diagnostics():
+        machine = tvm.runtime.vm.VirtualMachine(executable, tvm.cpu())
     stage("run")
     outputs = []
     for arguments in runs:
@@ -111,9 +125,13 @@ def build(module: Any, target: Any, level: int = 2) -> Any:
         with diagnostics(), tvm.transform.PassContext(opt_level=level, config=BUILD_CONFIG):
             return relay.build(module, target=target)
     except tvm.TVMError as error:
-        if "#dbg_declare must be a pointer or int" in str(error):
-            raise Unsupported("this LLVM is too new for the debug records of TVM 0.19") from error
+        _refuse_debug_records(error)
         raise
+
+
+def _refuse_debug_records(error: Exception) -> None:
+    if "#dbg_declare must be a pointer or int" in str(error):
+        raise Unsupported("this LLVM is too new for the debug records of TVM 0.19") from error
 
 
 def read(program: str | Unsupported) -> Any:
@@ -135,8 +153,11 @@ def read(program: str | Unsupported) -> Any:
 
 def apply_passes(module: Any, passes: Sequence[str]) -> Any:
     """Run passes by name, and infer types after each."""
-    for name in with_prerequisites(passes):
-        module = _apply(module, name)
+    for asked in passes:
+        for name in with_prerequisites([asked]):
+            before, module = module, _apply(module, name)
+            if name == asked and not tvm.ir.structural_equal(before, module):
+                fired(name)
     return module
 
 
