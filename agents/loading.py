@@ -22,6 +22,8 @@ FACTORIES = {
     (ANY, "random"): "baselines:uniform",
     (ANY, "search"): "baselines:Climber",
     ("relay_gym/GraphBuild-v0", "heuristic"): "baselines:new_operators",
+    ("relay_gym/GraphBuild-v1", "heuristic"): "goals.baselines:Heuristic",
+    ("relay_gym/GraphBuild-v1", "search"): "goals.baselines:BestFirst",
     ("relay_gym/Optimize-v0", "heuristic"): "baselines:advised",
     ("relay_gym/Optimize-v0", "search"): "baselines:advised_climber",
 }

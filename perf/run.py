@@ -12,6 +12,7 @@ from pathlib import Path
 
 SCRIPTS = (
     "building",
+    "goals",
     "forking",
     "generation",
     "faults",

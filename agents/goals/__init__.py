@@ -1,0 +1,1 @@
+"""The agents of GraphBuild-v1."""
