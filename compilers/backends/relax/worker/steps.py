@@ -76,6 +76,7 @@ def unblock(module: tvm.IRModule) -> tvm.IRModule:
             weight = transform(call.args[1], lambda i, c, h, w, j: (4 * i + j, c, h, w))
             window = a.strides, a.padding, a.dilation, a.groups
             result = relax.op.nn.conv2d(data, weight, *window, out_dtype=str(typed.ty.dtype))
+            result = self.builder_.emit(result)
             return transform(result, lambda n, c, h, w: (n, c // 4, h, w, c % 4))
 
     mutator = relax.expr_functor.mutator(Unblocker)(module)
