@@ -54,3 +54,10 @@ def test_weights_without_values_stay_arguments(tmp_path):
 )
 def test_bad_input_is_named(arguments, message):
     assert message in cli("optimize", *arguments, status=2).stderr
+
+
+def test_a_fault_of_the_default_pipeline_is_named(tmp_path):
+    program = "def @main(%x: Tensor[(2), float32]) { nn.layer_norm(%x, %x, %x, scale=False) }"
+    (tmp_path / "a.relay").write_text(program)
+    result = cli("optimize", tmp_path / "a.relay", "--seconds", 0, status=1)
+    assert "default pipeline gives wrong-result" in result.stderr

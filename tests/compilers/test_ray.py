@@ -33,17 +33,17 @@ def test_train_and_optimize_run_on_the_cluster(cluster, tmp_path):
 
 
 def test_a_host_that_ray_refuses_is_replaced_and_our_signal_handler_stays(cluster):
-    import ray
+    handler, pool = signal.getsignal(signal.SIGTERM), RayPool(cluster.address)
+    import ray  # Only now, since the pool has told Ray to stay on this machine.
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
     class Exhausted:
         def run(self, task):
             raise ray.exceptions.OutOfMemoryError("the node ran low on memory")
 
-    handler, pool = signal.getsignal(signal.SIGTERM), RayPool(cluster.address)
     with contextlib.closing(pool):
         assert signal.getsignal(signal.SIGTERM) is handler
-        nowhere = NodeAffinitySchedulingStrategy("0" * 56, soft=False)
+        nowhere = NodeAffinitySchedulingStrategy("1" * 56, soft=False)
         for node, place in zip(pool._nodes.values(), [nowhere, None], strict=False):
             options = {"num_cpus": 0, "scheduling_strategy": place}
             node.host = ray.remote(Exhausted).options(**options).remote()

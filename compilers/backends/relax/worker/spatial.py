@@ -34,7 +34,7 @@ def _convolution(node: Node, x: Expr, weight: Expr) -> Expr:
     attrs = {k: v or None for k, v in node.attrs.items() if k not in ("channels", "kernel_size")}
     if np.any(np.greater_equal(node.attrs.get("output_padding", 0), node.attrs["strides"])):
         raise Unsupported("Relax takes only an output_padding that is less than the stride")
-    shape, layout = node.inputs[1].shape, attrs["kernel_layout"]
+    shape, layout = node.inputs[1].shape, node.attrs["kernel_layout"]
     if node.op == "nn.conv2d" and shape[layout.index("O")] != node.attrs["channels"]:
         # Relax knows no depthwise weight of the shape (channels, multiplier, ...).
         weight = op.permute_dims(weight, permutation(layout, "OIHW"))
