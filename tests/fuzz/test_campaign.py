@@ -146,3 +146,9 @@ def test_the_explorer_avoids_what_always_fails_and_nothing_else():
 def test_the_other_generators_drive_a_campaign(generator, tmp_path):
     summary = run_campaign(tmp_path, graphs=3, generator=generator, opset="add,exp,sum")
     assert summary.verdicts["ok"] == 3
+
+
+def test_a_campaign_on_all_v1_starts_from_integers_too():
+    explorer = Explorer("constrained", "all-v1", ["relax"], 0, Limits())
+    graphs = [explorer.draw(index).graph for index in range(25)]
+    assert {"int8", "uint8", "int64", "bool"} & {v.dtype for g in graphs for v in g.inputs}
