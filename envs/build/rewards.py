@@ -62,11 +62,15 @@ class RewardContext:
 
     @functools.cached_property
     def effects(self) -> frozenset[Effect]:
-        """Those of the goal's passes on the graph: none, if one of them crashes or hangs."""
+        """The goal's that the graph has, among others. None, if a pass crashes or hangs."""
         assert self.goal is not None
+        operators = {node.op for node in self.graph.nodes}
+        passes = {name for name, op in self.goal.wanted + self.goal.avoid if op in operators}
+        if not passes:
+            return frozenset()
         try:
             return frozenset(
-                effects(self.graph, self.pipeline.backend, self.goal.passes, self.limits)
+                effects(self.graph, self.pipeline.backend, sorted(passes), self.limits)
             )
         except CompilerError as error:
             self.note_failure(error.outcome)
