@@ -16,7 +16,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from relay_gym.compilers.backends import Pipeline
+from relay_gym.compilers.backends import Pipeline, ScriptWriter, get_backend
 from relay_gym.compilers.backends.running import toolchain_version
 from relay_gym.compilers.coverage import Coverage, coverage_if_possible
 from relay_gym.compilers.oracle import Report, check
@@ -81,6 +81,8 @@ def run_campaign(
     generator = "constrained" if generator == MUTATION else generator
     seeds = [] if corpus is None else read_seeds(corpus)
     get_opset(opset)
+    for backend in backends:
+        get_backend(backend).require(ScriptWriter)
     source: str | Sampler = generator
     if policy is not None:
         from relay_gym.agents.build import PolicySampler  # It loads PyTorch.

@@ -49,7 +49,7 @@ def reduce(
 ) -> None:
     """Shrink operators, shapes, attributes and passes while the same fault remains."""
     from relay_gym import fuzz
-    from relay_gym.compilers.backends import Pipeline
+    from relay_gym.compilers.backends import Pipeline, ScriptWriter, get_backend
     from relay_gym.compilers.runtime.tasks import Limits
     from relay_gym.core.ownership import begins_with, claim_file
     from relay_gym.core.storage import write_file
@@ -67,6 +67,7 @@ def reduce(
         raise UsageError(f"the results would replace {inputs}: choose another --out or --script")
     claim_program(out)
     if script:
+        get_backend(backend).require(ScriptWriter)
         claim_file(script, begins_with(rb"(# [^\n]*\n)*# Seen with [^\n]*\nimport numpy as np\n"))
     if inputs:
         claim_file(reduced_inputs, lambda _: out.exists())

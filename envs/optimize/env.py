@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 import numpy as np
 from gymnasium import spaces
 
-from relay_gym.compilers.backends import PlanRunner, get_backend, target_config
+from relay_gym.compilers.backends import Checker, PlanRunner, get_backend, target_config
 from relay_gym.compilers.backends.plans import Plan
 from relay_gym.compilers.backends.relax import RelaxBackend
 from relay_gym.compilers.backends.running import toolchain_version
@@ -95,7 +95,8 @@ class OptimizeEnv(MaskedEnv):
         )
         if target != NATIVE:
             target_config(target, 3)
-        get_backend(backend).require(PlanRunner)
+        for capability in PlanRunner, Checker:
+            get_backend(backend).require(capability)
         self.passes = pass_names(backend) if passes is None else listed_passes(backend, passes)
         self._numbers = all_actions(self.passes)
         self._choices = list(self._numbers)

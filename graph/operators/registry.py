@@ -65,8 +65,6 @@ class Operator:
     """Whether the results after the first matter only in training. Generators leave them."""
     positive: Sequence[int] = ()
     """The operands that should be positive, for whoever makes up data."""
-    any_rank_in_relay: bool = False
-    """Whether other ranks are our gap, and no type error."""
     reference_takes_dtype: bool = False
     """Whether `reference` also gets the main operand's declared type, as `dtype`."""
     configurations: int = 1024
@@ -75,6 +73,8 @@ class Operator:
     """Whether its result always has one axis more than the main operand."""
     bare: Callable[[Attrs], bool] = lambda attrs: False
     """Whether with these attributes Relay returns the only result, and no tuple of one."""
+    any_rank_in_relay: bool = False
+    """Whether other ranks are our gap, and no type error."""
     numerics: Numerics = UNDECLARED
     """How it rounds, and where its steps and poles are."""
     effort: Callable[[Node], Effort] = lambda node: Effort()

@@ -101,6 +101,12 @@ def test_what_the_printer_prints_is_recognised(generator):
     assert all(is_printed(relay_gym.to_relay(next(samples).graph)) for _ in range(100))
 
 
+def test_so_is_a_program_with_unknown_sizes_or_no_operation():
+    for body in "exp(%x)", "%x", "(%x, 1f)":
+        graph = relay_gym.parse(f"def @main(%x: Tensor[(?, 2), float32]) {{ {body} }}")
+        assert is_printed(relay_gym.to_relay(graph))
+
+
 def interrupted(command, stop):
     """Send a signal when the command first reports progress."""
     arguments = [sys.executable, "-m", "relay_gym.cli", *command.split(), "--json"]
