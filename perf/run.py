@@ -16,6 +16,7 @@ SCRIPTS = (
     "forking",
     "generation",
     "faults",
+    "false_alarms",
     "tracing",
     "importing",
     "optimize",

@@ -1,0 +1,32 @@
+# compile-error in compile: cannot make uint from negative value N [op.h]
+# Seen with apache-tvm 0.27.0.post1, NumPy 2.4.6, Python 3.11.7, Linux x86_64 (znver4).
+import numpy as np
+import tvm
+from tvm import relax
+from tvm.script import ir as I
+from tvm.script import relax as R
+
+
+@I.ir_module
+class Module:
+    @R.function
+    def main(x0: R.Tensor((2,), dtype="uint8")) -> R.Tuple(R.Tensor((2,), dtype="uint8")):
+        with R.dataflow():
+            lv: R.Tensor((2,), dtype="uint8") = R.sign(x0)
+            gv: R.Tuple(R.Tensor((2,), dtype="uint8")) = (lv,)
+            R.output(gv)
+        return gv
+
+
+def run(inputs):
+    module = Module
+    target = tvm.target.Target({'kind': 'llvm'})
+    executable = tvm.compile(module, target)
+    main = relax.VirtualMachine(executable, tvm.cpu())["main"]
+    return [output.numpy() for output in main(*map(tvm.runtime.tensor, inputs))]
+
+
+inputs = [
+    np.array([1, 3], "uint8").reshape((2,)),
+]
+run(inputs)
