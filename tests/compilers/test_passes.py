@@ -88,6 +88,13 @@ def test_fake_quantization_becomes_integers_and_may_round_otherwise():
     assert verdicts == ["inconclusive", "wrong-result", "wrong-result"]
 
 
+@pytest.mark.parametrize("name", ["FuseOps", "PartialEvaluate", "ToANormalForm"])
+def test_a_pass_that_hides_constants_is_no_fault_on_quantised_operators(name):
+    require_relay()
+    pipeline = Pipeline("relay", ("FakeQuantizationToInteger", name), opt_level=0)
+    assert check(relay_gym.parse(FAKE), pipeline).verdict in ("ok", "inconclusive")
+
+
 def test_a_relay_script_holds_variants_options_and_unknown_sizes():
     require_relay()
     graph = relay_gym.parse("def @main(%x: Tensor[(?, 2), float32]) { nn.relu(%x) }")

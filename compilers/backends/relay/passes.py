@@ -33,6 +33,8 @@ V0_PASSES = tuple(sorted(REWARDED + _UNREWARDED))
 """Those of the v0 environments, in the order of their actions."""
 
 _SPLIT_NORMS = ("SimplifyInference",)
+_SPLIT_QNN = ("qnn.CanonicalizeOps",)
+"""For passes that put a variable in the place of a scale, which qnn needs as a constant."""
 
 PASSES = {
     **dict.fromkeys(V0_PASSES, Pass()),
@@ -51,13 +53,15 @@ PASSES = {
     "FakeQuantizationToInteger": Pass(),
     "FakeQuantizationToInteger:qat": Pass((False, True)),
     "FoldConstant:qnn": Pass((True,)),
-    "FuseOps": Pass(before=_SPLIT_NORMS),
-    "FuseOps:0": Pass((0,), _SPLIT_NORMS),
+    "FuseOps": Pass(before=_SPLIT_QNN + _SPLIT_NORMS),
+    "FuseOps:0": Pass((0,), _SPLIT_QNN + _SPLIT_NORMS),
     "Inline": Pass(),
     "LambdaLift": Pass(),
-    "PartialEvaluate": Pass(before=(*_SPLIT_NORMS, "ToANormalForm")),
+    "PartialEvaluate": Pass(before=(*_SPLIT_QNN, *_SPLIT_NORMS, "ToANormalForm")),
     "RemoveUnusedFunctions": Pass(),
     "SplitArgs": Pass((3,)),
+    "ToANormalForm": Pass(before=_SPLIT_QNN),
+    "ToBasicBlockNormalForm": Pass(before=_SPLIT_QNN),
     "ToMixedPrecision": Pass(config={"relay.ToMixedPrecision.keep_orig_output_dtype": True}),
     "qnn.CanonicalizeOps": Pass(),
     "qnn.Legalize": Pass(),
