@@ -102,7 +102,8 @@ class Settings:
     def pinned(self) -> Settings:
         """These settings, with spaces that stay as they are whatever is registered later."""
         with self.make_env() as env:
-            return dataclasses.replace(self, passes=_masked(env).passes)
+            passes = _masked(env).passes
+        return dataclasses.replace(self, passes=passes)
 
     def save(self, folder: PathLike) -> None:
         fields = {"env_id": self.env_id, **dataclasses.asdict(self)}

@@ -106,4 +106,4 @@ def read_record(
         raise FormatError(
             f"{path} has {kind} version {found!r}, and this relay-gym reads version {version}"
         )
-    return record
+    return dict(record)

@@ -26,7 +26,8 @@ def weighted_terms(mix: Any, names: Iterable[str]) -> dict[Any, float]:
     except (TypeError, ValueError):
         terms = {}
     if not terms or not all(
-        isinstance(weight, numbers.Real) and abs(weight) <= MAX_WEIGHT for weight in terms.values()
+        isinstance(weight, numbers.Real) and abs(float(weight)) <= MAX_WEIGHT
+        for weight in terms.values()
     ):
         raise UsageError(
             f"a reward is a name, or a mix such as 'a,b=0.1' whose weights are finite numbers"

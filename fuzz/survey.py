@@ -14,12 +14,12 @@ from relay_gym.compilers.backends.running import infer_types, toolchain_version
 from relay_gym.compilers.runtime.pool import current_pool
 from relay_gym.compilers.runtime.tasks import Verdict
 from relay_gym.core.ownership import begins_with, claim_folder
-from relay_gym.core.storage import write_file
+from relay_gym.core.storage import read_text, write_file
 from relay_gym.graph.diversity import Diversity
 from relay_gym.graph.generators import Sample
 from relay_gym.graph.operators import get_opset
 from relay_gym.graph.text import to_relay
-from relay_gym.graph.text.files import is_saved
+from relay_gym.graph.text.printer import is_printed
 
 PICTURE = "diversity.png"
 _BATCH = 32
@@ -63,7 +63,9 @@ class Survey:
         """Hold a folder for `count` graphs and the picture, which marks it as ours."""
 
         def is_ours(path: Path) -> bool:
-            return _is_our_picture(folder / PICTURE) and (path.name == PICTURE or is_saved(path))
+            return _is_our_picture(folder / PICTURE) and (
+                path.name == PICTURE or is_printed(read_text(path))
+            )
 
         names = itertools.chain([PICTURE], (_name(number, count) for number in range(count)))
         with claim_folder(folder, names, is_ours):

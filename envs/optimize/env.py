@@ -100,7 +100,7 @@ class OptimizeEnv(MaskedEnv):
         self.passes = pass_names(backend) if passes is None else listed_passes(backend, passes)
         self._numbers = all_actions(self.passes)
         self._choices = list(self._numbers)
-        settings = {
+        settings: dict[str, Any] = {
             "reward": reward,
             "dense": bool(dense),
             "backend": backend,

@@ -47,8 +47,9 @@ def save(graph: Graph, path: PathLike) -> None:
 
 
 def is_saved(path: PathLike) -> bool:
-    """Whether `save` wrote this text."""
-    return is_printed(read_text(path, MAX_TEXT))
+    """Whether this is the very text that `save` writes for its program."""
+    text = read_text(path, MAX_TEXT)
+    return is_printed(text) and to_relay(read_graph(text, str(path))) == text
 
 
 def claim_program(path: PathLike) -> None:

@@ -1,5 +1,6 @@
 """No command replaces a stranger's file, and Ctrl-C keeps the best so far."""
 
+import itertools
 import json
 import shutil
 import signal
@@ -17,6 +18,7 @@ from relay_gym.agents.cost_model import CostModel
 from relay_gym.cli import build_app
 from relay_gym.envs.state import load_states
 from relay_gym.graph.generators import generate
+from relay_gym.graph.text.files import is_saved
 from relay_gym.graph.text.printer import is_printed
 from release.pinning import FIXTURES
 
@@ -103,8 +105,17 @@ def test_what_the_printer_prints_is_recognised(generator):
 
 def test_so_is_a_program_with_unknown_sizes_or_no_operation():
     for body in "exp(%x)", "%x", "(%x, 1f)":
-        graph = relay_gym.parse(f"def @main(%x: Tensor[(?, 2), float32]) {{ {body} }}")
-        assert is_printed(relay_gym.to_relay(graph))
+        relay_gym.save(relay_gym.parse(f"def @main(%x: Tensor[(?, 2), float32]) {{ {body} }}"), "a")
+        assert is_saved("a")
+
+
+def test_a_saved_program_is_ours_until_it_is_edited(folder):
+    for sample in itertools.islice(generate("constrained", opset="all-v1", max_ops=8), 40):
+        relay_gym.save(sample.graph, "a")
+        assert is_saved("a")
+    relay_gym.save(relay_gym.parse(FAULTY), "a")
+    (folder / "a").write_text((folder / "a").read_text().replace("False", "False, center=True"))
+    assert not is_saved("a")
 
 
 def interrupted(command, stop):
