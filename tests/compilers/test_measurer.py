@@ -18,7 +18,7 @@ FUSED = ("FoldBatchnormToConv2D", "FoldConstant", "FuseOps")
 
 
 def bench_of(graph):
-    return get_measurer(graph, "relax", find_machine("native", 2))
+    return get_measurer(graph, "relax", find_machine("native", 2), pass_names("relax"))
 
 
 def random_schedule(kernel, machine, rng):
