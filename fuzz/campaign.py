@@ -25,12 +25,14 @@ from relay_gym.compilers.runtime.pool import current_pool
 from relay_gym.compilers.runtime.tasks import Limits, LoweringError, ToolchainError, Verdict
 from relay_gym.core.errors import Notice, UsageError, look_up, whole_number
 from relay_gym.core.storage import PathLike
+from relay_gym.fuzz.causes import Evidence, Known, causes_of
 from relay_gym.fuzz.corpus import Corpus, read_seeds
 from relay_gym.fuzz.explorer import Explorer, Sampler, Trial
 from relay_gym.fuzz.page import write_page
 from relay_gym.fuzz.reduction import Case, Reducer
 from relay_gym.fuzz.reproducer import write_group
 from relay_gym.fuzz.store import Store, Summary
+from relay_gym.fuzz.suite import KNOWN_FAULTS
 from relay_gym.graph.generators import GENERATORS
 from relay_gym.graph.ir import Graph
 from relay_gym.graph.operators import get_opset
@@ -62,6 +64,7 @@ def run_campaign(
     seed: int = 0,
     coverage: bool = False,
     corpus: PathLike | None = None,
+    known: Sequence[PathLike] = (KNOWN_FAULTS,),
     on_progress: Callable[[Progress], None] | None = None,
 ) -> Summary:
     """Start or resume the campaign in `folder`, and leave its page and its groups there.
@@ -70,6 +73,7 @@ def run_campaign(
     reductions that it has begun. The graphs come from the trained run in `policy` if one is given.
     With `coverage`, it records what they reach of TVM's code. The generator "mutation"
     mutates those that reach new code, and the programs in `corpus`, which implies it.
+    A cause is new unless one of the campaigns or suites in `known` has it.
     """
     if not minutes >= 0:
         raise UsageError(f"minutes must be 0 or more, not {minutes}")
@@ -79,6 +83,7 @@ def run_campaign(
     look_up("generator", generator, {**GENERATORS, MUTATION: None})
     mutating = generator == MUTATION or corpus is not None
     generator = "constrained" if generator == MUTATION else generator
+    known_faults = Known(known)
     seeds = [] if corpus is None else read_seeds(corpus)
     get_opset(opset)
     for backend in backends:
@@ -99,7 +104,7 @@ def run_campaign(
         explorer = Explorer(source, opset, backends, seed, LIMITS, kept)
         watched = dict.fromkeys(backends if coverage or mutating else ())
         covered = filter(None, map(coverage_if_possible, watched))
-        run = _CampaignRun(Path(folder), store, explorer, covered, 60 * minutes, most)
+        run = _CampaignRun(Path(folder), store, explorer, covered, known_faults, 60 * minutes, most)
         try:
             run.run(on_progress or (lambda progress: None))
         except KeyboardInterrupt:
@@ -121,10 +126,12 @@ class _CampaignRun:
         store: Store,
         explorer: Explorer,
         coverage: Iterable[Coverage],
+        known: Known,
         seconds: float,
         graphs: float,
     ) -> None:
         self._folder, self._store, self._explorer = folder, store, explorer
+        self._known = known
         self._coverage = {store.resume_coverage(each): each for each in coverage}
         earlier, done = store.summary(), store.trial_numbers()
         self._verdicts, self._earlier_seconds = earlier.verdicts, earlier.seconds
@@ -169,6 +176,9 @@ class _CampaignRun:
     def publish(self) -> Summary:
         """Write the folders of the groups, and the page."""
         summary = self._store.summary()
+        cases = (group.case for group in summary.groups)
+        faults = [Evidence.of(case.graph, case.pipeline.backend, case.report) for case in cases]
+        summary = summary._replace(causes=causes_of(faults, self._known))
         for group in summary.groups:
             if group.number not in self._published:
                 write_group(self._folder, group)

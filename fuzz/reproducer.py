@@ -19,6 +19,7 @@ from relay_gym.core.errors import UsageError
 from relay_gym.core.storage import write_file, write_record
 from relay_gym.fuzz.reduction import Case
 from relay_gym.fuzz.store import Group
+from relay_gym.fuzz.suite import FAULT_FORMAT
 from relay_gym.graph.inputs import write_inputs
 from relay_gym.graph.ir import Array
 from relay_gym.graph.picture import to_png
@@ -26,6 +27,8 @@ from relay_gym.graph.text import to_relay
 
 MAX_SCRIPT_ELEMENTS = 1_000_000
 """A script spells its data out, so it takes no more than this."""
+
+_RECORDED = "signature", "verdict", "blamed", "place", "message"
 
 _COMPARISON = """\
 for got, want, bound in zip(run(inputs), expected, allowed, strict=True):
@@ -49,13 +52,13 @@ def write_group(campaign: Path, group: Group) -> None:
     write_file(folder / "graph.png", to_png(graph, marked))
     write_inputs(folder / "inputs.npz", expectation(graph, pipeline, report.seed).arguments)
     fields = {
-        **{name: getattr(report, name) for name in ("signature", "verdict", "blamed", "message")},
+        **{name: getattr(report, name) for name in _RECORDED},
         "pipeline": dataclasses.asdict(pipeline),
         "seed": seed,
         "elsewhere": group.elsewhere,
         "versions": _versions(pipeline.backend),
     }
-    write_record(folder / "fault.json", "relay-gym fault", 1, fields)
+    write_record(folder / "fault.json", *FAULT_FORMAT, fields)
 
 
 def standalone_script(case: Case) -> str:

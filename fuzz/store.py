@@ -21,6 +21,7 @@ from relay_gym.compilers.oracle import Report
 from relay_gym.compilers.runtime.tasks import Verdict
 from relay_gym.core.errors import FormatError, StorageError, UsageError
 from relay_gym.core.storage import storage_errors
+from relay_gym.fuzz.causes import Cause
 from relay_gym.fuzz.reach import Reach
 from relay_gym.fuzz.reduction import Case
 from relay_gym.graph.ir import Array, Graph
@@ -46,7 +47,7 @@ VERSION = len(_MIGRATIONS)
 
 
 class Group(NamedTuple):
-    """The faults that have one cause."""
+    """The faults that reduce to one signature."""
 
     number: int
     case: Case
@@ -77,10 +78,15 @@ class Summary(NamedTuple):
     groups: list[Group]
     coverage: Sequence[Reach] = ()
     """One for each back end whose coverage was ever recorded."""
+    causes: Sequence[Cause] = ()
+    """The groups, merged by evidence. New causes come first."""
 
     @property
     def graphs(self) -> int:
         return self.verdicts.total()
+
+    def groups_of(self, cause: Cause) -> list[Group]:
+        return [self.groups[number - 1] for number in cause.groups]
 
 
 class Store:

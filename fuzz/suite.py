@@ -12,12 +12,16 @@ from relay_gym.core.errors import FormatError, UsageError, whole_number
 from relay_gym.core.storage import PathLike, read_record, read_text
 
 FAULT_FORMAT = "relay-gym fault", 1
+KNOWN_FAULTS = Path(__file__).with_name("known-faults")
+"""The suite that ships with relay-gym. Its name stands for it wherever no such file exists."""
 
 
 class Fault(NamedTuple):
     """What was stored with a reproducer."""
 
     signature: str
+    blamed: str
+    place: str
     pipeline: Pipeline
     seed: int
     inputs: Path | None
@@ -29,11 +33,19 @@ def programs_in(paths: Iterable[PathLike], run_python: bool = False) -> list[Pat
     """Each file, and the programs in each folder. A campaign with no faults holds none."""
     programs = []
     for path in map(Path, paths):
+        if str(path) == KNOWN_FAULTS.name and not path.exists():
+            path = KNOWN_FAULTS
         found = program_files(path, run_python) if path.is_dir() else [path]
+        found = [file for file in found if file == path or not _is_a_reproducers_script(file)]
         if not found and not (path / "campaign.sqlite").exists():
             raise UsageError(f"{path} holds no .relay or .onnx files")
         programs += found
     return programs
+
+
+def _is_a_reproducers_script(path: Path) -> bool:
+    twin = path.with_stem("program") if path.stem == "reproduce" else path
+    return path.suffix == ".py" and twin.with_suffix(".relay").exists()
 
 
 def fault_beside(program: Path) -> Fault | None:
@@ -47,6 +59,8 @@ def fault_beside(program: Path) -> Fault | None:
     try:
         return Fault(
             str(record["signature"]),
+            str(record.get("blamed", "")),
+            str(record.get("place", "")),
             Pipeline(**record["pipeline"]),
             whole_number("seed", record.get("seed", 0), 0),
             inputs if inputs.exists() else None,

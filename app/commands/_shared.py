@@ -8,6 +8,7 @@ import math
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Annotated, Any, TextIO
 
 import typer
@@ -23,6 +24,14 @@ Ray = Annotated[
     str | None, typer.Option("--ray", metavar="ADDRESS", help="Run TVM on this Ray cluster.")
 ]
 
+Python = Annotated[
+    str | None, typer.Option("--python", metavar="PATH", help="A Python with your own TVM.")
+]
+KnownFaults = Annotated[
+    list[Path] | None,
+    typer.Option("--known", help="A campaign or a suite, such as known-faults, with no news."),
+]
+JUnit = Annotated[Path | None, typer.Option("--junit", help="Also write the results as JUnit XML.")]
 WithCoverage = Annotated[
     bool, typer.Option("--coverage", help="Count the basic blocks of TVM that are reached.")
 ]
@@ -49,6 +58,18 @@ def workers(ray: str | None, count: int | None = None) -> Iterator[None]:
             yield
     finally:
         _result_streams.pop()
+
+
+@contextlib.contextmanager
+def own_build(python: str | None, backend: str, ray: str | None = None) -> Iterator[str | None]:
+    """Use the TVM of another Python, if one is named, and yield its version."""
+    from relay_gym.compilers.backends import use_python
+    from relay_gym.compilers.backends.running import toolchain_version
+
+    if python and ray:
+        raise UsageError("with --ray, each node names its own build in its environment variables")
+    with use_python(python, backend):
+        yield python and toolchain_version(backend)
 
 
 def split_names(text: str) -> tuple[str, ...]:

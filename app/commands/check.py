@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -11,23 +12,22 @@ from relay_gym.commands._data import Data, Dims, Inputs, RunPython, StrictNan
 from relay_gym.commands._shared import (
     BackendName,
     Json,
+    JUnit,
+    KnownFaults,
     Passes,
+    Python,
     Ray,
     Seed,
     Target,
     WithCoverage,
     Workers,
     emit,
+    own_build,
     say,
     split_names,
     workers,
 )
-from relay_gym.core.errors import Error, TypeCheckError, UsageError
-
-if TYPE_CHECKING:
-    from relay_gym.compilers.backends import Pipeline
-    from relay_gym.compilers.oracle import Report
-    from relay_gym.compilers.runtime.tasks import Limits
+from relay_gym.core.errors import Error
 
 OptLevel = Annotated[int, typer.Option(min=0, max=3, help="LLVM's opt-level; 0 is the fastest.")]
 Timeout = Annotated[float, typer.Option(help="The seconds that TVM may take for a program.")]
@@ -40,7 +40,11 @@ def register(app: typer.Typer) -> None:
 
 
 def check(
-    files: Annotated[list[Path], typer.Argument(help=".relay, .onnx or .py files, or folders.")],
+    context: typer.Context,
+    files: Annotated[
+        list[Path],
+        typer.Argument(help="Programs (.relay, .onnx, .py), folders, campaigns, or known-faults."),
+    ],
     passes: Passes = "",
     backend: BackendName = "relax",
     target: Target = "llvm",
@@ -54,77 +58,74 @@ def check(
     run_python: RunPython = False,
     cache: Cache = True,
     coverage: WithCoverage = False,
+    python: Python = None,
+    against: Annotated[
+        str | None, typer.Option(metavar="PATH", help="Compare with the TVM of this Python.")
+    ] = None,
+    known: KnownFaults = None,
+    junit: JUnit = None,
     count: Workers = None,
     ray: Ray = None,
     as_json: Json = False,
 ) -> None:
-    """Compile and run programs, and compare their results with the reference."""
-    from concurrent.futures import ThreadPoolExecutor
+    """Compile and run programs, and compare their results with the reference.
 
+    A campaign's reproducers run with the pipelines and the inputs that were stored with them.
+    """
+    from concurrent.futures import wait
+
+    from relay_gym.commands._examiner import Examiner, side_by_side
     from relay_gym.compilers.backends import Pipeline
-    from relay_gym.compilers.coverage import coverage_if_possible
-    from relay_gym.compilers.runtime.pool import current_pool
+    from relay_gym.compilers.backends.running import toolchain_version
     from relay_gym.compilers.runtime.tasks import Limits
+    from relay_gym.fuzz.causes import Known
+    from relay_gym.fuzz.junit import Test, claim_junit, write_junit
+    from relay_gym.fuzz.suite import programs_in
+
+    def is_given(name: str) -> bool:
+        return getattr(context.get_parameter_source(name), "name", "") != "DEFAULT"
 
     pipeline = Pipeline(backend, split_names(passes), target, opt_level, strict_nan)
-    data = Data.from_options(dim, inputs, run_python)
-    limits, status = Limits(timeout, megabytes), 0
-    paths = [path for given in files for path in _programs(given, run_python)]
-
-    def examine(path: Path) -> tuple[Report, dict[str, int | None]]:
-        if not (reach := coverage and coverage_if_possible(backend)):
-            report = _report(path, data, pipeline, seed, limits, cache)
-            return report, dict.fromkeys(("blocks", "lines") if coverage else ())
-        with reach.recording():
-            report = _report(path, data, pipeline, seed, limits, cache=False)
-        return report, {"blocks": reach.blocks, "lines": reach.lines}
-
-    with workers(ray, count):
-        threads = ThreadPoolExecutor(current_pool().size)
-        try:
-            futures = [threads.submit(examine, path) for path in paths]
-            for path, future in zip(paths, futures, strict=True):
+    examiner = Examiner(
+        {name: value for name, value in vars(pipeline).items() if is_given(name)},
+        seed if is_given("seed") else None,
+        Data.from_options(dim, inputs, run_python),
+        Limits(timeout, megabytes),
+        cache,
+        coverage,
+        Known(known) if known else None,
+    )
+    paths, tests, changes = programs_in(files, run_python), [], Counter[str]()
+    if junit:
+        claim_junit(junit)
+    with workers(ray, count), own_build(python, backend, ray) as ours:
+        baselines = {}
+        if against:
+            with (
+                own_build(against, backend, ray) as theirs,
+                side_by_side(examiner.baseline, paths) as reports,
+            ):
+                wait((baselines := dict(zip(paths, reports, strict=True))).values())
+        with side_by_side(examiner.result, paths) as results:
+            for path, future in zip(paths, results, strict=True):
                 try:
-                    report, counts = future.result()
+                    before = baselines[path].result() if against else None
+                    result = future.result()._replace(before=before)
                 except Error as error:
                     say(f"error: {error}" if str(path) in str(error) else f"error: {path}: {error}")
-                    status = 2
-                    continue
-                fields = {
-                    name: getattr(report, name) for name in ("verdict", "message", "signature")
-                }
-                reached = f" ({counts['blocks']} blocks)" if counts.get("blocks") else ""
-                line = f"{path}: {report.verdict}{reached}  {' '.join(report.message.split()):.300}"
-                emit({"file": str(path), **fields, **counts}, as_json, line.rstrip())
-                status = max(status, int(report.verdict != "ok"))
-        finally:
-            threads.shutdown(wait=False, cancel_futures=True)
-    raise typer.Exit(status)
-
-
-def _programs(given: Path, run_python: bool) -> list[Path]:
-    from relay_gym.compilers.loading import program_files
-
-    found = program_files(given, run_python) if given.is_dir() else [given]
-    if not found:
-        raise UsageError(f"{given} holds no .relay or .onnx files")
-    return found
-
-
-def _report(
-    path: Path, data: Data, pipeline: Pipeline, seed: int, limits: Limits, cache: bool
-) -> Report:
-    from relay_gym.compilers import loading, oracle
-    from relay_gym.compilers.runtime.tasks import CompilerError, Verdict
-    from relay_gym.graph.text import UnsupportedConstruct
-
-    try:
-        loaded = data.read(path, limits)
-    except UnsupportedConstruct as error:
-        return oracle.Report(Verdict.UNSUPPORTED, message=str(error))
-    except TypeCheckError as error:
-        return oracle.Report(Verdict.INVALID, message=str(error))
-    except CompilerError as error:
-        return loading.failed_import(error)
-    wrong = loading.wrong_import(loaded, seed, limits)
-    return wrong or oracle.check(loaded.graph, pipeline, seed=seed, limits=limits, cache=cache)
+                    tests.append(Test(str(path), "error", str(error)))
+                else:
+                    emit(result.record(), as_json, result.line())
+                    tests.append(result.test())
+                    changes[str(result.change)] += 1
+        if against:
+            counts = (
+                f"{changes[kind]} {kind}" for kind in ("fixed", "new", "unchanged", "changed")
+            )
+            say(f"from {theirs} to {ours or toolchain_version(backend)}: {', '.join(counts)}")
+    if not paths:
+        say("the campaign has found no fault, so there is nothing to check")
+    if junit:
+        write_junit(junit, "relay-gym check", tests)
+    statuses = {test.status for test in tests}
+    raise typer.Exit(2 if "error" in statuses else int("failure" in statuses))

@@ -2,23 +2,32 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from relay_gym.commands._shared import (
     Json,
+    JUnit,
+    KnownFaults,
+    Python,
     Ray,
     Seed,
     WithCoverage,
     Workers,
     emit,
+    own_build,
     progress,
     say,
     split_names,
     workers,
 )
+
+if TYPE_CHECKING:
+    from relay_gym.fuzz.junit import Test
+    from relay_gym.fuzz.store import Summary
 
 
 def register(app: typer.Typer) -> None:
@@ -49,6 +58,12 @@ def fuzz(
     backend: Annotated[str, typer.Option(help="relax, relay, or relax,relay for both.")] = "relax",
     seed: Seed = 0,
     coverage: WithCoverage = False,
+    python: Python = None,
+    known: KnownFaults = None,
+    fail_on_new: Annotated[
+        bool, typer.Option("--fail-on-new", help="Exit with 1 if a cause is not a known one.")
+    ] = False,
+    junit: JUnit = None,
     count: Workers = None,
     ray: Ray = None,
     as_json: Json = False,
@@ -56,8 +71,17 @@ def fuzz(
     """Look for faults of TVM, and write a page with a small reproducer for each."""
     from relay_gym.fuzz import page
     from relay_gym.fuzz.campaign import Progress, run_campaign
+    from relay_gym.fuzz.junit import claim_junit, write_junit
+    from relay_gym.fuzz.suite import KNOWN_FAULTS
 
-    with workers(ray, count), progress("fuzzing", 60 * minutes) as update:
+    if junit:
+        claim_junit(junit)
+    first_backend = backend.partition(",")[0].strip()
+    with (
+        workers(ray, count),
+        own_build(python, first_backend, ray),
+        progress("fuzzing", 60 * minutes) as update,
+    ):
 
         def show(now: Progress) -> None:
             counts = f"{now.verdicts.total()} graphs, {now.verdicts['inconclusive']} inconclusive"
@@ -77,26 +101,32 @@ def fuzz(
                 seed=seed,
                 coverage=coverage,
                 corpus=corpus,
+                known=known or [KNOWN_FAULTS],
                 on_progress=show,
             )
         except KeyboardInterrupt:
             say("interrupted: the same command resumes the campaign")
             raise typer.Exit(130) from None
-    groups = {group.case.report.signature: len(group.times) for group in summary.groups}
+    record = _record(summary, coverage) | {"page": str(out / page.FILE)}
+    emit(record, as_json, "\n".join(_lines(summary, record)))
+    if junit:
+        write_junit(junit, "relay-gym fuzz", list(_tests(summary, out)))
+    raise typer.Exit(int(fail_on_new and record["new_causes"] > 0))
+
+
+def _record(summary: Summary, coverage: bool) -> dict[str, Any]:
     record = {
         "graphs": summary.graphs,
-        "faults": len(groups),
+        "faults": len(summary.groups),
+        "causes": len(summary.causes),
+        "new_causes": sum(not cause.known for cause in summary.causes),
         "inconclusive": summary.verdicts["inconclusive"],
         "seconds": round(summary.seconds, 1),
         "verdicts": summary.verdicts,
         "passes_triggered": summary.triggered,
-        "groups": groups,
-        "page": str(out / page.FILE),
+        "groups": {group.case.report.signature: len(group.times) for group in summary.groups},
+        "by_cause": [{"groups": c.groups, "known": c.known or None} for c in summary.causes],
     }
-    lines = [
-        *(f"{n:3}. {name} ({hits} graphs)" for n, (name, hits) in enumerate(groups.items(), 1)),
-        "{faults} faults in {graphs} graphs, {inconclusive} inconclusive: {page}".format(**record),
-    ]
     if coverage or summary.coverage:
         record["blocks"] = sum(reach.blocks.reached for reach in summary.coverage) or None
         record["lines"] = sum(reach.lines.reached for reach in summary.coverage) or None
@@ -104,6 +134,33 @@ def fuzz(
             reach.backend: {part.name: part.share.reached for part in reach.parts(".cc")}
             for reach in summary.coverage
         }
+    return record
+
+
+def _lines(summary: Summary, record: dict[str, Any]) -> Iterator[str]:
+    for cause in summary.causes:
+        yield f"known as {cause.known}:" if cause.known else "new:"
+        for group in summary.groups_of(cause):
+            yield f"{group.number:3}. {group.case.report.signature} ({len(group.times)} graphs)"
     if summary.coverage:
-        lines.insert(-1, "reached {blocks} blocks and {lines} lines of Python".format(**record))
-    emit(record, as_json, "\n".join(lines))
+        yield "reached {blocks} blocks and {lines} lines of Python".format(**record)
+    yield (
+        "{faults} faults in {graphs} graphs, {inconclusive} inconclusive;"
+        " {causes} causes, {new_causes} new: {page}"
+    ).format(**record)
+
+
+def _tests(summary: Summary, out: Path) -> Iterator[Test]:
+    """One for the campaign, so that the file is never empty, and one for each cause."""
+    from relay_gym.fuzz.junit import Test
+    from relay_gym.fuzz.reproducer import group_folder
+
+    yield Test("campaign", "passed", details=f"{summary.graphs} graphs", seconds=summary.seconds)
+    for cause in summary.causes:
+        report = summary.groups_of(cause)[0].case.report
+        folders = (str(out / group_folder(number)) for number in cause.groups)
+        details = "\n".join([report.message, *folders])
+        if cause.known:
+            yield Test(report.signature, "skipped", f"known as {cause.known}", details)
+        else:
+            yield Test(report.signature, "failure", "a new fault", details)

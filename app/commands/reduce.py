@@ -12,9 +12,11 @@ from relay_gym.commands._shared import (
     BackendName,
     Json,
     Passes,
+    Python,
     Seed,
     Target,
     emit,
+    own_build,
     progress,
     split_names,
 )
@@ -27,6 +29,7 @@ def register(app: typer.Typer) -> None:
 
 
 def reduce(
+    context: typer.Context,
     file: Annotated[Path, typer.Argument(help="A .relay, .onnx or .py file on which TVM fails.")],
     out: Annotated[Path, typer.Option(help="Where to write the reduced program.")],
     script: Annotated[
@@ -45,6 +48,7 @@ def reduce(
     run_python: RunPython = False,
     minutes: Annotated[float, typer.Option(min=0, help="Stop shrinking after this long.")] = 10,
     cache: Cache = True,
+    python: Python = None,
     as_json: Json = False,
 ) -> None:
     """Shrink operators, shapes, attributes and passes while the same fault remains."""
@@ -57,6 +61,7 @@ def reduce(
     from relay_gym.graph.text import save
     from relay_gym.graph.text.files import claim_program
 
+    context.with_resource(own_build(python, backend))
     pipeline = Pipeline(backend, split_names(passes), target, opt_level, strict_nan)
     data = Data.from_options(dim, inputs, run_python)
     graph, best = data.read(file, Limits(timeout)).graph, None

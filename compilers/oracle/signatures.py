@@ -48,7 +48,9 @@ def place_of(outcome: Outcome) -> str:
     """The line of TVM's that raised an error, as in "fuse_ops.cc:123", or "" for a crash."""
     frames = _LINE.findall(outcome.log) if outcome.verdict is not Verdict.CRASH else []
     found = [f"{path}:{line}" for path, line in frames if not _PLUMBING.search(path)]
-    return found[-1].rpartition("/")[2] if found else ""
+    if not found or "/ir/transform.py:" in found[-1]:  # That is where every pass is called.
+        return ""
+    return found[-1].rpartition("/")[2]
 
 
 def _origin(outcome: Outcome) -> str:

@@ -7,6 +7,7 @@ import pytest
 
 from relay_gym.compilers.backends import Pipeline
 from relay_gym.compilers.oracle import check
+from relay_gym.fuzz.suite import fault_beside
 from relay_gym.graph.text import load
 from support import ROOT
 
@@ -41,7 +42,9 @@ def test_every_reproducer_is_listed():
 def test_a_listed_fault_is_still_there_and_its_script_shows_it(name, passes, errors):
     path = ROOT / "docs" / "faults" / name
     pipeline = Pipeline(passes=re.findall(r"\w+", passes))
-    signature = check(load(path.with_suffix(".relay")), pipeline).signature
+    report = check(load(path.with_suffix(".relay")), pipeline)
+    stored, signature = fault_beside(path.with_suffix(".relay")), report.signature
+    assert (stored.pipeline, stored.signature, stored.place) == (pipeline, signature, report.place)
     header = path.with_suffix(".py").read_text().partition("# Seen with")[0]
     assert signature.split() == header.replace("# ", "").split()
     symptom = signature.partition(": ")[2]

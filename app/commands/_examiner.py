@@ -1,0 +1,95 @@
+"""How `check` gets from a file to its result."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, TypeVar
+
+from relay_gym.commands._data import Data
+from relay_gym.compilers import loading, oracle
+from relay_gym.compilers.backends import Pipeline
+from relay_gym.compilers.coverage import coverage_if_possible
+from relay_gym.compilers.oracle import Report
+from relay_gym.compilers.runtime.pool import current_pool
+from relay_gym.compilers.runtime.tasks import CompilerError, Limits, LoweringError, Verdict
+from relay_gym.core.errors import TypeCheckError
+from relay_gym.fuzz.causes import Evidence, Known
+from relay_gym.fuzz.results import Result
+from relay_gym.fuzz.suite import fault_beside
+from relay_gym.graph.inputs import read_inputs
+from relay_gym.graph.ir import Graph
+from relay_gym.graph.text import UnsupportedConstruct
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass(frozen=True)
+class Examiner:
+    """A reproducer runs as it was stored, but for what the user has asked for."""
+
+    options: Mapping[str, Any]
+    """The fields of a `Pipeline` that the user gave."""
+    seed: int | None
+    data: Data
+    limits: Limits
+    cache: bool
+    coverage: bool = False
+    known: Known | None = None
+
+    def result(self, path: Path) -> Result:
+        pipeline, seed, data = self._job(path)
+        reach = coverage_if_possible(pipeline.backend) if self.coverage else None
+        with reach.recording() if reach else contextlib.nullcontext():
+            graph, report = self._report(path, pipeline, seed, data, self.cache and not reach)
+        evidence = Evidence.of(graph, pipeline.backend, report)
+        known = self.known.name_of(evidence) if self.known else None
+        counts = {unit: getattr(reach, unit, None) for unit in ("blocks", "lines")}
+        return Result(path, pipeline, report, known, coverage=counts if self.coverage else {})
+
+    def baseline(self, path: Path) -> Report:
+        """An older build may lack an operator that the program needs."""
+        try:
+            return self._report(path, *self._job(path), self.cache)[1]
+        except LoweringError as error:
+            return Report(Verdict.UNSUPPORTED, message=str(error))
+
+    def _job(self, path: Path) -> tuple[Pipeline, int, Data]:
+        if (fault := fault_beside(path)) is None:
+            return Pipeline(**self.options), self.seed or 0, self.data
+        stored, data = fault.pipeline, self.data
+        if self.options.get("backend", stored.backend) != stored.backend:
+            stored = dataclasses.replace(stored, passes=())
+        if fault.inputs and self.seed is None and not data.dims and data.arrays is None:
+            data = data._replace(arrays=read_inputs(fault.inputs))
+        seed = fault.seed if self.seed is None else self.seed
+        return dataclasses.replace(stored, **self.options), seed, data
+
+    def _report(
+        self, path: Path, pipeline: Pipeline, seed: int, data: Data, cache: bool
+    ) -> tuple[Graph, Report]:
+        try:
+            loaded = data.read(path, self.limits)
+        except UnsupportedConstruct as error:
+            return Graph(), Report(Verdict.UNSUPPORTED, message=str(error))
+        except TypeCheckError as error:
+            return Graph(), Report(Verdict.INVALID, message=str(error))
+        except CompilerError as error:
+            return Graph(), loading.failed_import(error)
+        report = loading.wrong_import(loaded, seed, self.limits) or oracle.check(
+            loaded.graph, pipeline, seed=seed, limits=self.limits, cache=cache
+        )
+        return loaded.graph, report
+
+
+@contextlib.contextmanager
+def side_by_side(job: Callable[[Path], T], paths: Sequence[Path]) -> Iterator[list[Future[T]]]:
+    """A thread for each worker. An interrupt does not wait for them."""
+    threads = ThreadPoolExecutor(current_pool().size)
+    try:
+        yield [threads.submit(job, path) for path in paths]
+    finally:
+        threads.shutdown(wait=False, cancel_futures=True)
