@@ -130,18 +130,34 @@ def choose_arguments(graph: Graph, seed: int = 0) -> dict[str, Array]:
 
     Data of both signs comes first, since positive data hides some faults.
     """
-    best, most = {}, -math.inf
+    best, most, tables = {}, -math.inf, _table_sizes(graph)
     for attempt, (positive, scale) in enumerate([(False, 1), (True, 1), (False, 0.5), (True, 0.5)]):
         drawn = random_inputs(graph, 4 * seed + attempt)
         for name, data in drawn.items():
             if data.dtype.kind == "f":
                 drawn[name] = (np.abs(data) if positive else data) * scale
+            elif name in tables and data.dtype.kind != "b" and data.max() >= tables[name]:
+                drawn[name] = np.asarray(data % tables[name])
         arguments = bind(graph, drawn)
         if (share := np.mean(_finite_shares(graph, arguments) or [1.0]) - 0.02 * attempt) > most:
             best, most = arguments, float(share)
         if most > 0.9:
             break
     return best
+
+
+def _table_sizes(graph: Graph) -> dict[str, int]:
+    """For an argument that leads to the indices of an unchecked `take`: its shortest table."""
+    sizes: dict[int, int] = {}
+    for node in reversed(graph.nodes):
+        found = [sizes[value.id] for value in node.outputs if value.id in sizes]
+        operands = node.inputs
+        if node.op == "take" and node.attrs["mode"] == "fast":
+            table, axis, operands = node.inputs[0], node.attrs["axis"], node.inputs[1:]
+            found = [table.size if axis is None else table.shape[axis]]
+        for value in operands if found else ():
+            sizes[value.id] = min(*found, sizes.get(value.id, found[0]))
+    return {value.name: sizes[value.id] for value in graph.inputs if value.id in sizes}
 
 
 def _finite_shares(graph: Graph, arguments: Mapping[str, Array]) -> list[float]:
