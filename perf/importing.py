@@ -28,9 +28,9 @@ from relay_gym.graph.ir import Array
 from relay_gym.graph.text import UnsupportedConstruct
 
 AGREES = "agree"
-ROUNDED = "agree only when compiled"  # The reference works in float64, and breaks a tie otherwise.
+ROUNDED = "differ by rounding"
 WRONG = "wrong in TVM's importer"
-OURS = "wrong in our graph"
+UNTRACED = "wrong and not traced"
 FAILED = "fail in TVM's importer"
 REFUSED = "unsupported"
 
@@ -50,16 +50,18 @@ def write_model(case: Any, path: Path) -> dict[str, Array]:
             model.graph.initializer.append(constant)
             model.graph.input.remove(declared)
         else:
-            inputs[declared.name] = data
+            inputs[declared.name] = np.asarray(data) if isinstance(data, np.generic) else data
     onnx.save(model, path)
     return inputs
 
 
-def agrees(case: Any, outputs: list[Array]) -> bool:
-    expected = [as_array(data) for data in case.data_sets[0][1]]
+def agrees(case: Any, outputs: list[Array], least_tolerance: float = 0) -> bool:
+    """By the test's own tolerances. A graph returns a sequence as so many outputs."""
+    results = case.data_sets[0][1]
+    expected = [as_array(x) for each in results for x in (each if type(each) is list else [each])]
     return len(outputs) == len(expected) and all(
         (got.shape, got.dtype) == (np.shape(wanted), getattr(wanted, "dtype", None))
-        and np.allclose(got, wanted, case.rtol, case.atol, equal_nan=True)
+        and np.allclose(got, wanted, case.rtol, max(case.atol, least_tolerance), equal_nan=True)
         for got, wanted in zip(outputs, expected, strict=True)
     )
 
@@ -73,15 +75,20 @@ def outcome(case: Any, path: Path) -> tuple[str, str]:
         return FAILED, str(error)
     except (UnsupportedConstruct, FormatError) as error:
         return REFUSED, str(error).replace(f"{path}: ", "")
-    if agrees(case, relay_gym.evaluate(graph, inputs)):
+    if agrees(case, outputs := relay_gym.evaluate(graph, inputs)):
         return AGREES, ""
+    if agrees(case, outputs, least_tolerance=1e-15):
+        return ROUNDED, "within 1e-15"
     direct = ask("onnx_runs:run_in_tvm", None, model=path.read_bytes(), arguments=inputs)
-    if direct.verdict == "ok" and agrees(case, direct.value):
-        compiled = agrees(case, relay_gym.run(graph, inputs))
-        return (ROUNDED if compiled else OURS), ""
+    if direct.verdict != "ok":
+        return UNTRACED, direct.message
+    if agrees(case, direct.value):
+        if agrees(case, relay_gym.run(graph, inputs)):
+            return ROUNDED, "the reference breaks a tie in float64; the compiled graph agrees"
+        return UNTRACED, "TVM alone agrees"
     loaded = loading.read(path)._replace(graph=with_inputs(graph, inputs))
     found = loading.wrong_import(loaded)
-    return WRONG, f"{direct.message} check: {found.signature if found else 'no fault'}"
+    return WRONG, f"check: {found.signature if found else 'no fault'}"
 
 
 def node_tests(every: int) -> None:
@@ -105,9 +112,9 @@ def node_tests(every: int) -> None:
     )
     report(
         "Wrong answers traced to TVM's importer",
-        f"{counts[WRONG]} of {counts[WRONG] + counts[OURS]}",
+        f"{counts[WRONG]} of {counts[WRONG] + counts[UNTRACED]}",
         "all",
-        not counts[OURS],
+        not counts[UNTRACED],
     )
 
 

@@ -54,6 +54,7 @@ def reduce(
     """Shrink operators, shapes, attributes and passes while the same fault remains."""
     from relay_gym import fuzz
     from relay_gym.compilers.backends import Pipeline, ScriptWriter, get_backend
+    from relay_gym.compilers.loading import wrong_import
     from relay_gym.compilers.runtime.tasks import Limits
     from relay_gym.core.ownership import begins_with, claim_file
     from relay_gym.core.storage import write_file
@@ -64,7 +65,10 @@ def reduce(
     context.with_resource(own_build(python, backend))
     pipeline = Pipeline(backend, split_names(passes), target, opt_level, strict_nan)
     data = Data.from_options(dim, inputs, run_python)
-    graph, best = data.read(file, Limits(timeout)).graph, None
+    loaded = data.read(file, Limits(timeout))
+    if (wrong := wrong_import(loaded, seed, Limits(timeout))) and wrong.verdict.is_fault:
+        raise UsageError(f"a graph cannot show this fault, so it is not reduced: {wrong.message}")
+    graph, best = loaded.graph, None
     if len({path.resolve() for path in (file, out, script) if path}) < (3 if script else 2):
         raise UsageError("the program, --out and --script must be different files")
     reduced_inputs = Path(f"{out}.inputs.npz")

@@ -26,7 +26,8 @@ _STAGE = "import"
 
 def failed_import(error: CompilerError) -> Report:
     """The report on a valid model that TVM's importer failed on."""
-    outcome = error.outcome
+    if (outcome := error.outcome).killed:
+        return Report(Verdict.CRASH, _STAGE, outcome.message)
     signature = f"{outcome.verdict} in {_STAGE}: {signatures.symptom_of(outcome)}"
     return Report(outcome.verdict, _STAGE, outcome.message.strip()[:2000], signature, blamed=_STAGE)
 

@@ -9,13 +9,14 @@ import tempfile
 import textwrap
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import tvm
 from tvm import relax
 from tvm.script import ir, tirx
 from tvm.script import relax as relax_script
+from tvm.tirx.layout import Axis
 
 from relay_gym.compilers.backends.relax.worker.lifting.unknown_sizes import (
     with_unknown_sizes,
@@ -24,7 +25,10 @@ from relay_gym.compilers.backends.relax.worker.lifting.walk import entry, lift, 
 from relay_gym.compilers.runtime.worker.protocol import OWN_STAGE, stage
 from relay_gym.graph.ir import Graph
 
-_USUAL_NAMES = {"I": ir, "R": relax_script, "T": tirx, "np": np, "relax": relax, "tvm": tvm}
+_USUAL_NAMES = {
+    "I": ir, "R": relax_script, "T": tirx, "TypeVar": TypeVar, "Axis": Axis,
+    "np": np, "relax": relax, "tvm": tvm,
+}
 _FENCED = re.compile(r"^ *```.*\n((?s:.*?))^ *```", re.MULTILINE)
 _DECORATOR = re.compile(r"\b(ir_module|function|prim_func)\b")
 
@@ -49,8 +53,12 @@ def _shape(type_: Any) -> Any:
 
 
 def _module(text: str) -> tvm.IRModule:
-    text = textwrap.dedent("".join(_FENCED.findall(text)) or text).replace("\xa0", " ")
+    text = next(filter(_DECORATOR.search, _FENCED.findall(text)), text)
+    text = textwrap.dedent(text.replace("\xa0", " "))
+    text = text.replace('dtype="void"', "dtype=None")  # As older releases print it.
     source, name = _up_to_the_module(text)
+    if "metadata[" in source and not re.search(r"^metadata *=", source, re.MULTILINE):
+        raise ValueError("its constants were left out: print it with script(show_meta=True)")
     with tempfile.TemporaryDirectory() as folder:  # TVM reads the source of what is decorated.
         (path := Path(folder, "script.py")).write_text(source, "utf-8")
         try:

@@ -219,7 +219,7 @@ def _tensors(to: Writer, result: Any) -> Iterator[Value]:
     """The outputs, with tuples flattened. A shape or a size becomes a constant."""
     if isinstance(result, Value):
         yield result
-    elif isinstance(result, list) and not (result and all(type(i) is int for i in result)):
+    elif isinstance(result, list) and not all(type(item) is int for item in result):
         for item in result:
             yield from _tensors(to, item)
     elif isinstance(result, relax.Function):
