@@ -12,7 +12,7 @@ import numpy as np
 from relay_gym.compilers.oracle.nans import with_nans_required
 from relay_gym.compilers.oracle.rounding import Tolerances, error_bounds, halved
 from relay_gym.compilers.runtime.tasks import Verdict
-from relay_gym.graph.ir import FLOATS, Array, Graph, Node, TensorType, Value
+from relay_gym.graph.ir import FLOATS, INTEGERS, Array, Graph, Node, TensorType, Value
 from relay_gym.graph.reference import bind, evaluate_exactly, random_inputs
 
 _THOROUGH_RUNS = 24
@@ -143,7 +143,18 @@ def choose_arguments(graph: Graph, seed: int = 0) -> dict[str, Array]:
             best, most = arguments, float(share)
         if most > 0.9:
             break
-    return best
+    return _with_masks(graph, best) if most < 1 else best
+
+
+def _with_masks(graph: Graph, arguments: dict[str, Array]) -> dict[str, Array]:
+    """An integer input may be a mask. It gets only 0 and 1, if that makes everything finite."""
+    masks = {
+        value.name: np.asarray(np.minimum(arguments[value.name], 1), value.dtype)
+        for value in graph.inputs
+        if value.dtype in INTEGERS and value.data is None
+    }
+    helps = masks and min(_finite_shares(graph, arguments | masks), default=0) == 1
+    return arguments | masks if helps else arguments
 
 
 def _table_sizes(graph: Graph) -> dict[str, int]:

@@ -73,6 +73,7 @@ def test_the_graph_after_a_pass_shows_what_the_pass_did():
     relaid = after_passes(NETWORK, ["ConvertLayout"])
     assert [n.attrs["data_layout"] for n in relaid.nodes if n.op == "nn.conv2d"] == ["NHWC"]
     assert assert_same_meaning(NETWORK, relaid)
+    assert after_passes(NETWORK, ["LambdaLift"]) == NETWORK
 
 
 def test_weights_stay_with_the_graph_through_passes():

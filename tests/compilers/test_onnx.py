@@ -105,6 +105,19 @@ def test_token_ids_are_drawn_within_their_table(tmp_path):
     assert relay_gym.check(relay_gym.load(path)).verdict == "ok"
 
 
+def test_an_integer_mask_is_drawn_so_that_the_model_stays_finite(tmp_path):
+    text = """g (float[4, 16] x, int64[4, 16] mask) => (float[4, 16] y)
+    <float one = {1}, float lowest = {-3.4028235e38}> {
+      kept = Cast <to = 1> (mask)
+      dropped = Sub(one, kept)
+      penalty = Mul(dropped, lowest)
+      scores = Add(x, penalty)
+      s = Softmax(scores)
+      a = Exp(s)  b = Exp(a)  c = Log(b)  d = Log(c)  y = Neg(d)
+    }"""
+    assert relay_gym.check(relay_gym.load(write(tmp_path / "m.onnx", text))).verdict == "ok"
+
+
 def test_a_model_with_functions_of_its_own_is_read(tmp_path):
     model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["": 20, "mine": 1]>
     g (float[3] x) => (float[3] y) { y = mine.Twice(x) }

@@ -26,8 +26,14 @@ from relay_gym.compilers.runtime.worker.protocol import OWN_STAGE, stage
 from relay_gym.graph.ir import Graph
 
 _USUAL_NAMES = {
-    "I": ir, "R": relax_script, "T": tirx, "TypeVar": TypeVar, "Axis": Axis,
-    "np": np, "relax": relax, "tvm": tvm,
+    "I": ir,
+    "R": relax_script,
+    "T": tirx,
+    "TypeVar": TypeVar,
+    "Axis": Axis,
+    "np": np,
+    "relax": relax,
+    "tvm": tvm,
 }
 _FENCED = re.compile(r"^ *```.*\n((?s:.*?))^ *```", re.MULTILINE)
 _DECORATOR = re.compile(r"\b(ir_module|function|prim_func)\b")

@@ -6,7 +6,7 @@ Sizes are bound first, so shape arithmetic is done on the way, and functions are
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import tvm
 import tvm_ffi
@@ -87,6 +87,11 @@ def symbols_of(function: relax.Function) -> list[Expr]:
     """The unknown sizes in the types of its arguments."""
     types = relax.TupleType([parameter.ty for parameter in function.params])
     return list(relax.analysis.tir_vars_in_type(types))
+
+
+class _Closure(NamedTuple):
+    function: relax.Function
+    captured: list[Any]
 
 
 class _Scope:
@@ -171,31 +176,37 @@ class _Scope:
 
     def apply(self, call: relax.Call) -> Any:
         if not isinstance(call.op, tvm.ir.Op):
-            return self.inline(call)
+            if not isinstance(function := self.value(call.op), relax.Function):
+                raise Unsupported(f"a graph cannot hold the TIR function {call.op.name_hint}")
+            arguments = [self.value(argument) for argument in call.args]
+            return self.inline(function, arguments, not isinstance(call.op, relax.GlobalVar))
         name = call.op.name.removeprefix("relax.")
         if name.startswith("call_tir"):
             raise Unsupported(f"a graph cannot hold the TIR function {call.args[0].name_hint}")
         operands = list(call.args)
         if name.startswith("call_") and isinstance(operands[0], relax.ExternFunc):
             name = operands.pop(0).global_symbol
+        if name == "make_closure":
+            return _Closure(*map(self.value, operands))
+        if name in ("invoke_closure", "invoke_pure_closure"):
+            (function, captured), arguments = map(self.value, operands)
+            return self.inline(function, arguments + captured, is_local=False)
         if name not in RULES:
             raise Unsupported(f"a graph has no operator for Relax's {name}")
         values = [self.value(operand) for operand in operands]
         self.to.dtype = str(getattr(call.ty, "dtype", ""))
         return RULES[name](self.to, *values, **_attributes(call.attrs))
 
-    def inline(self, call: relax.Call) -> Any:
-        if not isinstance(function := self.value(call.op), relax.Function):
-            raise Unsupported(f"a graph cannot hold the TIR function {call.op.name_hint}")
+    def inline(self, function: relax.Function, arguments: Sequence[Any], is_local: bool) -> Any:
         if self.depth == _DEEPEST_CALL:
             raise Unsupported("a graph has no control flow, so it cannot hold a recursion")
         inner = _Scope(self.module, self.to, self.depth + 1)
-        if not isinstance(call.op, relax.GlobalVar):  # A local function sees what is around it.
+        if is_local:  # A local function sees what is around it.
             for variable, value in self.known.items():
                 if isinstance(value, int) and tvm.ir.is_prim_expr(variable):
                     inner.bind_size(variable, value)
             inner.known |= self.known
-        return inner.call(function, [self.value(argument) for argument in call.args])
+        return inner.call(function, arguments)
 
 
 def _is_relax(callee: Expr) -> bool:
@@ -222,7 +233,7 @@ def _tensors(to: Writer, result: Any) -> Iterator[Value]:
     elif isinstance(result, list) and not all(type(item) is int for item in result):
         for item in result:
             yield from _tensors(to, item)
-    elif isinstance(result, relax.Function):
+    elif isinstance(result, relax.Function | _Closure):
         raise Unsupported("a graph cannot return a function")
     else:
         yield to.constant(result, "float32" if isinstance(result, float) else "int64")
