@@ -21,7 +21,7 @@ from relay_gym.graph.builder import free_attrs, main_results
 from relay_gym.graph.generators import GENERATORS, generate, generator_for
 from relay_gym.graph.generators.symbols import with_unknown_sizes
 from relay_gym.graph.ir import FLOATS, Graph, Node
-from relay_gym.graph.operators import get_opset
+from relay_gym.graph.operators import Operator, get_opset
 from relay_gym.graph.operators.sets import DEFAULT_BOUNDS
 
 Sampler = Callable[[int], tuple[Graph, Pipeline | None]]
@@ -63,7 +63,7 @@ class Explorer:
         self.corpus = corpus
         self._source = generator_for(source, opset) if isinstance(source, str) else source
         self._backends, self._seed, self._limits = backends, seed, limits
-        self._operators = [operator.name for operator in get_opset(opset)]
+        self._operators = list(get_opset(opset))
         self._dtypes: list[object] = [FLOATS, ("float32",), ("float32",), (*FLOATS, "int32")]
         if opset in DEFAULT_BOUNDS:
             self._dtypes += [DEFAULT_BOUNDS[opset]["dtypes"]] * 2
@@ -127,18 +127,18 @@ class Explorer:
                 if opset == self._operators and bounds["rank"] == 5:
                     raise
 
-    def _some_operators(self, rng: random.Random) -> list[str]:
+    def _some_operators(self, rng: random.Random) -> list[Operator]:
         """Few operators at a time meet in patterns that a draw from all would rarely make."""
         if rng.random() < 0.2:
             return self._operators
-        chosen = rng.choices(self._operators, k=rng.choice((1, 2, 3, 6)))
+        chosen = [op.name for op in rng.choices(self._operators, k=rng.choice((1, 2, 3, 6)))]
         with self._lock:
             if self._triggers and rng.random() < 0.6:
                 rarity = [1 / count for count in self._triggers.values()]
                 [name] = rng.choices(list(self._triggers), rarity)
                 earlier = rng.choice(self._triggering[name])
                 chosen = chosen[: rng.randint(0, 2)] + rng.choices(earlier, k=4)
-        return [op for op in self._operators if op in chosen] or self._operators
+        return [op for op in self._operators if op.name in chosen] or self._operators
 
     def _without_known_failures(self, graph: Graph, backend: str, rng: random.Random) -> Graph:
         def fails(node: Node) -> bool:

@@ -60,7 +60,7 @@ class Vocabulary:
 
 
 def get_vocabulary(
-    opset: str | Iterable[str], bounds: Bounds | dict[str, Any] | None = None
+    opset: str | Iterable[str | Operator], bounds: Bounds | dict[str, Any] | None = None
 ) -> Vocabulary:
     """A set may have default bounds of its own."""
     if isinstance(opset, str) and isinstance(bounds, dict | None):

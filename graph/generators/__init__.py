@@ -15,6 +15,7 @@ from relay_gym.graph.generators.symbols import with_unknown_sizes
 from relay_gym.graph.generators.unconstrained import RandomGenerator
 from relay_gym.graph.generators.untidy import UntidyGenerator
 from relay_gym.graph.ir import Graph
+from relay_gym.graph.operators import Operator
 from relay_gym.graph.sizes import MAX_SYMBOLS
 
 __all__ = ["GENERATORS", "Sample", "generate", "generate_graph", "generator_for"]
@@ -27,7 +28,7 @@ GENERATORS: dict[str, type[Generator]] = {
 }
 
 
-def generator_for(generator: str, opset: str | Iterable[str]) -> str:
+def generator_for(generator: str, opset: str | Iterable[str | Operator]) -> str:
     """On the set `all-v1`, `constrained` stands for `untidy`."""
     return "untidy" if (generator, opset) == ("constrained", "all-v1") else generator
 
@@ -35,7 +36,7 @@ def generator_for(generator: str, opset: str | Iterable[str]) -> str:
 def generate(
     generator: str = "constrained",
     *,
-    opset: str | Iterable[str] = "all",
+    opset: str | Iterable[str | Operator] = "all",
     max_ops: int | None = None,
     seed: int = 0,
     bounds: Bounds | dict[str, Any] | None = None,

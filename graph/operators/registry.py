@@ -229,14 +229,17 @@ def get_operator(name: str) -> Operator:
     return OPERATORS.look_up(name)
 
 
-def get_opset(opset: str | Iterable[str]) -> tuple[Operator, ...]:
+def get_opset(opset: str | Iterable[str | Operator]) -> tuple[Operator, ...]:
     """The operators of a set's name, or of several set and operator names.
 
-    `"common"`, `["common", "nn.matmul"]` and `"common,nn.matmul"` all work.
+    `"common"`, `["common", "nn.matmul"]` and `"common,nn.matmul"` all work. `"all"` names the
+    set, so the operator of that name is given as itself.
     """
     names: list[str] = []
     for name in [part.strip() for part in opset.split(",")] if isinstance(opset, str) else opset:
-        if name in OPSETS:
+        if isinstance(name, Operator):
+            names.append(name.name)
+        elif name in OPSETS:
             names += OPSETS[name]
         elif name in OPERATORS and OPERATORS[name].choices is not None:
             names.append(name)

@@ -15,6 +15,7 @@ from relay_gym.compilers.backends.running import compiler_text, execute
 from relay_gym.compilers.oracle import Expectation
 from relay_gym.core.errors import TypeCheckError
 from relay_gym.graph.generators import generate
+from relay_gym.graph.operators import OPERATORS
 from relay_gym.graph.reference import bind, evaluate_exactly, random_inputs
 from relay_gym.graph.text.scanner import UnsupportedConstruct
 from torch_reference import torch_evaluate
@@ -32,7 +33,7 @@ def backend(request):
 
 
 def samples(name, count):
-    run = generate(opset=[name], max_ops=1, bounds=BOUNDS)
+    run = generate(opset=[OPERATORS[name]], max_ops=1, bounds=BOUNDS)
     return [sample.graph for sample in itertools.islice(run, count)]
 
 

@@ -125,6 +125,7 @@ def test_operator_sets():
     assert len(get_opset("common")) == 22
     assert "nn.matmul" not in OPSETS["common"]
     assert get_opset("common, nn.matmul")[-1] is OPERATORS["nn.matmul"]
+    assert get_opset([OPERATORS["all"]]) == (OPERATORS["all"],) != get_opset(["all"])
     assert pickle.loads(pickle.dumps(OPERATORS["add"])) is OPERATORS["add"]
     with pytest.raises(relay_gym.Error, match=r"Did you mean 'common'\? Valid: common, all"):
         get_opset("comon")
