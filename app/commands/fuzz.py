@@ -111,7 +111,7 @@ def fuzz(
     emit(record, as_json, "\n".join(_lines(summary, record)))
     if junit:
         write_junit(junit, "relay-gym fuzz", list(_tests(summary, out)))
-    raise typer.Exit(int(fail_on_new and record["new_causes"] > 0))
+    raise typer.Exit(int(fail_on_new and not all(cause.known for cause in summary.causes)))
 
 
 def _record(summary: Summary, coverage: bool) -> dict[str, Any]:
