@@ -1,7 +1,8 @@
 """The oracle on graphs of `all-v1`: how often it raises a false alarm, or cannot decide.
 
 An alarm counts as true if its signature is that of a script in docs/faults. A wrong result must
-also differ from PyTorch's, which must lie within the oracle's bounds.
+also differ from PyTorch's, which must lie within the oracle's bounds. A type error in the build is
+put down to an operation that, alone, returns the wrong dtype.
 
 Verdicts are kept in `perf-false-alarms.jsonl` in the cache. A later run goes on from there, and
 checks again only what was left unexplained. Delete the file to start afresh.
@@ -17,13 +18,14 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from faults import torch_disagrees_with_tvm
+from faults import FAST, torch_disagrees_with_tvm
 from peers import report, run_parts
 
 from relay_gym.compilers.backends import Pipeline, get_backend
 from relay_gym.compilers.oracle import check
 from relay_gym.core.storage import cache_dir
 from relay_gym.fuzz import Case
+from relay_gym.fuzz.editing import edited
 from relay_gym.graph.generators import generate
 from relay_gym.graph.ir import Graph
 
@@ -31,15 +33,17 @@ SIZES = (3, 4, 6, 8, 12, 16, 32)
 """A campaign's sizes. In large graphs alone, one known fault would hide most of the rest."""
 
 KNOWN = {
-    " ".join(script.read_text().partition("# Seen with")[0].replace("# ", "").split())
-    for script in Path(__file__).parents[1].glob("docs/faults/*.py")
+    json.loads(path.read_text())["signature"]
+    for path in Path(__file__).parents[1].glob("docs/faults/*.json")
 }
 
 
 def trial(index: int) -> tuple[Graph, Pipeline]:
     """A tenth is compiled with LLVM's optimiser, and a fifth after three random passes."""
     graph = next(generate(opset="all-v1", seed=index, max_ops=SIZES[index % len(SIZES)])).graph
-    passes = random.Random(index).sample(get_backend("relax").passes, 3 * (index % 5 == 1))
+    backend = get_backend("relax")
+    passes = random.Random(index).sample(backend.all_passes, 3 * (index % 5 == 1))
+    passes.sort(key=backend.phase)
     return graph, Pipeline(passes=passes, opt_level=3 * (index % 10 == 0))
 
 
@@ -48,11 +52,22 @@ def examine(graph: Graph, pipeline: Pipeline) -> dict[str, Any]:
     borne_out = found.verdict != "wrong-result" or torch_disagrees_with_tvm(
         Case(graph, pipeline, 0, found)
     )
-    return dataclasses.asdict(found) | {"borne_out": borne_out}
+    record = dataclasses.asdict(found) | {"borne_out": borne_out}
+    if found.verdict == "compile-error" and "TypeError" in found.message:
+        record["signature"] = wrong_dtype_in(graph) or found.signature
+    return record
+
+
+def wrong_dtype_in(graph: Graph) -> str:
+    """The signature of the first float16 operation that, alone, gives a result of another type."""
+    positions = set(range(len(graph.nodes)))
+    halves = (i for i, node in enumerate(graph.nodes) if node.dtype == "float16")
+    signatures = (check(edited(graph, cut=positions - {i}), FAST).signature for i in halves)
+    return next((signature for signature in signatures if signature.endswith(": type")), "")
 
 
 def is_unexplained(record: dict[str, Any]) -> bool:
-    alarm = " ".join(record["signature"].split())
+    alarm = record["signature"]
     return bool(alarm) and not (alarm in KNOWN and record["borne_out"])
 
 

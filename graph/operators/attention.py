@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from relay_gym.graph.choices import Call, Choice, Choices, Scope
 from relay_gym.graph.ir import FLOATS, Array, Node, Shape, TensorType, Value
 from relay_gym.graph.operators.attributes import Real, Text
-from relay_gym.graph.operators.numerics import Effort, Numerics
+from relay_gym.graph.operators.numerics import Effort, Numerics, Site
 from relay_gym.graph.operators.registry import declare, exactly, require
 
 _MASKS = ("", "TopLeft", "BottomRight")
@@ -50,6 +50,12 @@ def _effort(node: Node) -> Effort:
     return Effort(scores, scores * (q[3] + v[3]))
 
 
+def _past_the_mask(site: Site, lost: Sequence[Array]) -> Array:
+    """For `spread`: a compiler may add the mask to the scores, which hides no NaN."""
+    marked = [np.where(mask, np.nan, x) for mask, x in zip(lost, site.operands, strict=True)]
+    return np.asarray(np.isnan(_attention(*marked, **{**site.node.attrs, "causal_mask": ""})))
+
+
 def _choose_attention(scope: Scope, q: Value, biased: bool) -> Choices[Call]:
     batch, queries, heads, features = q.shape
     per_key = batch * heads * max(queries, features)
@@ -80,5 +86,9 @@ for _biased in (False, True):
         dtypes=FLOATS,
         ranks=exactly(4),
         effort=_effort,
-        numerics=Numerics(terms=lambda node: sum(node.inputs[1].shape[1::2]), approximated=True),
+        numerics=Numerics(
+            terms=lambda node: sum(node.inputs[1].shape[1::2]),
+            approximated=True,
+            spread=_past_the_mask,
+        ),
     )

@@ -105,3 +105,15 @@ def test_what_is_never_generated_is_lowered_too(backend):
       layout_transform(%x, src_layout="NCW", dst_layout="CNW2n2w"),
     ) }""")
     assert relay_gym.check(graph, Pipeline(backend, opt_level=0)).verdict == "ok"
+
+
+def test_a_nan_may_pass_a_causal_mask_as_it_does_in_pytorch():
+    graph = relay_gym.parse("""def @main(%x: Tensor[(1, 2, 2, 1), float32]) {
+      nn.attention(%x, log(%x), %x, causal_mask="TopLeft")
+    }""")
+    arguments = bind(graph, {"x": np.reshape([2.0, 2.0, -1.0, 3.0], (1, 2, 2, 1))})
+    [theirs], expected = torch_evaluate(graph, arguments), Expectation(graph, arguments)
+    assert np.isnan(theirs[0, 0, 0, 0])
+    assert not expected.judge([theirs.astype("float32")]).verdict.is_fault
+    theirs[0, 0, 1, 0] += 1
+    assert expected.judge([theirs.astype("float32")]).verdict == "wrong-result"

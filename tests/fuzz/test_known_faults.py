@@ -19,6 +19,8 @@ RUN_SCRIPTS = """
 import json, pathlib, runpy, sys, traceback
 errors = {}
 for path in pathlib.Path(sys.argv[1]).glob("*.py"):
+    if path.read_text().startswith("# crash"):
+        continue
     try:
         runpy.run_path(str(path))
     except Exception:
@@ -47,6 +49,9 @@ def test_a_listed_fault_is_still_there_and_its_script_shows_it(name, passes, err
     assert (stored.pipeline, stored.signature, stored.place) == (pipeline, signature, report.place)
     header = path.with_suffix(".py").read_text().partition("# Seen with")[0]
     assert signature.split() == header.replace("# ", "").split()
+    if report.verdict == "crash":
+        assert subprocess.run([sys.executable, path.with_suffix(".py")]).returncode < 0
+        return
     symptom = signature.partition(": ")[2]
     wrong = {"values": "AssertionError: wrong result", "type": "AssertionError: got"}
     words = re.findall(r"[A-Za-z]{3,}", re.sub(r" \[\S+\]$", "", symptom))
