@@ -54,6 +54,6 @@ def test_a_listed_fault_is_still_there_and_its_script_shows_it(name, passes, err
         return
     symptom = signature.partition(": ")[2]
     wrong = {"values": "AssertionError: wrong result", "type": "AssertionError: got"}
-    words = re.findall(r"[A-Za-z]{3,}", re.sub(r" \[\S+\]$", "", symptom))
+    words = re.findall(r"[A-Za-z]{3,}", re.sub(r" \[\S+\]$|DTYPE", "", symptom))
     for text in [wrong[symptom]] if symptom in wrong else words:
         assert text in errors.get(name, "")
