@@ -161,10 +161,12 @@ class Fitter:
         number = construction.vocabulary.index[part.operator]
         operator, actions = construction.vocabulary.operators[number], [1 + number]
         hints: dict[str, list[Any]] = defaultdict(list)
+        fidelity = self._rng.choice((1, 1, 0.8, 0.5))
         for name, option in part.answers:
-            hints[name].append(option)
+            hints[name].append(option if self._rng.random() < fidelity else None)
         if part.node and part.node.inputs:
-            operands = [ours.get(v.id) or _NEW.get(v.kind) for v in part.node.inputs]
+            kinds = _NEW if self._rng.random() < fidelity else {}
+            operands = [ours.get(v.id) or kinds.get(v.kind) for v in part.node.inputs]
             hints["main"] = [operands.pop(min(operator.main, len(operands) - 1))]
             hints["operand"] = operands
         done = construction.take(operator)
@@ -178,7 +180,7 @@ class Fitter:
 
     def _option(self, choice: Choice, hint: Any) -> Any:
         options, chance = choice.options, self._rng.random()
-        if hint is not None and hint in options and (isinstance(hint, Value) or chance < 0.85):
+        if hint is not None and hint in options:
             return hint
         if choice.name == "main" and chance < 0.35:
             return options[-1]

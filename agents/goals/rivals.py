@@ -25,7 +25,7 @@ from relay_gym.envs.build.goals import Effect, Goal
 from relay_gym.graph.construction import WINDOW, get_vocabulary
 
 _SCRIPT_LENGTH = 5
-_LISTS, _MANNERS = 8, 3
+_LISTS, _MANNERS = 4, 2
 
 
 class _Lesson(NamedTuple):

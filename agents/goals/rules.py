@@ -1,16 +1,12 @@
-"""Where does a pass rewrite an operation? A decision tree for each pass guesses, without TVM.
-
-`python -m relay_gym.agents.goals.rules` counts the trees anew from the training witnesses.
-"""
+"""Where does a pass rewrite an operation? A decision tree for each pass guesses, without TVM."""
 
 from __future__ import annotations
 
 import functools
 import json
 import lzma
-import random
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +15,9 @@ import numpy as np
 from relay_gym.core.storage import write_file
 from relay_gym.envs.build.actions import Actions
 from relay_gym.envs.build.goals import Effect
-from relay_gym.envs.build.witnesses import Witness, shipped
+from relay_gym.envs.build.witnesses import Witness
 from relay_gym.graph.construction import Construction, get_vocabulary
-from relay_gym.graph.ir import Array, Attrs, Node, Value
+from relay_gym.graph.ir import Node, Value
 
 SHIPPED = Path(__file__).with_name("rules.json.xz")
 VERSION = 1
@@ -33,10 +29,9 @@ Tree = Any
 Answers = list[tuple[str, Any]]
 """The choices within one operation: the name of each, and the option taken."""
 
-_FED = -1
+FED = -1
 """In place of a trait's position: whether the pass rewrites an operation that feeds this one."""
 _UNKNOWN_PASS = 0.2
-_LEAST_GAIN, _LEAST_CASES = 2.0, 4
 
 
 class Forecast:
@@ -82,7 +77,7 @@ class Forecast:
     def _follow(self, tree: Tree, name: str, at: int) -> float:
         while isinstance(tree, list):
             position, values, yes, no = tree
-            if position == _FED:
+            if position == FED:
                 fed = max((self.chance_at(name, i) for i in self.feeders(at)), default=0.0)
                 yes, no = (
                     self._follow(t, name, at) for t in ((yes, no) if 1 in values else (no, yes))
@@ -98,9 +93,9 @@ class Forecast:
         node, users = self.nodes[at], self._users_of(self.nodes[at])
         result, operands = node.outputs[0], (*node.inputs, None, None)[:2]
         yield from (node.op, node.dtype, result.dtype, len(result.shape), min(len(users), 2))
-        yield from _manner(node)
+        yield from (*_manner(node), _stretch(node))
         for value in operands:
-            yield from self._operand_traits(value, at) if value else [None] * 9
+            yield from self._operand_traits(value, at) if value else [None] * 12
         first = node.inputs[0].id if node.inputs else -1
         siblings = [self.nodes[i] for i in self._users.get(first, ()) if i != at]
         yield any(other[:3] == node[:3] for other in siblings)
@@ -108,12 +103,14 @@ class Forecast:
         yield from (rivals[-1].op, _manner(rivals[-1])[2]) if rivals else (None, None)
         yield self.nodes[users[-1]].op if users[1:] else None
         if not users:
-            yield from [None] * 8
+            yield from [None] * 10
             return
         user = self.nodes[users[0]]
         position = next(i for i, value in enumerate(user.inputs) if value in node.outputs)
         yield from (user.op, position, *_manner(user), len(user.inputs[0].shape))
         yield user.outputs[0].shape == result.shape
+        yield any(value.type == user.outputs[0].type for value in node.inputs[:1])
+        yield user.inputs[0].kind
         yield next((self.nodes[i].op for i in self._users_of(user)), None)
 
     def _operand_traits(self, value: Value, at: int) -> Iterator[str | int | None]:
@@ -126,10 +123,12 @@ class Forecast:
         )
         yield int(np.sign(value.size - result.size))
         if value.id not in self._makers:
-            yield from ("input" if value.kind == "result" else value.kind, None, None, None)
+            yield from ("input" if value.kind == "result" else value.kind, *[None] * 6)
         else:
             maker = self.nodes[self._makers[value.id]]
-            yield from (maker.op, *_manner(maker)[:2], self._users_of(maker) != [at])
+            yield from (maker.op, *_manner(maker), self._users_of(maker) != [at])
+            yield _stretch(maker)
+            yield any(operand.type == result.type for operand in maker.inputs[:1])
 
 
 def _manner(node: Node) -> tuple[str, str, str]:
@@ -141,6 +140,24 @@ def _manner(node: Node) -> tuple[str, str, str]:
     moved = [f"{axis % rank - rank}" for i, axis in enumerate(axes) if axis != i or not axes[1:]]
     kinds = sorted({f"{value.kind[0]}{len(value.shape)}" for value in node.inputs[1:]})
     return " ".join([node.op, *words]), " ".join([node.op, *moved]), " ".join(kinds)
+
+
+def _stretch(node: Node) -> int:
+    """The last axis, counted from the end, in which an operand differs from the result; or 0."""
+    shape = node.outputs[0].shape
+    differing = (
+        -axis
+        for axis in range(1, len(shape) + 1)
+        if any(value.shape[-axis:] != shape[-axis:] for value in node.inputs)
+    )
+    return max(next(differing, 0), -3)
+
+
+def save_trees(trees: Mapping[str, Tree]) -> None:
+    """Replace the shipped trees."""
+    record = {"format": "rules", "version": VERSION, "trees": trees}
+    write_file(SHIPPED, lzma.compress(json.dumps(record, separators=(",", ":")).encode()))
+    _trees.cache_clear()
 
 
 @functools.cache
@@ -172,65 +189,3 @@ def replay(witness: Witness, length: int) -> list[tuple[Node, Answers]]:
 @functools.cache
 def _layout() -> Actions:
     return Actions(get_vocabulary("all-v1").operators, ())
-
-
-def count_trees(witnesses: Iterable[Witness]) -> dict[str, Tree]:
-    """Each operation of each prefix is a case. Some hide their attributes, as a start does."""
-    cases: list[tuple[Traits, frozenset[str], frozenset[str]]] = []
-    rng = random.Random(0)
-    for witness in witnesses:
-        hidden, own = rng.randrange(4), {}
-        nodes = [node for node, _ in replay(witness, len(witness.actions))]
-        nodes[:hidden] = [node._replace(attrs=Attrs()) for node in nodes[:hidden]]
-        for length, effects in enumerate(witness.effects):
-            forecast = Forecast(nodes[:length])
-            passes = [frozenset(p for p, op in effects if op == node.op) for node in nodes[:length]]
-            for at in range(length):
-                fed = frozenset[str]().union(*(passes[i] for i in forecast.feeders(at)))
-                own[at, forecast.traits(at), passes[at]] = fed
-        cases += [(traits, fed, passes) for (_, traits, passes), fed in own.items()]
-    traits, feds, rewriters = zip(*cases, strict=True)
-    values, columns = [], []
-    for column in zip(*traits, strict=True):
-        numbers: dict[object, int] = {}
-        columns.append([numbers.setdefault(value, len(numbers)) for value in column])
-        values.append(list(numbers))
-    table, trees = np.array([*columns, columns[0]], np.int16), {}
-    for name in sorted(frozenset[str]().union(*rewriters)):
-        table[_FED] = [name in fed for fed in feds]
-        labels = np.array([name in passes for passes in rewriters], float)
-        trees[name] = _grow(table, labels, [*values, [0, 1]], float(labels.mean()))
-    return trees
-
-
-def _grow(table: Array, labels: Array, values: Sequence[Sequence[object]], prior: float) -> Tree:
-    """Split by the trait that explains most, with its values in the order of their rates."""
-    count, total = len(labels), labels.sum()
-    chance, best, split = float((total + 2 * prior) / (count + 2)), _LEAST_GAIN, None
-    for position, column in enumerate(table if 0 < total < count else ()):
-        sizes, hits = np.bincount(column), np.bincount(column, labels)
-        seen = np.flatnonzero(sizes)
-        order = seen[np.argsort((hits[seen] + 3 * chance) / (sizes[seen] + 3), kind="stable")]
-        left, left_hits = sizes[order].cumsum()[:-1], hits[order].cumsum()[:-1]
-        gains = left_hits**2 / left + (total - left_hits) ** 2 / (count - left) - total**2 / count
-        gains -= 0.7 * len(seen) * chance * (1 - chance)  # What so many values explain by luck.
-        gains[np.minimum(left, count - left) < _LEAST_CASES] = 0
-        if len(gains) and gains.max() > best:
-            best, cut = gains.max(), gains.argmax() + 1
-            split = position, order[:cut] if 2 * left[cut - 1] < count else order[cut:]
-    if split is None:
-        return round(chance, 3)
-    position, chosen = split
-    yes = np.isin(table[position], chosen)
-    branches = [_grow(table[:, part], labels[part], values, chance) for part in (yes, ~yes)]
-    named = [values[position][number] for number in chosen]
-    return [_FED if position == len(table) - 1 else position, named, *branches]
-
-
-if __name__ == "__main__":
-    _record = {
-        "format": "rules",
-        "version": VERSION,
-        "trees": count_trees(shipped("train").witnesses),
-    }
-    write_file(SHIPPED, lzma.compress(json.dumps(_record, separators=(",", ":")).encode()))

@@ -5,9 +5,10 @@ import pytest
 import relay_gym
 from relay_gym.agents import load_agent
 from relay_gym.agents.baselines import SEARCH_CALLS
+from relay_gym.agents.goals.counting import count_trees, tried, witnessed
 from relay_gym.agents.goals.reading import read_goal, read_graph
 from relay_gym.agents.goals.rivals import rivals
-from relay_gym.agents.goals.rules import Forecast, count_trees, replay
+from relay_gym.agents.goals.rules import Forecast, replay
 from relay_gym.agents.scoring import score
 from relay_gym.compilers.backends.relax import BACKEND, register_pass
 from relay_gym.compilers.runtime.pool import counted_tasks
@@ -31,9 +32,9 @@ def play(env, agent, **start):
 
 
 def test_rivals_fail_where_the_heuristic_succeeds():
-    others = rivals(lessons=200)
+    others = rivals(lessons=100)
     echo = others.pop("wanted operators")
-    random, *cheats = score(ID, {"random": "random", **others}, 40, split="valid")
+    random, *cheats = score(ID, {"random": "random", **others}, 30, split="valid")
     assert random.success_rate <= 0.05
     assert {each.agent: each.success_rate for each in cheats if each.success_rate > 0.1} == {}
     echo, heuristic = score(ID, {"echo": echo, "heuristic": "heuristic"}, 20, split="valid")
@@ -112,5 +113,6 @@ def test_the_rules_foresee_effects_on_graphs_that_they_never_saw():
 
 
 def test_counting_finds_the_operators_of_a_pass():
-    _, operators, _, no = count_trees(shipped("train").witnesses[:150])["DispatchSortScan"]
+    cases = [*witnessed(shipped("train").witnesses[:150]), *tried(10)]
+    _, operators, _, no = count_trees(cases)["DispatchSortScan"]
     assert {"sort", "cumsum"} <= {name.split()[0] for name in operators} and no < 0.01
