@@ -1,4 +1,4 @@
-"""ONNX's own node tests, through `relay_gym.load` and the reference.
+"""ONNX's own node tests through `relay_gym.load` and the reference, and how loading grows.
 
 A test's int64 operands are bound as constants, since TVM's importer needs shapes and axes in
 advance. An answer that differs from ONNX's is traced to TVM's importer if TVM, with nothing of ours
@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 import onnx
+import psutil
 from onnx.backend.test.loader import load_model_tests
 from peers import report, run_parts
 
@@ -118,5 +119,56 @@ def node_tests(every: int) -> None:
     )
 
 
+def write_chain(path: Path, layers: int, width: int) -> None:
+    helper, names = onnx.helper, [f"x{i}" for i in range(layers + 1)]
+    weights = [
+        onnx.numpy_helper.from_array(np.ones(width, "float32"), f"w{i}") for i in range(layers)
+    ]
+    nodes = [helper.make_node("Add", [names[i], f"w{i}"], [names[i + 1]]) for i in range(layers)]
+    first, last = (
+        [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [width])]
+        for name in (names[0], names[-1])
+    )
+    onnx.save(helper.make_model(helper.make_graph(nodes, "chain", first, last, weights)), path)
+
+
+def cpu_seconds() -> float:
+    """Of this process and its workers."""
+    own = psutil.Process()
+    return sum(sum(each.cpu_times()[:4]) for each in [own, *own.children(recursive=True)])
+
+
+def growth(what: str, unit: str, sizes: dict[int, tuple[int, int]]) -> None:
+    """`sizes` gives the layers and the width of a model with so many units."""
+    each = []
+    with tempfile.TemporaryDirectory() as folder:
+        for count, size in [(1, (1, 32)), *sizes.items()]:  # The first starts TVM.
+            write_chain(path := Path(folder, "model.onnx"), *size)
+            start = cpu_seconds()
+            relay_gym.load(path)
+            each.append((cpu_seconds() - start) / count)
+    report(
+        f"CPU time to load {what}",
+        ", ".join(
+            f"{t * 1e3:.1f} ms at {n:,} {unit}" for t, n in zip(each[1:], sizes, strict=True)
+        ),
+        "linear: the last within twice the first",
+        each[-1] < 2 * each[1],
+    )
+
+
+def main() -> None:
+    parts = {
+        "nodes": lambda quick: node_tests(25 if quick else 1),
+        "operators": lambda quick: growth(
+            "an operator", "operators", {n: (n, 32) for n in (500, 2000, 8000)[: 3 - quick]}
+        ),
+        "weights": lambda quick: growth(
+            "a megabyte of weights", "MB", {n: (4, n << 16) for n in (50, 200, 800)[: 3 - quick]}
+        ),
+    }
+    run_parts(__doc__, parts)
+
+
 if __name__ == "__main__":
-    run_parts(__doc__, {"nodes": lambda quick: node_tests(25 if quick else 1)})
+    main()

@@ -126,6 +126,7 @@ def test_a_script_runs_only_on_request_and_only_in_a_worker(tmp_path):
         lambda text: "\ufeff" + text.replace("\n", "\r\n"),
         lambda text: f"It crashes:\n```python\n{text}```\nwith\n```\nSegfault (core dumped)\n```\n",
         lambda text: "".join("    " + line for line in text.splitlines(True)),
+        lambda text: text.replace("class", "\x1b[32;01mclass\x1b[39;00m"),
         lambda text: text + "\nimport os\nos.abort()\n",
     ],
 )

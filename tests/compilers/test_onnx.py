@@ -190,7 +190,7 @@ def test_a_missing_extra_is_named(tmp_path):
 
 
 def test_a_sample_of_the_node_tests_agrees():
-    command = [sys.executable, ROOT / "perf/importing.py", "--quick"]
+    command = [sys.executable, ROOT / "perf/importing.py", "nodes", "--quick"]
     rows = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
     assert [row.endswith("| met |") for row in rows] == [True, True], rows
 

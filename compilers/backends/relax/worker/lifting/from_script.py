@@ -36,6 +36,7 @@ _USUAL_NAMES = {
     "tvm": tvm,
 }
 _FENCED = re.compile(r"^ *```.*\n((?s:.*?))^ *```", re.MULTILINE)
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")  # `IRModule.show` prints them.
 _DECORATOR = re.compile(r"\b(ir_module|function|prim_func)\b")
 
 Definition = ast.ClassDef | ast.FunctionDef
@@ -59,6 +60,7 @@ def _shape(type_: Any) -> Any:
 
 
 def _module(text: str) -> tvm.IRModule:
+    text = _COLOUR.sub("", text)
     text = next(filter(_DECORATOR.search, _FENCED.findall(text)), text)
     text = textwrap.dedent(text.replace("\xa0", " "))
     text = text.replace('dtype="void"', "dtype=None")  # As older releases print it.
