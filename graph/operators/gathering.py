@@ -171,7 +171,8 @@ def _infer_reverse_sequence(x: Value, lengths: Value, seq_axis: int, batch_axis:
 
 def _reverse_sequence(x: Array, lengths: Array, seq_axis: int, batch_axis: int) -> Array:
     grid = np.indices(x.shape, sparse=True)
-    at, ends = grid[seq_axis], lengths.astype(np.int64).clip(0, x.shape[seq_axis])[grid[batch_axis]]
+    at: Array = grid[seq_axis]
+    ends = lengths.astype(np.int64).clip(0, x.shape[seq_axis])[grid[batch_axis]]
     return np.take_along_axis(x, np.where(at < ends, ends - 1 - at, at), seq_axis)
 
 

@@ -53,6 +53,10 @@ def _rms_norm(node: Node, x: Expr, weight: Expr) -> Expr:
     return op.nn.rms_norm(x, weight, axes, node.attrs["epsilon"])
 
 
+def _einsum(node: Node, *operands: Expr) -> Expr:
+    return op.einsum(list(operands), node.attrs["equation"])
+
+
 def _twin(function: Callable[..., Expr]) -> Callable[..., Expr]:
     return lambda node, *operands: function(*operands, **node.attrs)
 
@@ -62,7 +66,7 @@ LAYER_LOWERINGS: dict[str, Callable[..., Expr]] = {
         f"nn.{name}": _twin(getattr(op.nn, name))
         for name in ("gelu", "gelu_tanh", "relu6", "selu", "silu", "softplus")
     },
-    "einsum": lambda node, *operands: op.einsum(list(operands), node.attrs["equation"]),
+    "einsum": _einsum,
     "matmul": lambda node, a, b: op.matmul(a, b, node.attrs["out_dtype"] or None),
     "nn.attention": _attention,
     "nn.attention_bias": _attention,

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from relay_gym.compilers.backends.relax.backend import Program
 from relay_gym.compilers.backends.relax.worker.lifting.walk import lift
-from relay_gym.compilers.backends.relax.worker.tasks import apply_passes, lower_program
+from relay_gym.compilers.backends.relax.worker.passes import apply_passes
+from relay_gym.compilers.backends.relax.worker.tasks import lower_program
 from relay_gym.compilers.runtime.worker.protocol import OWN_STAGE, stage
 from relay_gym.graph.ir import Array, Graph
 

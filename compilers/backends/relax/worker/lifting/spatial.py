@@ -51,13 +51,15 @@ def _resize(to: Writer, x: Value, size: list[int], **attrs: Any) -> Value:
     return to.cast(x, attrs["out_dtype"])
 
 
-SPATIAL_RULES: dict[str, Rule] = {"image.resize2d": _resize, "image.resize3d": _resize}
-for _n in (1, 2, 3):
-    for _pattern, _rule in {
-        "nn.conv{}d": _convolution,
-        "nn.conv{}d_transpose": _convolution,
-        "nn.avg_pool{}d": _pool,
-        "nn.max_pool{}d": _pool,
-        "nn.adaptive_avg_pool{}d": _adaptive_pool,
-    }.items():
-        SPATIAL_RULES[_pattern.format(_n)] = functools.partial(_rule, _pattern.format(_n))
+_OF_EACH_RANK: dict[str, Rule] = {
+    "nn.conv{}d": _convolution,
+    "nn.conv{}d_transpose": _convolution,
+    "nn.avg_pool{}d": _pool,
+    "nn.max_pool{}d": _pool,
+    "nn.adaptive_avg_pool{}d": _adaptive_pool,
+}
+SPATIAL_RULES: dict[str, Rule] = {"image.resize2d": _resize, "image.resize3d": _resize} | {
+    pattern.format(rank): functools.partial(rule, pattern.format(rank))
+    for rank in (1, 2, 3)
+    for pattern, rule in _OF_EACH_RANK.items()
+}

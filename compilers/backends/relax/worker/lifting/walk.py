@@ -55,8 +55,7 @@ def lift(
     scope = _Scope(module, to, 0)
     for symbol in symbols_of(function):
         scope.bind_size(symbol, (sizes or {})[symbol.name])
-    if leaves is None:
-        leaves = [("input", parameter.name) for parameter in function.params]
+    leaves = leaves or [("input", parameter.name) for parameter in function.params]
     try:
         arguments = [
             scope.leaf(*leaf, parameter.ty)
