@@ -96,6 +96,7 @@ def optimize(
             "speedup": result.speedup,
             "verdict": result.verdict,
             "message": result.message,
+            "default_verdict": default.verdict,
             "spread": result.spread,
             "threads": env.settings["threads"],
         }
@@ -103,6 +104,9 @@ def optimize(
             record |= _write(best, out)
         emit(record, as_json, _summary(best, record))
     if result.verdict != "ok":
+        raise typer.Exit(1)
+    if math.isnan(result.baseline_seconds):
+        say("error: the winner is correct, but has no baseline, since TVM's default pipeline fails")
         raise typer.Exit(1)
 
 

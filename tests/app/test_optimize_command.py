@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 
@@ -61,3 +62,14 @@ def test_a_fault_of_the_default_pipeline_is_named(tmp_path):
     (tmp_path / "a.relay").write_text(program)
     result = cli("optimize", tmp_path / "a.relay", "--seconds", 0, status=1)
     assert "default pipeline gives wrong-result" in result.stderr
+
+
+def test_a_winner_without_a_baseline_is_written_and_the_status_is_1(tmp_path):
+    """A float16 `batch_norm` compiles before an `add` only once a pass has decomposed it."""
+    body = "add(nn.batch_norm(%x, %x, %x, %x, abs(%x), axis=0).0, %x)"
+    (tmp_path / "a.relay").write_text(f"def @main(%x: Tensor[(2), float16]) {{ {body} }}")
+    result = cli("optimize", "a.relay", "--seconds=0", "--out=o", "--json", status=1, cwd=tmp_path)
+    record = json.loads(result.stdout)
+    assert (record["verdict"], record["default_verdict"]) == ("ok", "compile-error")
+    assert record["baseline_ms"] is None and "has no baseline" in result.stderr
+    assert (tmp_path / record["library"]).exists()
