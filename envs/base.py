@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from relay_gym.benchmarks import Benchmark, get_benchmark
 from relay_gym.core.errors import UsageError, look_up, unknown
+from relay_gym.envs.scene import Option, Scene, distinct
 from relay_gym.envs.state import EnvState
 from relay_gym.graph.ir import Array
 
@@ -87,6 +88,11 @@ class MaskedEnv(gymnasium.Env[Observation, int], abc.ABC):
     def _mask(self) -> Mask:
         """The allowed actions: never none, even when the episode is over. Must be cheap."""
 
+    def _scene(self) -> Scene:
+        """The step in words. By default, only the allowed actions."""
+        options = (Option(action, str(name)) for action, name in self.action_meanings().items())
+        return Scene("Earn the highest return.", self._uri, "What next?", tuple(options))
+
     def _unshare(self) -> None:
         """On a new fork: copy what the episode mutates in place."""
 
@@ -144,6 +150,18 @@ class MaskedEnv(gymnasium.Env[Observation, int], abc.ABC):
         """Which actions are allowed now. At least one always is."""
         self._require_episode()
         return self._mask().copy()
+
+    def action_meanings(self) -> dict[int, Any]:
+        """What each allowed action stands for: by default, its entry in `action_names`."""
+        mask = self.action_masks()
+        names = getattr(self, "action_names", range(len(mask)))
+        return {action: names[action] for action in np.flatnonzero(mask).tolist()}
+
+    def scene(self) -> Scene:
+        """The goal, the program and the allowed actions, in words."""
+        self._require_episode()
+        scene, over = self._scene(), self._terminated or self._truncated
+        return scene._replace(options=() if over else distinct(scene.options))
 
     def observe(self, name: str) -> Any:
         """A named observation, computed on demand. `views` lists the names."""

@@ -19,6 +19,7 @@ from relay_gym.benchmarks.tpugraphs.preprocess import (
 )
 from relay_gym.core.errors import UsageError, unknown, whole_number
 from relay_gym.envs.base import Info, Mask, MaskedEnv, Observation, Step
+from relay_gym.envs.scene import Option, Scene
 from relay_gym.envs.state import EnvState
 from relay_gym.graph.ir import Array
 
@@ -27,6 +28,7 @@ TASKS = ("rank", "search")
 _NODE_WIDTH, _CONFIG_WIDTH = 140, 24  # The widest in upstream's files.
 _LOG_LIMIT = 89.0  # Above the logarithm of any float32.
 _MAX_OBSERVATION_VALUES = 1 << 26
+_NODES_TOLD = 24
 
 
 class _Episode(NamedTuple):
@@ -100,6 +102,7 @@ class LayoutEnv(MaskedEnv):
         self._picks: tuple[int, ...] = ()
         self._boxes = _boxes(**sizes)
         self.observation_space = spaces.Dict(dict(self._boxes))  # type: ignore[assignment]
+        self.action_names = tuple(f"config {number}" for number in range(sample))
         self.action_space = spaces.Discrete(sample)  # type: ignore[assignment]
 
     def apply(self, state: EnvState) -> Step:
@@ -174,6 +177,32 @@ class LayoutEnv(MaskedEnv):
             logs = np.log(self._episode.runtimes[picks])
             observation["runtimes"][picks] = np.clip(logs - logs[0], -_LOG_LIMIT, _LOG_LIMIT)
         return observation
+
+    def _scene(self) -> Scene:
+        """A configuration is told by those nodes' settings in which the sample differs."""
+        graph, runtimes = self._episode.graph, self._episode.runtimes
+        settings = graph.configs(self._episode.configs)
+        varied = np.flatnonzero((settings != settings[0]).any(axis=(0, 2)))[:_NODES_TOLD]
+        nodes = settable_nodes(graph)[0][varied]
+        lines = [f"{self._uri}: {graph.num_nodes} nodes and {len(graph.edges)} edges"]
+        lines += [
+            f"n{node}: XLA opcode {graph.opcodes[node]},"
+            f" operands {graph.edges[graph.edges[:, 0] == node, 1].tolist()}"
+            for node in nodes
+        ]
+
+        def told(action: int) -> str:
+            rows = (",".join(f"{x:g}" for x in row if x != -1) for row in settings[action, varied])
+            return " ".join(f"n{node}=[{row}]" for node, row in zip(nodes, rows, strict=True))
+
+        for pick in self._picks:
+            runtime = f", which took {runtimes[pick]:g}" if self._search else ""
+            lines.append(f"Picked {self.action_names[pick]}{runtime}: {told(pick)}")
+        goal = "Pick all the configurations in the order of their run times, the fastest first."
+        if self._search:
+            goal = f"Find the fastest configuration within {self.settings['budget']} picks."
+        options = (Option(a, name, told(a)) for a, name in self.action_meanings().items())
+        return Scene(goal, "\n".join(lines), "Pick a configuration.", tuple(options))
 
     def _mask(self) -> Mask:
         mask: Mask = self._episode.shown["config_mask"] > 0

@@ -11,6 +11,7 @@ from relay_gym.wrappers.benchmark_order import (
 from relay_gym.wrappers.compilergym import FromCompilerGym, ToCompilerGym, import_compiler_gym
 from relay_gym.wrappers.forking import fork
 from relay_gym.wrappers.stepping import ActionSubset, ForkOnStep, ValidateBenchmarkAfterEveryStep
+from relay_gym.wrappers.text import TextInterface
 from relay_gym.wrappers.transition_log import SynchronousSqliteLogger
 from relay_gym.wrappers.vector import make_vec_env, make_vector_env
 
@@ -24,6 +25,7 @@ __all__ = [
     "IterateOverBenchmarks",
     "RandomOrderBenchmarks",
     "SynchronousSqliteLogger",
+    "TextInterface",
     "ToCompilerGym",
     "ValidateBenchmarkAfterEveryStep",
     "Wrapper",

@@ -15,7 +15,9 @@ from relay_gym.wrappers.forking import Env, fork, layers
 
 Step = tuple[Any, SupportsFloat, bool, bool, Info]
 
-_FORWARDED = frozenset({"action_masks", "benchmark", "episode_reward", "observe", "state"})
+_FORWARDED = frozenset(
+    {"action_masks", "action_meanings", "benchmark", "episode_reward", "observe", "state"}
+)
 
 
 class ReplayOptions(dict[str, Any]):
@@ -26,7 +28,7 @@ class Wrapper(gymnasium.Wrapper[Any, Any, Any, Any], RecordConstructorArgs):
     """A Gymnasium wrapper that keeps the interface of our environments.
 
     It has `fork`, `multistep`, `apply` and `reset(benchmark=...)`, and finds `action_masks`,
-    `benchmark`, `episode_reward`, `observe` and `state` in the layers below.
+    `action_meanings`, `benchmark`, `episode_reward`, `observe` and `state` in the layers below.
     """
 
     def __init__(self, env: Env, **arguments: Any) -> None:

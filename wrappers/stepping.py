@@ -107,6 +107,11 @@ class ActionSubset(Wrapper):
         mask[0] |= not mask.any()
         return mask
 
+    def action_meanings(self) -> dict[int, Any]:
+        """What each allowed action stands for, by our numbers."""
+        meanings = self.env.get_wrapper_attr("action_meanings")()
+        return {ours: meanings[it] for ours, it in enumerate(self.actions) if it in meanings}
+
     def fork_attributes(self) -> dict[str, Any]:
         return {name: vars(self)[name] for name in ("actions", "action_names", "_positions")}
 

@@ -14,6 +14,7 @@ from relay_gym.compilers.backends.running import compiler_text, infer_types, too
 from relay_gym.compilers.runtime.tasks import Limits, Verdict
 from relay_gym.core.errors import UsageError, whole_number
 from relay_gym.envs.base import Info, Mask, MaskedEnv, Observation
+from relay_gym.envs.build import wording
 from relay_gym.envs.build.actions import Actions
 from relay_gym.envs.build.observation import Observer
 from relay_gym.envs.build.rewards import (
@@ -29,12 +30,14 @@ from relay_gym.envs.build.rewards import (
 )
 from relay_gym.envs.passes import listed_passes, without_registered
 from relay_gym.envs.reward_mix import weighted_terms
+from relay_gym.envs.scene import Scene
 from relay_gym.graph.choices import MAX_OPTIONS, Bounds, Choice
 from relay_gym.graph.construction import FINISH, Construction, get_vocabulary
 from relay_gym.graph.ir import Array, Graph, Node
 from relay_gym.graph.networks import to_networkx
 from relay_gym.graph.retracing import retrace
 from relay_gym.graph.text import to_relay
+from relay_gym.graph.text.printer import listing
 
 
 class GraphBuildEnv(MaskedEnv):
@@ -146,6 +149,12 @@ class GraphBuildEnv(MaskedEnv):
         """What is being chosen, such as "operator" or "stride"; "" after the episode."""
         self._require_episode()
         return self._choice.name if self._choice else ""
+
+    @property
+    def operations_left(self) -> int:
+        """How many more the budget allows."""
+        self._require_episode()
+        return self._construction.ops_left
 
     @property
     def is_well_typed(self) -> bool:
@@ -260,6 +269,18 @@ class GraphBuildEnv(MaskedEnv):
 
     def _observation(self) -> Observation:
         return self._observer.observe(self._construction, self._choice)
+
+    def _scene(self) -> Scene:
+        (program, names), goal = listing(self.graph), self._context().goal
+        if self._pipeline.passes:
+            program += f"\n// Compiled with {', '.join(self._pipeline.passes)}"
+        known = (reward.effects for reward, _ in self._rewards if isinstance(reward, Progress))
+        return Scene(
+            wording.goal_text(goal, next(known, None)) if goal else wording.aim(self._weights),
+            program,
+            wording.question(self._construction, self._choice, names) if self._choice else "",
+            tuple(wording.option(*each, names) for each in self.action_meanings().items()),
+        )
 
     def _mask(self) -> Mask:
         return self._allowed

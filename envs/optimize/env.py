@@ -32,8 +32,10 @@ from relay_gym.envs.base import Info, Mask, MaskedEnv, Observation
 from relay_gym.envs.optimize.observation import observation_space, observe
 from relay_gym.envs.passes import listed_passes
 from relay_gym.envs.reward_mix import weighted_terms
+from relay_gym.envs.scene import Option, Scene
 from relay_gym.graph.networks import to_networkx
 from relay_gym.graph.text import save, to_relay
+from relay_gym.graph.text.printer import listing
 
 DEFAULT_BENCHMARK = "benchmark://kernels-v0/unet-down-64x16"
 MAX_THREADS = 1024
@@ -162,6 +164,21 @@ class OptimizeEnv(MaskedEnv):
 
     def _observation(self) -> Observation:
         return observe(self._draft, self._numbers)
+
+    def _scene(self) -> Scene:
+        draft, aims = self._draft, " and ".join(self._weights)
+        asked = {"pass": "a pass to run, or keep to go on", "channels": "a layout of channels"}
+        question = f"Choose {asked.get(draft.decision, draft.decision)}."
+        if draft.kernel:
+            loops = ", ".join(f"{i} is {loop.name}" for i, loop in enumerate(draft.kernel.loops))
+            question = f"You are scheduling {draft.kernel.name}, whose axis {loops}. {question}"
+        return Scene(
+            f"Choose passes, a layout and schedules that beat TVM's default in {aims}."
+            " The action keep leaves a thing as TVM has it.",
+            f"{listing(draft.measurer.graph)[0]}\n{draft.describe()}",
+            question,
+            tuple(Option(*each) for each in self.action_meanings().items()),
+        )
 
     def _mask(self) -> Mask:
         mask = np.zeros(len(self._choices), dtype=bool)

@@ -32,6 +32,22 @@ def to_relay(graph: Graph) -> str:
 
     The arguments of `@main` are the inputs and then the parameters, whose data is left out.
     """
+    lines, _, tensors = _program(graph)
+    if tensors:
+        lines += ["", "#[metadata]", write_metadata(tensors)]
+    return "\n".join([HEADER, *lines]) + "\n"
+
+
+def listing(graph: Graph) -> tuple[str, dict[int, str]]:
+    """The program with its types and without its metadata, and each value's name by its id."""
+    lines, names, _ = _program(graph)
+    for number, node in enumerate(graph.nodes, 1):
+        lines[number] += f"  // {', '.join(str(value.type) for value in node.outputs)}"
+    return "\n".join(lines), {id_: name.partition(" /*")[0] for id_, name in names.items()}
+
+
+def _program(graph: Graph) -> tuple[list[str], dict[int, str], list[Array]]:
+    """The lines of `@main`, how they mention each value, and the tensors for the metadata."""
     arguments = graph.inputs + graph.parameters
     names = dict(_argument_names(arguments))
     signature = ", ".join(_declaration(value, names[value.id]) for value in arguments)
@@ -47,7 +63,7 @@ def to_relay(graph: Graph) -> str:
             names[value.id] = _literal(data) or f"{stored(data)} /* ty={value.type} */"
         return names[value.id]
 
-    lines = [HEADER, f"def @main({signature}) {{"]
+    lines = [f"def @main({signature}) {{"]
     for number, node in enumerate(graph.nodes):
         operator = get_operator(node.op)
         operands = [mention(value) for value in node.inputs]
@@ -62,9 +78,7 @@ def to_relay(graph: Graph) -> str:
             names[value.id] = f"%{number}.{index}" if is_tuple else f"%{number}"
     outputs = [mention(value) for value in graph.outputs]
     lines += [f"  {outputs[0] if len(outputs) == 1 else _tuple(outputs)}", "}"]
-    if tensors:
-        lines += ["", "#[metadata]", write_metadata(tensors)]
-    return "\n".join(lines) + "\n"
+    return lines, names, tensors
 
 
 def is_printed(text: str) -> bool:

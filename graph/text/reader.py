@@ -76,6 +76,7 @@ def read_graph(
     name: str = "",
     weights: Weights = lambda name, type_: None,
     dims: Mapping[str, int] | None = None,
+    max_steps: int | None = None,
 ) -> Graph:
     """`parse`, for the text of the file `name`."""
     if len(text) > MAX_TEXT or (text.rfind("#[metadata]") + 1 or len(text)) > MAX_PROGRAM:
@@ -84,7 +85,7 @@ def read_graph(
             f" or {MAX_TEXT >> 20} MB with its metadata"
         )
     text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-    reader = _Reader(Parser(Source(text, name)), weights, checked_dims(dims, None))
+    reader = _Reader(Parser(Source(text, name)), weights, checked_dims(dims, None), max_steps)
     graph = reader.graph()
     checked_dims(dims, graph.dims)
     for notice in reader.notices():
@@ -93,7 +94,9 @@ def read_graph(
 
 
 class _Reader:
-    def __init__(self, parser: Parser, weights: Weights, dims: Mapping[str, int]) -> None:
+    def __init__(
+        self, parser: Parser, weights: Weights, dims: Mapping[str, int], max_steps: int | None
+    ) -> None:
         self._main = parser.program()
         self._source, self._functions = parser.source, parser.functions
         self._metadata, self._weights = parser.metadata, weights
@@ -106,6 +109,7 @@ class _Reader:
         self._guesses: list[tuple[int, int]] = []
         self._calling: set[syntax.Function] = set()
         self._depth = self._steps = 0
+        self._max_steps = max_steps or MAX_STEPS
 
     def graph(self) -> Graph:
         main = self._main
@@ -386,8 +390,8 @@ class _Reader:
 
     def _spend(self, at: int, steps: int = 1) -> None:
         self._steps += steps
-        if self._steps > MAX_STEPS:
-            limit = f"{MAX_STEPS:,} operands, results and fields"
+        if self._steps > self._max_steps:
+            limit = f"{self._max_steps:,} operands, results and fields"
             raise self._source.error(at, f"with functions inlined, a program is limited to {limit}")
 
     def _ill_typed(self, at: int, message: str) -> Error:
