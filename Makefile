@@ -63,6 +63,6 @@ $(VENV)/.compilergym: $(VENV)/.base
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.base $(if $(HAS_COMPILERGYM),$(VENV)/.compilergym)
-	$(INSTALL) $(EDITABLE) '.[dev,onnx,pyg,ray,tensorboard]'
+	$(INSTALL) $(EDITABLE) '.[dev,minari,onnx,pyg,ray,tensorboard]'
 	$(BYTECODE)
 	touch $@

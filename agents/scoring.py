@@ -77,9 +77,7 @@ def score(
     agents = [agents] if isinstance(agents, str | os.PathLike) else agents
     labelled = agents.items() if isinstance(agents, Mapping) else [(str(a), a) for a in agents]
     with make_env(env, split, options) as made:
-        if benchmarks is None and "benchmark" not in (options or {}):
-            benchmarks = DATASETS.get(made.env_id)
-        starts = held_out(split, episodes, seed, benchmarks)
+        starts = held_out(split, episodes, seed, benchmarks or usual_dataset(made, options))
         players = [(name, a if callable(a) else load_agent(a, made, seed)) for name, a in labelled]
         made.reset(seed=starts[0].seed, benchmark=starts[0].benchmark)
         _ = made.state  # It names the compiler's version, so no agent pays for starting that.
@@ -126,6 +124,11 @@ def make_env(name: str, split: str, options: Mapping[str, Any] | None = None) ->
     return env
 
 
+def usual_dataset(env: MaskedEnv, options: Mapping[str, Any] | None) -> str | None:
+    """Where the benchmarks come from, unless the options name one."""
+    return None if "benchmark" in (options or {}) else DATASETS.get(env.env_id)
+
+
 def held_out(
     split: str, episodes: int, seed: int = 0, benchmarks: str | None = None
 ) -> list[Start]:
@@ -141,18 +144,22 @@ def held_out(
     return list(map(Start, range(first, first + count), itertools.cycle(found)))
 
 
+def act(agent: Agent, name: str, observation: Any, env: MaskedEnv) -> int:
+    """The agent's action, or an error that says where its code failed."""
+    try:
+        return agent(observation, env.action_masks())
+    except Error:
+        raise
+    except Exception as error:
+        raise UsageError(f"the agent {name} failed: {describe(error)}") from error
+
+
 def _play(env: MaskedEnv, name: str, agent: Agent, start: Start) -> tuple[float, bool | None]:
     """The return, and whether the goal was met."""
     observation, opening = env.reset(seed=start.seed, benchmark=start.benchmark)
     terminated = truncated = False
     while not (terminated or truncated):
-        try:
-            action = agent(observation, env.action_masks())
-        except Error:
-            raise
-        except Exception as error:
-            raise UsageError(f"the agent {name} failed: {describe(error)}") from error
-        observation, _, terminated, truncated, info = env.step(action)
+        observation, _, terminated, truncated, info = env.step(act(agent, name, observation, env))
     return env.episode_reward, info.get("success", False if "goal" in opening else None)
 
 

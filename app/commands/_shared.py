@@ -17,6 +17,13 @@ from relay_gym.core.errors import UsageError
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON Lines on stdout and nothing else.")]
 Seed = Annotated[int, typer.Option("--seed", "-s", min=0, max=2**31 - 1, help="The random seed.")]
+EnvId = Annotated[
+    str, typer.Option("--env", metavar="ID", help="An id, or build, optimize or layout.")
+]
+EnvOptions = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="NAME=VALUE", help="An option of the environment."),
+]
 BackendName = Annotated[str, typer.Option("--backend", help="relax or relay.")]
 Passes = Annotated[str, typer.Option("--passes", help="Passes to run first, such as A,B.")]
 Target = Annotated[str, typer.Option("--target", help="The TVM target.")]

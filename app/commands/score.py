@@ -7,6 +7,8 @@ from typing import Annotated
 import typer
 
 from relay_gym.commands._shared import (
+    EnvId,
+    EnvOptions,
     Json,
     Ray,
     Seed,
@@ -23,7 +25,7 @@ def register(app: typer.Typer) -> None:
 
 
 def score(
-    env: Annotated[str, typer.Option(metavar="ID", help="An id, or build, optimize or layout.")],
+    env: EnvId,
     agent: Annotated[
         list[str],
         typer.Option(
@@ -34,10 +36,7 @@ def score(
     episodes: Annotated[int, typer.Option(min=1, help="For each agent.")] = 100,
     seed: Seed = 0,
     split: Annotated[str, typer.Option(help="train, valid or test.")] = "test",
-    option: Annotated[
-        list[str] | None,
-        typer.Option("--set", metavar="NAME=VALUE", help="An option of the environment."),
-    ] = None,
+    option: EnvOptions = None,
     benchmarks: Annotated[str | None, typer.Option(help="The dataset to play.")] = None,
     count: Workers = None,
     ray: Ray = None,

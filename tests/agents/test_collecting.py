@@ -1,0 +1,88 @@
+import json
+import sys
+
+import minari
+import numpy as np
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from relay_gym.agents.collecting import collect
+from relay_gym.agents.scoring import score
+from relay_gym.cli import build_app
+from relay_gym.core.errors import UsageError
+
+CASES = {
+    "GraphBuild-v0": {"max_ops": 3},
+    "GraphBuild-v1": {"level": "easy"},
+    "Optimize-v0": {
+        "benchmark": "benchmark://kernels-v0/resnet18-shortcut-14",
+        "reward": "kernels",
+        "threads": 1,
+    },
+    "Layout-v0": {"sample": 4, "max_nodes": 16, "max_configurable": 4},
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_minari_opens_episodes_that_play_again(name, tmp_path, monkeypatch):
+    agent = "heuristic" if name == "Optimize-v0" else "random"
+    result = collect(name, agent, 2, tmp_path / "some-v0", options=CASES[name])
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    assert list(minari.list_local_datasets()) == ["some-v0"]
+    dataset = minari.load_dataset("some-v0")
+    assert (dataset.total_episodes, dataset.total_steps) == result[:2]
+    env = dataset.recover_environment()
+    for episode, about in zip(dataset, dataset.storage.get_episode_metadata([0, 1]), strict=True):
+        seen, _ = env.reset(seed=about["seed"], options=about.get("options"))
+        for at, action in enumerate(episode.actions):
+            assert all(np.array_equal(seen[key], episode.observations[key][at]) for key in seen)
+            assert np.array_equal(env.action_masks(), episode.infos["action_mask"][at])
+            seen, reward, over, *_ = env.step(action)
+            assert (reward, over) == (episode.rewards[at], episode.terminations[at])
+        assert over and len(episode.infos["action_mask"]) == len(episode) + 1
+
+
+def test_a_clone_of_the_data_plays_like_its_teacher(tmp_path):
+    options = {"level": "easy"}
+    collect("GraphBuild-v1", "heuristic", 60, tmp_path, options=options)
+    episodes = list(minari.MinariDataset(tmp_path / "data"))
+    seen = torch.cat([torch.tensor(each.observations["unmet"][:-1, 0]) for each in episodes])
+    masks = torch.cat([torch.tensor(each.infos["action_mask"][:-1]) for each in episodes])
+    actions = torch.cat([torch.tensor(each.actions) for each in episodes])
+    weights = torch.zeros(seen.shape[1], masks.shape[1], requires_grad=True)
+    for _ in range(100):
+        logits = (seen @ weights).masked_fill(~masks, -1e9)
+        [gradient] = torch.autograd.grad(
+            torch.nn.functional.cross_entropy(logits, actions), weights
+        )
+        weights.data -= 10 * gradient
+
+    def clone(observation, mask):
+        return np.where(mask, observation["unmet"][0] @ weights.data.numpy(), -np.inf).argmax()
+
+    agents = {"clone": clone, "random": "random"}
+    cloned, random = score("GraphBuild-v1", agents, 30, options=options)
+    assert cloned.success_rate > random.success_rate + 0.3
+
+
+def test_the_command_replaces_only_its_own_whole_data_set(tmp_path):
+    def run(agent, episodes):
+        words = f"collect --env build --set max_ops=2 --json --agent {agent} --episodes {episodes}"
+        return CliRunner().invoke(build_app(), [*words.split(), "--out", str(tmp_path / "a b")])
+
+    assert run("random", 1).exit_code == 0
+    assert json.loads(run("heuristic", 3).stdout)["episodes"] == 3
+    with pytest.raises(UsageError, match="ZeroDivisionError"):
+        collect("build", lambda *_: 1 / 0, 1, tmp_path / "a b")
+    assert [path.name for path in (tmp_path / "a b").iterdir()] == ["data"]
+    (tmp_path / "a b/data/notes.txt").write_text("mine")
+    assert "notes.txt would be replaced" in str(run("random", 1).exception)
+    assert minari.MinariDataset(tmp_path / "a b/data").spec.total_episodes == 3
+
+
+@pytest.mark.parametrize("module", ["minari", "h5py"])
+def test_a_missing_extra_is_named(module, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(UsageError, match=r"relay-gym\[minari\]"):
+        collect("build", "random", 1, tmp_path)
