@@ -9,7 +9,7 @@ INSTALL := $(PIP) install --constraint constraints.txt
 EDITABLE := --config-settings editable_mode=strict --editable
 BYTECODE := $(BIN)/python -m compileall -q build
 LAYERS := app fuzz agents wrappers envs benchmarks compilers graph core
-FILES := $(shell find $(LAYERS) -type f -not -name '*.pyc' | sort | cksum | cut -d' ' -f1)
+FILES := $(shell find -L $(LAYERS) -type f -not -name '*.pyc' | sort | cksum | cut -d' ' -f1)
 # CompilerGym has no wheel for other processors, such as aarch64. Its tests are skipped there.
 HAS_COMPILERGYM := $(filter x86_64,$(shell uname -m))
 
