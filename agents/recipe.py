@@ -6,12 +6,14 @@ import importlib
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import gymnasium
-from torch import nn
 
 from relay_gym.core.errors import look_up
+
+if TYPE_CHECKING:
+    from torch import nn
 
 RECIPES = {
     "relay_gym/GraphBuild-v0": "relay_gym.agents.build:RECIPE",

@@ -16,6 +16,7 @@ from gymnasium.envs.registration import load_env_creator
 from scipy.stats import bootstrap
 
 from relay_gym.agents.loading import Agent, describe, load_agent
+from relay_gym.agents.recipe import ENVIRONMENTS
 from relay_gym.benchmarks import SPLITS, Benchmark, get_dataset
 from relay_gym.benchmarks.tpugraphs import SHIPPED
 from relay_gym.compilers.runtime.pool import counted_tasks
@@ -23,11 +24,6 @@ from relay_gym.core.errors import Error, UsageError, look_up, unknown, whole_num
 from relay_gym.core.storage import PathLike
 from relay_gym.envs.base import MaskedEnv
 
-SHORT_NAMES = {
-    "build": "relay_gym/GraphBuild-v0",
-    "optimize": "relay_gym/Optimize-v0",
-    "layout": "relay_gym/Layout-v0",
-}
 DATASETS = {
     "relay_gym/Optimize-v0": "benchmark://kernels-v0",
     "relay_gym/Layout-v0": f"tpugraphs://{SHIPPED}",
@@ -114,7 +110,7 @@ def make_env(name: str, split: str, options: Mapping[str, Any] | None = None) ->
     if split not in SPLITS:
         raise unknown("split", split, SPLITS)
     ids = {each: each for each in gymnasium.registry if each.startswith("relay_gym/")}
-    env_id = ids.get(f"relay_gym/{name}") or look_up("environment", name, SHORT_NAMES | ids)
+    env_id = ids.get(f"relay_gym/{name}") or look_up("environment", name, ENVIRONMENTS | ids)
     options, kind = dict(options or {}), load_env_creator(str(gymnasium.spec(env_id).entry_point))
     has_splits = "split" in inspect.signature(kind).parameters
     if has_splits and options.setdefault("split", split) != split:

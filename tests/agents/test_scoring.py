@@ -11,9 +11,8 @@ from stable_baselines3 import DQN, PPO
 
 import relay_gym
 from relay_gym.agents import load_agent
-from relay_gym.agents.recipe import ENVIRONMENTS
 from relay_gym.agents.runs import Settings
-from relay_gym.agents.scoring import DATASETS, SHORT_NAMES, held_out, score, table
+from relay_gym.agents.scoring import DATASETS, held_out, score, table
 from relay_gym.agents.training import train
 from relay_gym.benchmarks import SPLITS
 from relay_gym.core.errors import Notice
@@ -86,7 +85,6 @@ def test_baselines_beat_chance_and_repeat():
     assert search.mean_return > random.mean_return
     options = {"benchmark": dense(), "reward": "kernels"}
     assert score("optimize", ["heuristic"], 1, options=options)[0].mean_return > 0
-    assert SHORT_NAMES.items() <= ENVIRONMENTS.items()
 
 
 def test_the_calls_of_forks_are_counted():
