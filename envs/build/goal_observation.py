@@ -18,6 +18,8 @@ SCALE = 256
 """Whole numbers are shown over this, since they would saturate a stock network."""
 WHOLE = ("operators", "edges", "choice", "goal")
 """The keys that hold such numbers."""
+_UNIT = np.float32(1 / SCALE)
+_SCALED = np.arange(1 << 12, dtype=np.float32) / SCALE
 
 WANTED, AVOID = 1, 2
 UNKNOWN, ABSENT, PRESENT = 0, 1, 2
@@ -47,6 +49,8 @@ class GoalObserver(Observer):
     ) -> None:
         self._goal_passes = {name: index for index, name in enumerate(goal_passes)}
         self._actions = actions
+        self._goal_shown: object = None
+        self._goal_operators: Sequence[int] = ()
         super().__init__(vocabulary, passes, max_ops)
 
     @property
@@ -57,24 +61,34 @@ class GoalObserver(Observer):
         return spaces.Dict(dict(boxes))
 
     def show_goal(self, goal: Goal, effects: frozenset[Effect] | None, possible: int) -> None:
-        """`effects` are the graph's, or None if TVM was not asked. See `Construction.possible`."""
-        rows, unmet = self._arrays["goal"], self._arrays["unmet"]
-        unmet[:], other = 0, len(self._goal_passes)
-        kinds = [WANTED] * len(goal.wanted) + [AVOID] * len(goal.avoid)
-        for row, (kind, effect) in enumerate(zip(kinds, goal.wanted + goal.avoid, strict=True)):
-            state = UNKNOWN if effects is None else PRESENT if effect in effects else ABSENT
-            name = self._goal_passes.get(effect[0], other)
-            operator = self._operators.get(effect[1], len(self._operators))
-            rows[row] = kind, name + 1, operator + 1, state, possible >> operator & 1
-            if kind == AVOID or state != PRESENT:
-                unmet[kind - 1, name] = unmet[kind - 1, other + 1 + operator] = 1
+        """Follows `show_graph`. `effects` are the graph's, or None if TVM was not asked.
+
+        `possible` has a bit for each operator that could come next.
+        """
+        if (goal, effects) != self._goal_shown:
+            self._goal_shown = goal, effects
+            self._show_effects(goal, effects)
+        rows = self._arrays["goal"]
+        for row, operator in enumerate(self._goal_operators):
+            rows[row, -1] = possible >> operator & 1
+        self._instead = {name: _SCALED.take(self._arrays[name]) for name in WHOLE}
 
     def observe(self, construction: Construction, choice: Choice | None) -> Observation:
         seen = super().observe(construction, choice)
-        for name in WHOLE:
-            seen[name] = seen[name].astype(np.float32)
-            seen[name] *= np.float32(1 / SCALE)
+        seen["choice"] *= _UNIT
         return seen
+
+    def _show_effects(self, goal: Goal, effects: frozenset[Effect] | None) -> None:
+        rows, unmet = self._arrays["goal"], self._arrays["unmet"]
+        unmet[:], other, named = 0, len(self._goal_passes), goal.wanted + goal.avoid
+        self._goal_operators = [self._operators.get(op, len(self._operators)) for _, op in named]
+        for row, (effect, operator) in enumerate(zip(named, self._goal_operators, strict=True)):
+            kind = WANTED if row < len(goal.wanted) else AVOID
+            state = UNKNOWN if effects is None else PRESENT if effect in effects else ABSENT
+            name = self._goal_passes.get(effect[0], other)
+            rows[row] = kind, name + 1, operator + 1, state, 0
+            if kind == AVOID or state != PRESENT:
+                unmet[kind - 1, name] = unmet[kind - 1, other + 1 + operator] = 1
 
     def _boxes(self) -> dict[str, spaces.Box]:
         passes, operators = len(self._goal_passes) + 1, len(self._operators) + 1

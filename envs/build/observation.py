@@ -48,6 +48,8 @@ class Observer:
         self._operators, self._max_ops = vocabulary.index, max_ops
         self._passes = {name: index for index, name in enumerate(passes)}
         self._shown = 0
+        self._instead: Observation = {}
+        """What a subclass shows in place of some arrays. It is replaced, and never changed."""
         self._arrays: Observation = {
             name: np.zeros(box.shape, box.dtype) for name, box in self._boxes().items()
         }
@@ -77,7 +79,7 @@ class Observer:
         self._arrays["passes"][row, [self._passes[name] for name in names]] = 1
 
     def observe(self, construction: Construction, choice: Choice | None) -> Observation:
-        seen = {name: array.copy() for name, array in self._arrays.items()}
+        seen = {name: array.copy() for name, array in (self._arrays | self._instead).items()}
         taken, operator = construction.taken, construction.operator
         seen["choice"][:] = (
             0 if operator is None else self._operators[operator.name] + 1,
