@@ -1,6 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
-RUN ?= runs/build
+RUN ?= runs/goals
 
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check --quiet
@@ -13,15 +13,24 @@ FILES := $(shell find -L $(LAYERS) -type f -not -name '*.pyc' | sort | cksum | c
 # CompilerGym has no wheel for other processors, such as aarch64. Its tests are skipped there.
 HAS_COMPILERGYM := $(filter x86_64,$(shell uname -m))
 
-.PHONY: help install train test lint perf compilergym relay check-install constraints
+.PHONY: help install train weights witnesses test lint perf compilergym relay check-install constraints
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
 
 install: $(VENV)/.files-$(FILES) ## Make a virtual environment with relay-gym in it
 
-train: install ## Train an agent to build graphs, and compare it with a random policy
-	$(BIN)/relay-gym train --out $(RUN)
+train: install ## Train an agent on GraphBuild-v1, and score it beside the baselines
+	$(BIN)/relay-gym train --env GraphBuild-v1 --out $(RUN)
+
+weights: install ## Train the shipped agent of GraphBuild-v1 again; it resumes if it is stopped
+	$(BIN)/relay-gym train --env GraphBuild-v1 --steps 1800000 --out runs/weights
+	$(BIN)/python -c "from relay_gym.agents.goals.pretrained import export; \
+		export('runs/weights', 'agents/goals/weights.npz')"
+
+witnesses: install ## Mine the witnesses of GraphBuild-v1 into runs/; it resumes too
+	$(BIN)/python -c "from relay_gym.envs.build.mining import mine; \
+		mine('runs/witnesses.json.xz', 4000)"
 
 test: $(VENV)/.dev install relay ## Run the tests
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile

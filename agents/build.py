@@ -30,6 +30,7 @@ from relay_gym.graph.picture import to_png
 from relay_gym.graph.text import to_relay
 
 SHOWCASE_GRAPHS = 8
+SHOWCASE_FILES = [f"graphs/{n}.{kind}" for n in range(SHOWCASE_GRAPHS) for kind in ("relay", "png")]
 _TEMPERATURES = (1, 2, 3, 5)
 """A policy settles on a few operators, and a campaign also needs the graphs around those."""
 
@@ -169,7 +170,5 @@ RECIPE = Recipe(
     },
     product=lambda env: env.graph.structural_hash,
     showcase=showcase,
-    showcase_files=[
-        f"graphs/{n}.{kind}" for n in range(SHOWCASE_GRAPHS) for kind in ("relay", "png")
-    ],
+    showcase_files=SHOWCASE_FILES,
 )

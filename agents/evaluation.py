@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
+from relay_gym.agents.loading import load_agent
 from relay_gym.agents.policy import ScoringPolicy
 from relay_gym.agents.runs import (
     CURVE,
@@ -25,6 +26,7 @@ from relay_gym.agents.runs import (
     load_checkpoint,
     load_policy,
 )
+from relay_gym.agents.scoring import Score, score
 from relay_gym.agents.threaded import Threads
 from relay_gym.benchmarks import get_dataset
 from relay_gym.core.errors import UsageError, whole_number
@@ -54,6 +56,7 @@ def evaluate_run(
     """
     settings, policy = Settings.load(folder), load_policy(folder)
     recipe = settings.recipe
+    settings = dataclasses.replace(settings, options={**settings.options, **recipe.test_options})
     count = whole_number("episodes", recipe.episodes if episodes is None else episodes, 1)
     seeds = range(_UNSEEN * (seed + 1), _UNSEEN * (seed + 1) + count)
     starts = list(zip(seeds, itertools.cycle(_test_benchmarks(settings, count)), strict=False))
@@ -87,6 +90,33 @@ def evaluate_run(
             write_file(Path(folder, CURVE), _curve_picture(progress, results))
             write_record(Path(folder, RESULTS), "relay-gym results", VERSION, results)
     return results
+
+
+def compare_run(
+    folder: PathLike,
+    episodes: int | None = None,
+    seed: int = 0,
+    *,
+    listener: Callable[[float, str], None] = lambda done, status: None,
+) -> list[Score]:
+    """The run's scores on the test split, after those of its recipe's rivals that can play it."""
+    settings = Settings.load(folder)
+    if not (recipe := settings.recipe).rivals:
+        return []
+    options, agents = {**settings.options, **recipe.test_options}, []
+    for name in recipe.rivals:
+        with contextlib.suppress(UsageError), settings.make_env() as env:
+            load_agent(name, env)
+            agents.append(name)
+    return score(
+        settings.env_id,
+        {**{name: name for name in agents}, str(folder): Path(folder).absolute()},
+        episodes or recipe.episodes,
+        seed,
+        options=options,
+        benchmarks=settings.benchmarks,
+        listener=listener,
+    )
 
 
 def play(

@@ -24,6 +24,7 @@ FACTORIES = {
     ("relay_gym/GraphBuild-v0", "heuristic"): "baselines:new_operators",
     ("relay_gym/GraphBuild-v1", "heuristic"): "goals.baselines:Heuristic",
     ("relay_gym/GraphBuild-v1", "search"): "goals.baselines:BestFirst",
+    ("relay_gym/GraphBuild-v1", "pretrained"): "goals.pretrained:agent",
     ("relay_gym/Optimize-v0", "heuristic"): "baselines:advised",
     ("relay_gym/Optimize-v0", "search"): "baselines:advised_climber",
 }

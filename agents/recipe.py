@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import gymnasium
 
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 RECIPES = {
     "relay_gym/GraphBuild-v0": "relay_gym.agents.build:RECIPE",
+    "relay_gym/GraphBuild-v1": "relay_gym.agents.goals.learning:RECIPE",
     "relay_gym/Optimize-v0": "relay_gym.agents.optimize:RECIPE",
     "relay_gym/Layout-v0": "relay_gym.agents.layout:RECIPE",
 }
@@ -28,6 +29,13 @@ ENVIRONMENTS = {
     "layout": "relay_gym/Layout-v0",
 }
 """Short names. Stored runs hold them, so they keep their meaning."""
+
+
+class Round(NamedTuple):
+    """After one update: the steps of the run so far, and the returns of the latest episodes."""
+
+    steps: int
+    returns: Sequence[float]
 
 
 @dataclass(frozen=True)
@@ -48,6 +56,8 @@ class Recipe:
     """How many episodes an evaluation plays with each policy."""
     ppo: Mapping[str, Any] = field(default_factory=dict)
     """Keywords for `MaskablePPO`."""
+    learner: Callable[[Any, Any, int], Iterator[Round]] | None = None
+    """In place of MaskablePPO: trains from the `Settings`, the policy and the steps so far."""
     greedy: bool = False
     """Whether evaluation takes the policy's best action, and not a sample."""
     product: Callable[[Any], Hashable] = lambda env: (env.state.benchmark, env.state.actions)
@@ -55,6 +65,10 @@ class Recipe:
     showcase: Callable[[Sequence[Any], Path], Mapping[str, Any]] | None = None
     """Given the agent's finished environments and the run's folder, writes what is worth a look,
     and returns more fields for the results."""
+    rivals: Sequence[str] = ()
+    """The agents beside which `train` scores the run at its end."""
+    test_options: Mapping[str, Any] = field(default_factory=dict)
+    """The environment's keywords that differ in an evaluation."""
     showcase_files: Sequence[str] = ()
     """What `showcase` writes, as glob patterns."""
 

@@ -157,7 +157,7 @@ def _with_trained_passes(settings: Settings, folder: PathLike) -> Settings:
     for count in range(len(registered) if own else 0, 0, -1):
         candidate = dataclasses.replace(settings, passes=(*own, *registered[:count]))
         with contextlib.suppress(FormatError), torch.random.fork_rng([]):
-            load_checkpoint(folder, _untrained(candidate))
+            load_checkpoint(folder, untrained_policy(candidate))
             return candidate
     return dataclasses.replace(settings, passes=own)
 
@@ -241,13 +241,13 @@ def load_checkpoint(folder: PathLike, policy: ScoringPolicy) -> Progress:
 
 def load_policy(folder: PathLike) -> ScoringPolicy:
     """The trained policy of a run. Its `predict(observation, action_masks=...)` is SB3's."""
-    policy = _untrained(Settings.load(folder))
+    policy = untrained_policy(Settings.load(folder))
     load_checkpoint(folder, policy)
     policy.set_training_mode(False)
     return policy
 
 
-def _untrained(settings: Settings) -> ScoringPolicy:
+def untrained_policy(settings: Settings) -> ScoringPolicy:
     with settings.make_env() as env:
         spaces: Any = env.observation_space, env.action_space
     return ScoringPolicy(spaces[0], spaces[1], lambda _: 0.0, settings.recipe.network)

@@ -70,7 +70,7 @@ def run_campaign(
     """Start or resume the campaign in `folder`, and leave its page and its groups there.
 
     It goes on for `minutes`, or until it has checked `graphs` in all, and then finishes the
-    reductions that it has begun. The graphs come from the trained run in `policy` if one is given.
+    reductions that it has begun. The graphs come from `policy` if given: a run, or "pretrained".
     With `coverage`, it records what they reach of TVM's code. The generator "mutation"
     mutates those that reach new code, and the programs in `corpus`, which implies it.
     A cause is new unless one of the campaigns or suites in `known` has it.
@@ -89,11 +89,11 @@ def run_campaign(
     for backend in backends:
         get_backend(backend).require(ScriptWriter)
     source: str | Sampler = generator
+    origin = f"{generator} on {opset}"
     if policy is not None:
-        from relay_gym.agents.build import PolicySampler  # It loads PyTorch.
+        from relay_gym.fuzz.policies import policy_source  # It loads PyTorch.
 
-        source = PolicySampler(policy).sample
-    origin = f"policy {Path(policy).resolve()}" if policy else f"{generator} on {opset}"
+        source, origin, opset = policy_source(policy, opset)
     settings = {
         "source": f"{MUTATION} of {origin}" if mutating else origin,
         "seed": str(whole_number("seed", seed, 0)),

@@ -13,6 +13,7 @@ from pathlib import Path
 SCRIPTS = (
     "building",
     "goals",
+    "goal_agents",
     "forking",
     "generation",
     "faults",

@@ -50,7 +50,7 @@ def fuzz(
         str, typer.Option(help="common, all, all-v1, or operators such as A,B.")
     ] = "all",
     policy: Annotated[
-        Path | None, typer.Option(help="Draw graphs from this trained run, not a generator.")
+        Path | None, typer.Option(help="Draw graphs from this trained run, or `pretrained`.")
     ] = None,
     corpus: Annotated[
         Path | None, typer.Option(help="A folder of your own programs, to try and to mutate.")

@@ -3,12 +3,23 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from relay_gym.commands._shared import BackendName, Json, Seed, emit, progress, say, settings_of
+from relay_gym.commands._shared import (
+    BackendName,
+    Json,
+    Seed,
+    emit,
+    progress,
+    say,
+    settings_of,
+    split_names,
+)
+from relay_gym.core.errors import UsageError
 
 
 def register(app: typer.Typer) -> None:
@@ -23,8 +34,12 @@ def generate(
         str | None, typer.Option("--model", "-m", help="For graphfuzz: ws (the default) or rn.")
     ] = None,
     opset: Annotated[
-        str, typer.Option(help="common, all, all-v1, or operator names: A,B.")
-    ] = "all",
+        str | None, typer.Option(help="common, all (the default), all-v1, or operator names: A,B.")
+    ] = None,
+    trigger: Annotated[
+        str | None,
+        typer.Option(metavar="PASS,PASS", help="Only all-v1 graphs on which these passes fire."),
+    ] = None,
     count: Annotated[int, typer.Option("--count", "-n", min=1, help="How many graphs.")] = 100,
     max_ops: Annotated[
         int | None, typer.Option(help="Operators a graph: 32, or 2 if random.")
@@ -43,15 +58,27 @@ def generate(
     from relay_gym.fuzz.survey import Survey
     from relay_gym.graph import generators
 
-    samples = generators.generate(
-        generator,
-        opset=opset,
-        max_ops=max_ops,
-        seed=seed,
-        bounds=settings_of(bounds),
-        model=model,
-        symbols=symbols,
-    )
+    samples: Iterator[generators.Sample]
+    if trigger is None:
+        opset = "all" if opset is None else opset
+        samples = generators.generate(
+            generator,
+            opset=opset,
+            max_ops=max_ops,
+            seed=seed,
+            bounds=settings_of(bounds),
+            model=model,
+            symbols=symbols,
+        )
+    elif generator != "constrained" or opset not in (None, "all-v1") or model or bounds or symbols:
+        raise UsageError("--trigger takes no --generator, --model, --opset, --bound or --symbols")
+    else:
+        from relay_gym.agents.goals import triggering
+
+        graphs = triggering.trigger(
+            split_names(trigger), seed=seed, max_ops=max_ops, backend=backend
+        )
+        samples, generator, opset = map(generators.Sample, graphs), "trigger", "all-v1"
     survey = Survey(opset, backend)
     title = f"{generator} generator, {opset:.40}"
     with (

@@ -52,7 +52,7 @@ def train(
     ray: Ray = None,
     as_json: Json = False,
 ) -> None:
-    """Train an agent with MaskablePPO, and compare it with the uniform policy."""
+    """Train an agent, and compare it with baselines on episodes that it has not seen."""
     from relay_gym.agents import training
     from relay_gym.agents.runs import SETTINGS, Settings
 
@@ -71,7 +71,6 @@ def train(
             say(f"Stopped. `relay-gym train --out {out}` goes on from the last checkpoint.")
             raise
         _report(out, episodes, 0, as_json, write=True)
-    say(f"The checkpoint, the learning curve and the samples are in {out}.")
 
 
 def evaluate(
@@ -85,8 +84,17 @@ def evaluate(
 
 
 def _report(folder: Path, episodes: int | None, seed: int, as_json: bool, write: bool) -> None:
-    from relay_gym.agents.evaluation import evaluate_run
+    from relay_gym.agents.evaluation import compare_run, evaluate_run
+    from relay_gym.agents.scoring import table
 
     with progress("evaluating", 1) as update:
         results = evaluate_run(folder, episodes, seed, listener=update, write=write)
+        scores = compare_run(folder, episodes, seed, listener=update)
+    if scores and as_json:
+        results["success_rate"] = scores[-1].success_rate
+        results["scores"] = [each._asdict() for each in scores]
     emit(results, as_json)
+    if write:
+        say(f"The checkpoint, the learning curve and the samples are in {folder}.")
+    if scores and not as_json:
+        emit({}, as_json, f"\n{table(scores)}")

@@ -1,0 +1,106 @@
+import itertools
+import json
+
+import gymnasium
+import numpy as np
+import pytest
+
+import relay_gym
+from relay_gym.agents import load_agent
+from relay_gym.agents.goals import pretrained, triggering
+from relay_gym.agents.goals.sampling import GoalSampler
+from relay_gym.agents.runs import Settings, load_policy
+from relay_gym.agents.scoring import score
+from relay_gym.agents.training import train
+from relay_gym.compilers.backends.relax import BACKEND, register_pass
+from relay_gym.compilers.backends.running import compiler_text
+from relay_gym.fuzz import run_campaign
+from support import cli, cli_json
+
+ID = "relay_gym/GraphBuild-v1"
+
+
+def test_the_pretrained_agent_solves_most_goals_with_either_reward():
+    [dense] = score(ID, ["pretrained"], 80, split="valid")
+    [sparse] = score(ID, ["pretrained"], 40, split="valid", options={"reward": "success"})
+    assert dense.success_rate > 0.6 and sparse.success_rate > 0.5
+    assert pretrained.WEIGHTS.stat().st_size < 3e6
+
+
+def test_the_pretrained_agent_fails_when_it_is_shown_another_goal():
+    env, other = gymnasium.make(ID, split="valid"), gymnasium.make(ID)
+    agent, solved = load_agent("pretrained", env), 0
+    for seed in range(40):
+        (seen, _), (wrong, _) = env.reset(seed=seed), other.reset(seed=seed)
+        while env.choice:
+            seen, _, _, _, info = env.step(
+                agent(seen | {"goal": wrong["goal"]}, env.action_masks())
+            )
+        solved += info["success"]
+    assert solved <= 4
+
+
+def test_the_pretrained_agent_refuses_other_actions():
+    with pytest.raises(relay_gym.Error, match="knows only the opset all-v1"):
+        load_agent("pretrained", gymnasium.make(ID, opset="common"))
+
+
+def test_training_learns_resumes_and_ends_with_the_table(tmp_path):
+    train(Settings.of(ID, steps=24_000, n_envs=32, options={"level": "easy"}), tmp_path / "run")
+    [results] = cli_json("train", "--out", tmp_path / "run", "--steps", 27_000, "--episodes", 20)
+    random, *_, ours = results["scores"]
+    assert results["steps"] >= 27_000 and ours["agent"] == str(tmp_path / "run")
+    assert results["success_rate"] >= max(0.6, random["success_rate"] + 0.3)
+    states = (tmp_path / "run/episodes.jsonl").read_text().splitlines()
+    assert json.loads(states[0])["settings"]["split"] == "test"
+
+    pretrained.export(tmp_path / "run", tmp_path / "weights.npz")
+    with np.load(tmp_path / "weights.npz") as saved:
+        for name, weight in load_policy(tmp_path / "run").named_parameters():
+            kept = saved[name.removeprefix("features_extractor.network.")]
+            np.testing.assert_allclose(kept, weight.detach(), rtol=1e-3, atol=1e-6)
+
+
+def test_generate_writes_distinct_programs_on_which_the_passes_fire(tmp_path):
+    passes = ["ExpandMatmulOfSum", "FastMathTransform", "EliminateCommonSubexpr"]
+    [results] = cli_json("generate", "--trigger", ",".join(passes), "-n", 12, "--out", tmp_path)
+    graphs = [relay_gym.load(path) for path in tmp_path.glob("*.relay")]
+    assert results["pass_rate"] == 1 and len({graph.structural_hash for graph in graphs}) == 12
+    assert len({node.op for graph in graphs for node in graph.nodes}) > 15
+    for graph, name in itertools.product(graphs, passes):
+        assert compiler_text(graph, passes=[name]) != compiler_text(graph)
+    assert "FuseOps" in cli("generate", "--trigger", "FuseOp", status=2).stderr
+
+
+def merge_relus(module):
+    from tvm import relax
+    from tvm.relax.dpl import is_op, rewrite_call, wildcard
+
+    inner = is_op("relax.nn.relu")(wildcard())
+    twice = is_op("relax.nn.relu")(inner)
+    main = rewrite_call(twice, lambda _, found: found[inner], module["main"])
+    return relax.transform.DeadCodeElimination()(type(module)({"main": main}))
+
+
+def test_search_triggers_a_users_pass_beside_a_known_one(request):
+    request.addfinalizer(BACKEND.user_passes.clear)
+    register_pass("MergeRelus", merge_relus)
+    passes = ["MergeRelus", "FastMathTransform"]
+    for graph in itertools.islice(triggering.trigger(passes), 5):
+        assert {name for name, _ in relay_gym.effects(graph, passes=passes)} == {*passes}
+
+
+def test_a_pass_that_never_fires_ends_the_search(request, monkeypatch):
+    request.addfinalizer(BACKEND.user_passes.clear)
+    register_pass("Idle", lambda module: module)
+    monkeypatch.setattr(triggering, "PATIENCE", 50)
+    with pytest.raises(relay_gym.Error, match="none on which Idle rewrote"):
+        next(triggering.trigger(["Idle"], max_ops=4))
+
+
+def test_a_campaign_asks_the_agent_for_many_passes(tmp_path):
+    sampler, passes = GoalSampler(pretrained.network()), gymnasium.make(ID).goal_passes
+    fired = {name for seed in range(48) for name, _ in relay_gym.effects(sampler.sample(seed)[0])}
+    assert len(fired) >= len(passes) - 2
+    summary = run_campaign(tmp_path, graphs=2, policy="pretrained")
+    assert summary.graphs == 2
