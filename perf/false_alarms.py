@@ -13,6 +13,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import random
+import re
 import sys
 from collections import Counter
 from pathlib import Path
@@ -53,7 +54,7 @@ def examine(graph: Graph, pipeline: Pipeline) -> dict[str, Any]:
         Case(graph, pipeline, 0, found)
     )
     record = dataclasses.asdict(found) | {"borne_out": borne_out}
-    if found.verdict == "compile-error" and "TypeError" in found.message:
+    if found.verdict == "compile-error" and re.search("TypeError|type mismatch", found.message):
         record["signature"] = wrong_dtype_in(graph) or found.signature
     return record
 

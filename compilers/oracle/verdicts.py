@@ -30,7 +30,7 @@ from relay_gym.graph import reference
 from relay_gym.graph.builder import main_results
 from relay_gym.graph.costs import check_comparison
 from relay_gym.graph.inputs import with_inputs
-from relay_gym.graph.ir import Graph
+from relay_gym.graph.ir import Graph, Value
 from relay_gym.graph.operators import OPERATORS
 from relay_gym.graph.sizes import both_sizes
 
@@ -203,7 +203,7 @@ def _blame_wrong_result(
     if without_passes in _RAN - {Verdict.WRONG_RESULT}:
         return _blame_pass(report, expected, pipeline, limits)
     graph = expected.graph
-    results = [(i, value) for i, node in enumerate(graph.nodes) for value in main_results(node)]
+    results = _live_results(graph)
     exposed = expected.of_values([value for _, value in results])
     outcome = _execute(exposed, plain if without_passes in _RAN else pipeline, limits)
     runs = exposed.by_run(outcome.value) if outcome.verdict is Verdict.OK else ()
@@ -218,6 +218,16 @@ def _blame_wrong_result(
             operation=position,
         )
     return replace(report, blamed="compile")  # It shows only where values are not kept.
+
+
+def _live_results(graph: Graph) -> list[tuple[int, Value]]:
+    """Those that lead to an output, each with its position. Dead code is to blame for nothing."""
+    live = {value.id for value in graph.outputs}
+    for node in reversed(graph.nodes):
+        if any(value.id in live for value in node.outputs):
+            live.update(value.id for value in node.inputs)
+    nodes = enumerate(graph.nodes)
+    return [(i, value) for i, node in nodes for value in main_results(node) if value.id in live]
 
 
 def _blame_pass(

@@ -168,3 +168,12 @@ def test_a_cache_that_cannot_be_written_gives_a_notice(tmp_path, monkeypatch):
     monkeypatch.setenv("RELAY_GYM_CACHE", str(tmp_path / "file"))
     with pytest.warns(Notice, match="verdicts are not cached"):
         assert check(SUBTRACT).verdict == "ok"
+
+
+def test_dead_code_is_not_blamed_for_a_wrong_result():
+    graph = parse("""def @main(%x: Tensor[(2, 2, 3), float32], %w: Tensor[(2), float32]) {
+      %0 = nn.layer_norm(%x, %w, %w, axis=1, scale=False);
+      nn.instance_norm(%x, %w, %w, center=False)
+    }""")
+    assert len(graph.nodes) == 2
+    assert check(graph, Pipeline(opt_level=0)).blamed == "nn.instance_norm"
