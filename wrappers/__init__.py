@@ -10,6 +10,7 @@ from relay_gym.wrappers.benchmark_order import (
 )
 from relay_gym.wrappers.compilergym import FromCompilerGym, ToCompilerGym, import_compiler_gym
 from relay_gym.wrappers.forking import fork
+from relay_gym.wrappers.graphs import GraphObservation, to_pyg
 from relay_gym.wrappers.stepping import ActionSubset, ForkOnStep, ValidateBenchmarkAfterEveryStep
 from relay_gym.wrappers.text import TextInterface
 from relay_gym.wrappers.transition_log import SynchronousSqliteLogger
@@ -22,6 +23,7 @@ __all__ = [
     "CycleOverBenchmarksIterator",
     "ForkOnStep",
     "FromCompilerGym",
+    "GraphObservation",
     "IterateOverBenchmarks",
     "RandomOrderBenchmarks",
     "SynchronousSqliteLogger",
@@ -33,4 +35,5 @@ __all__ = [
     "import_compiler_gym",
     "make_vec_env",
     "make_vector_env",
+    "to_pyg",
 ]
