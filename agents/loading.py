@@ -15,7 +15,7 @@ from relay_gym.core.errors import UsageError, unknown, whole_number
 from relay_gym.core.storage import PathLike
 from relay_gym.wrappers.forking import Env
 
-__all__ = ["Agent", "describe", "load_agent"]
+__all__ = ["Agent", "describe", "load_agent", "named_agents"]
 
 ANY = "*"
 FACTORIES = {
@@ -40,13 +40,12 @@ def load_agent(name: PathLike, env: Env, seed: int = 0) -> Agent:
     The last two run the code that they hold. `search` forks `env`, so it plays in no other.
     """
     name, seed = os.fspath(name), whole_number("the seed", seed, 0)
-    env_id = getattr(env.unwrapped, "env_id", type(env.unwrapped).__name__)
-    offered = {each: at for key in (ANY, env_id) for (k, each), at in FACTORIES.items() if k == key}
+    offered = named_agents(env)
     path, (file, _, attribute) = Path(name).expanduser(), name.rpartition(":")
     if name in offered:
         return _make(offered[name], env, seed)
     if name in NAMES:
-        raise UsageError(f"{env_id} has no {name!r} agent. It has: {', '.join(offered)}")
+        raise UsageError(f"{_id(env)} has no {name!r} agent. It has: {', '.join(offered)}")
     if file.endswith(".py"):
         return _from_file(Path(file).expanduser(), attribute)
     if path.is_dir():
@@ -58,12 +57,22 @@ def load_agent(name: PathLike, env: Env, seed: int = 0) -> Agent:
     raise unknown("agent", name, [*offered, "a run's folder", "FILE.zip", "FILE.py:NAME"])
 
 
+def named_agents(env: Env) -> dict[str, str]:
+    """Those of `NAMES` that the environment has, each with its factory."""
+    keys = ANY, _id(env)
+    return {each: at for key in keys for (k, each), at in FACTORIES.items() if k == key}
+
+
 def describe(error: BaseException) -> str:
     """One line on an error in the user's code, with the last place outside any library."""
     frames = traceback.extract_tb(error.__traceback__)[1:]
     own = [f for f in frames if not f.filename.startswith(("<", sys.prefix, sys.base_prefix))]
     place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
     return f"{type(error).__name__}: {error}{place}"
+
+
+def _id(env: Env) -> str:
+    return getattr(env.unwrapped, "env_id", type(env.unwrapped).__name__)
 
 
 def _make(factory: str, *arguments: Any) -> Agent:
