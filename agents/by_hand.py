@@ -56,7 +56,7 @@ class Game:
         return self.show(reward, info)
 
     def show(self, reward: float | None = None, info: Info | None = None) -> str:
-        told = {"reward": reward, "return": self.env.episode_reward}
+        told: Info = {"reward": reward, "return": self.env.episode_reward}
         told |= {name: (info or {}).get(name) for name in _TOLD}
         figures = (
             f"{name} {value:.4g}" if isinstance(value, float) else f"{name} {value}"

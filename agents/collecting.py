@@ -71,7 +71,7 @@ def collect(
                 yield EpisodeBuffer(**_episode(made, name, player, start))
                 returns.append(made.episode_reward)
 
-        new = Path(scratch, "data")
+        new = Path(scratch, "data").absolute()  # Minari cannot size up a relative one.
         storage = MinariStorage.new(new, made.observation_space, made.action_space, made.spec)
         about = {"dataset_id": _id(out), "algorithm_name": name, "relay_gym": _MARK}
         storage.update_metadata(about | {"minari_version": minari.__version__})

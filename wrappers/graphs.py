@@ -78,12 +78,9 @@ class GraphObservation(Wrapper):
         if isinstance(inner, LayoutEnv):
             graph = _recorded(inner.observe("graph"), len(self.columns))
         elif isinstance(inner, OptimizeEnv):
-            graph = _program(inner.draft.measurer.graph)
+            graph = _program(inner.draft.measurer.graph, {})
         else:
-            graph = _program(self.observe("graph"))
-            for action, meaning in self.action_meanings().items():
-                if isinstance(meaning, Value):
-                    graph.nodes[meaning.id, _COLUMNS.index("action")] = action
+            graph = _program(self.observe("graph"), self.action_meanings())
         return {**observation, "graph": graph}
 
 
@@ -109,7 +106,7 @@ def to_pyg(observation: spaces.GraphInstance | Mapping[str, Any]) -> Any:
     )
 
 
-def _program(graph: Graph) -> spaces.GraphInstance:
+def _program(graph: Graph, meanings: Mapping[int, Any]) -> spaces.GraphInstance:
     """A node for each value, under its id."""
     nodes = np.zeros((len(graph.values), len(_COLUMNS)), np.float32)
     for value in graph.values:
@@ -117,6 +114,9 @@ def _program(graph: Graph) -> spaces.GraphInstance:
     for id_, node in graph.producers.items():
         nodes[id_, _COLUMNS.index("operator")] = _NUMBERS.get(node.op, len(_NUMBERS) + 1)
     nodes[[value.id for value in graph.outputs], _COLUMNS.index("is_output")] = 1
+    for action, meaning in meanings.items():
+        if isinstance(meaning, Value):
+            nodes[meaning.id, _COLUMNS.index("action")] = action
     uses = [
         (operand.id, id_, place)
         for id_, node in graph.producers.items()
