@@ -57,6 +57,10 @@ def _einsum(node: Node, *operands: Expr) -> Expr:
     return op.einsum(list(operands), node.attrs["equation"])
 
 
+def _matmul(node: Node, a: Expr, b: Expr) -> Expr:
+    return op.matmul(a, b, node.attrs["out_dtype"] or None)
+
+
 def _twin(function: Callable[..., Expr]) -> Callable[..., Expr]:
     return lambda node, *operands: function(*operands, **node.attrs)
 
@@ -67,7 +71,7 @@ LAYER_LOWERINGS: dict[str, Callable[..., Expr]] = {
         for name in ("gelu", "gelu_tanh", "relu6", "selu", "silu", "softplus")
     },
     "einsum": _einsum,
-    "matmul": lambda node, a, b: op.matmul(a, b, node.attrs["out_dtype"] or None),
+    "matmul": _matmul,
     "nn.attention": _attention,
     "nn.attention_bias": _attention,
     "nn.l2_normalize": _l2_normalize,
