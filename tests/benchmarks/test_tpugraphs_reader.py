@@ -137,8 +137,8 @@ def test_a_damaged_entry_is_made_again(tmp_path, entries, kept):
 
 def python(code, *arguments):
     command = [sys.executable, "-c", code, *map(str, arguments)]
-    environment = {**os.environ, "PYTHONPATH": str(ROOT / "tests"), "OPENBLAS_NUM_THREADS": "1"}
-    result = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=300)
+    where = {"cwd": ROOT / "tests", "env": os.environ | {"OPENBLAS_NUM_THREADS": "1"}}
+    result = subprocess.run(command, capture_output=True, text=True, timeout=300, **where)
     assert result.returncode == 0, result.stderr
     return result.stdout
 
