@@ -24,7 +24,7 @@ train: install ## Train an agent on GraphBuild-v1, and score it beside the basel
 	$(BIN)/relay-gym train --env GraphBuild-v1 --out $(RUN)
 
 weights: install ## Train the shipped agent of GraphBuild-v1 again; it resumes if it is stopped
-	$(BIN)/relay-gym train --env GraphBuild-v1 --steps 1800000 --out runs/weights
+	$(BIN)/relay-gym train --env GraphBuild-v1 --steps 1600000 --out runs/weights
 	$(BIN)/python -c "from relay_gym.agents.goals.pretrained import export; \
 		export('runs/weights', 'agents/goals/weights.npz')"
 

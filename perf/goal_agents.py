@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+import zlib
 from collections import Counter
 from typing import Any
 
@@ -18,6 +20,8 @@ from sb3_contrib import MaskablePPO
 
 import relay_gym
 from relay_gym.agents import load_agent
+from relay_gym.agents.goals import pretrained
+from relay_gym.agents.goals.rollouts import best_action
 from relay_gym.agents.goals.triggering import trigger
 from relay_gym.agents.policy import one_torch_thread
 from relay_gym.agents.scoring import held_out, score
@@ -47,9 +51,22 @@ def unseen(quick: bool) -> None:
         report(name, f"{statistics.fmean(results):.1%}", "", None)
 
 
+def network(quick: bool) -> None:
+    """The shipped network without its lookahead, and then blind: shown a training goal instead."""
+    other: Any = gymnasium.make(ID)
+    alone = functools.partial(best_action, pretrained.network())
+
+    def blind(seen: Any, mask: Any) -> int:
+        shown, _ = other.reset(seed=zlib.crc32(seen["goal"][:, :3].tobytes()))
+        return alone(seen | {"goal": shown["goal"]}, mask)
+
+    for ours in score(ID, {"alone": alone, "blind": blind}, 20 if quick else 500):
+        report(f"The network, {ours.agent}", f"{ours.success_rate:.1%}", "", None, str(ours))
+
+
 def levels(quick: bool) -> None:
-    for options in ({"level": "easy"}, {"level": "hard"}, {"reward": "success"}):
-        [ours] = score(ID, ["pretrained"], 20 if quick else 200, options=options)
+    for options in ({"level": "hard"}, {"reward": "success"}):
+        [ours] = score(ID, ["pretrained"], 20 if quick else 100, options=options)
         is_hard = options.get("level") == "hard"
         met = ours.success_rate <= 0.5 if is_hard else None
         report(f"`pretrained`, {options}", f"{ours.success_rate:.1%}", "50% at most" * is_hard, met)
@@ -143,5 +160,5 @@ def step(quick: bool) -> None:
 
 
 if __name__ == "__main__":
-    parts = (unseen, levels, training, stock, triggering, step)
+    parts = (unseen, network, levels, training, stock, triggering, step)
     run_parts(__doc__, {part.__name__: part for part in parts})

@@ -50,7 +50,7 @@ class Heuristic:
             drafts = self._drafts = Drafts(Draft(shown), goal, self._layout, self._rng)
         if effects is not None:
             drafts.learn(drafts.start, effects)
-        drafts.think(_MOVES)
+        self._think(drafts)
         best, length = (
             max([*drafts.ranked()[:1], drafts.start], key=drafts.promise),
             len(drafts.start.steps),
@@ -59,6 +59,9 @@ class Heuristic:
             return [FINISH]
         drafts.advance(next(draft for draft in lineage(best) if len(draft.steps) == length + 1))
         return best.steps[length]
+
+    def _think(self, drafts: Drafts) -> None:
+        drafts.think(_MOVES)
 
 
 class _Tried(NamedTuple):

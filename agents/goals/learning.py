@@ -152,7 +152,7 @@ def _loss(network: nn.Module, moves: Sequence[Move], lessons: Sequence[Lesson]) 
 RECIPE = Recipe(
     GoalBuildEnv.env_id,
     GoalNetwork,
-    steps=300_000,
+    steps=200_000,
     n_envs=128,
     greedy=True,
     learner=learn,

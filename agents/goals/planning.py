@@ -29,7 +29,8 @@ class Drafts:
         self._facts: dict[object, float] = {}
         self._drafts: dict[Any, tuple[Draft, Forecast]] = {}
         self._promises: dict[Any, float] = {}
-        self._keep(start)
+        self._trust: dict[Any, float] = {}
+        self.keep(start)
 
     def learn(self, draft: Draft, effects: Collection[Effect]) -> None:
         """Take in which of the goal's effects TVM has found in a draft."""
@@ -61,19 +62,34 @@ class Drafts:
                 for effect in self.goal.wanted
             ]
             chances += [max(1 - forecast.chance(effect), _ABSENT) for effect in self.goal.avoid]
-            self._promises[draft.steps] = math.prod(chances) * _THRIFT ** len(draft.steps)
+            self._promises[draft.steps] = (
+                math.prod(chances) * self._trust[draft.steps] * _THRIFT ** len(draft.steps)
+            )
         return self._promises[draft.steps]
+
+    @property
+    def is_sure(self) -> bool:
+        """Whether the best draft is as good as sure to meet the goal."""
+        return any(
+            self.promise(best) > _SURE * self._trust[best.steps] * _THRIFT ** len(best.steps)
+            for best in self.ranked()[:1]
+        )
+
+    def expected(self, draft: Draft) -> frozenset[Effect]:
+        """The goal's effects that a draft more likely has than not."""
+        forecast = Forecast(draft.nodes, self._facts)
+        return frozenset(e for e in self.goal.wanted + self.goal.avoid if forecast.chance(e) > 0.5)
 
     def think(self, moves: int) -> None:
         """Unless a draft is as good as sure, try so many moves on the best of each length."""
         first = len(self.start.steps)
         for length in range(first, first + self.start.construction.ops_left):
-            ranked = self.ranked()
-            if ranked and self.promise(ranked[0]) > _SURE * _THRIFT ** len(ranked[0].steps):
+            if self.is_sure:
                 return
+            ranked = self.ranked()
             beam = _varied([d for d in [self.start, *ranked] if len(d.steps) == length])
             for turn in range(moves if beam else 0):
-                self._keep(self._move(beam[turn % len(beam)]))
+                self.keep(self._move(beam[turn % len(beam)]))
 
     def _move(self, draft: Draft) -> Draft:
         """Mostly the motif of a missing effect; else a wanted operator, or any, on its own."""
@@ -89,11 +105,13 @@ class Drafts:
         draft = self._fitter.fit(draft, [Part(rng.choice(operators).name)])
         return self._fitter.fit(draft, draw_motif(effect, rng)) if chance < 0.95 else draft
 
-    def _keep(self, last: Draft) -> None:
+    def keep(self, last: Draft, trust: float = 1.0) -> None:
+        """Add a draft and those that it extends. `trust` multiplies the promise of the new ones."""
         for draft in lineage(last):
             if draft.steps in self._drafts:
                 return
             self._drafts[draft.steps] = draft, Forecast(draft.nodes, self._facts)
+            self._trust[draft.steps] = trust
 
 
 def lineage(draft: Draft | None) -> Iterator[Draft]:

@@ -10,13 +10,11 @@ import numpy as np
 import torch
 
 from relay_gym.agents.baselines import Agent
+from relay_gym.agents.goals.lookahead import Lookahead
 from relay_gym.agents.goals.network import GoalNetwork
-from relay_gym.agents.goals.rollouts import stacked
-from relay_gym.agents.policy import one_torch_thread
 from relay_gym.agents.runs import load_policy
 from relay_gym.core.errors import UsageError
 from relay_gym.core.storage import PathLike, atomic_writer
-from relay_gym.envs.base import Mask, Observation
 from relay_gym.envs.build import GoalBuildEnv
 from relay_gym.wrappers.forking import Env
 
@@ -25,20 +23,12 @@ VERSION = 1
 
 
 def agent(env: Env, seed: int) -> Agent:
-    """It takes its best action, so the seed does not matter."""
     ours: Any = env.unwrapped
     if ours.action_names != (known := GoalBuildEnv()).action_names:
         raise UsageError("the pretrained agent knows only the opset all-v1, with no max_passes")
     if ours.goal_passes != known.goal_passes:
         raise UsageError("the pretrained agent knows only the passes of the back end relax")
-    trained = network()
-
-    def act(observation: Observation, mask: Mask) -> int:
-        with torch.no_grad(), one_torch_thread():
-            logits, _ = trained(stacked([observation]))
-        return int(np.where(mask, logits[0].numpy(), -np.inf).argmax())
-
-    return act
+    return Lookahead(env, seed, network())
 
 
 @functools.cache

@@ -86,6 +86,12 @@ def build(
     return [rollout.env.graph for rollout in rollouts]
 
 
+def best_action(network: nn.Module, observation: Observation, mask: Mask) -> int:
+    with torch.no_grad(), one_torch_thread():
+        logits, _ = network(stacked([observation]))
+    return int(np.where(mask, logits[0].numpy(), -np.inf).argmax())
+
+
 def _take_all(turns: Iterable[tuple[Rollout, Move]]) -> None:
     for rollout, move in turns:
         rollout.take(move)

@@ -34,8 +34,8 @@ def generate(
         str | None, typer.Option("--model", "-m", help="For graphfuzz: ws (the default) or rn.")
     ] = None,
     opset: Annotated[
-        str | None, typer.Option(help="common, all (the default), all-v1, or operator names: A,B.")
-    ] = None,
+        str, typer.Option(help="common, all, all-v1, or operator names: A,B.")
+    ] = "all",
     trigger: Annotated[
         str | None,
         typer.Option(metavar="PASS,PASS", help="Only all-v1 graphs on which these passes fire."),
@@ -60,7 +60,6 @@ def generate(
 
     samples: Iterator[generators.Sample]
     if trigger is None:
-        opset = "all" if opset is None else opset
         samples = generators.generate(
             generator,
             opset=opset,
@@ -70,7 +69,7 @@ def generate(
             model=model,
             symbols=symbols,
         )
-    elif generator != "constrained" or opset not in (None, "all-v1") or model or bounds or symbols:
+    elif generator != "constrained" or opset not in ("all", "all-v1") or model or bounds or symbols:
         raise UsageError("--trigger takes no --generator, --model, --opset, --bound or --symbols")
     else:
         from relay_gym.agents.goals import triggering

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -95,6 +95,10 @@ class GoalBuildEnv(GraphBuildEnv):
     def goal(self) -> Goal:
         self._require_episode()
         return self._goal
+
+    def blank_observer(self) -> GoalObserver:
+        """For an agent that imagines episodes of its own."""
+        return cast(GoalObserver, self._blank.copy())
 
     def demonstration(self) -> Iterator[tuple[Observation, Mask, int]]:
         """Each step of the hidden witness from this episode's start. It asks TVM nothing."""

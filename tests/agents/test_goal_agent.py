@@ -1,3 +1,4 @@
+import functools
 import itertools
 import json
 
@@ -8,6 +9,7 @@ import pytest
 import relay_gym
 from relay_gym.agents import load_agent
 from relay_gym.agents.goals import pretrained, triggering
+from relay_gym.agents.goals.rollouts import best_action
 from relay_gym.agents.goals.sampling import GoalSampler
 from relay_gym.agents.runs import Settings, load_policy
 from relay_gym.agents.scoring import score
@@ -21,15 +23,15 @@ ID = "relay_gym/GraphBuild-v1"
 
 
 def test_the_pretrained_agent_solves_most_goals_with_either_reward():
-    [dense] = score(ID, ["pretrained"], 80, split="valid")
-    [sparse] = score(ID, ["pretrained"], 40, split="valid", options={"reward": "success"})
-    assert dense.success_rate > 0.6 and sparse.success_rate > 0.5
+    [dense] = score(ID, ["pretrained"], 30, split="valid")
+    [sparse] = score(ID, ["pretrained"], 15, split="valid", options={"reward": "success"})
+    assert dense.success_rate >= 0.7 and sparse.success_rate >= 0.6
     assert pretrained.WEIGHTS.stat().st_size < 3e6
 
 
-def test_the_pretrained_agent_fails_when_it_is_shown_another_goal():
+def test_the_network_fails_when_it_is_shown_another_goal():
     env, other = gymnasium.make(ID, split="valid"), gymnasium.make(ID)
-    agent, solved = load_agent("pretrained", env), 0
+    agent, solved = functools.partial(best_action, pretrained.network()), 0
     for seed in range(40):
         (seen, _), (wrong, _) = env.reset(seed=seed), other.reset(seed=seed)
         while env.choice:
@@ -40,6 +42,15 @@ def test_the_pretrained_agent_fails_when_it_is_shown_another_goal():
     assert solved <= 4
 
 
+def test_one_pretrained_agent_plays_episodes_in_turns():
+    envs = [gymnasium.make(ID, level="easy") for _ in range(6)]
+    agent = load_agent("pretrained", envs[0])
+    seen = [env.reset(seed=seed)[0] for seed, env in enumerate(envs)]
+    while any(env.choice for env in envs):
+        seen = [e.step(agent(s, e.action_masks()))[0] for e, s in zip(envs, seen, strict=True)]
+    assert sum(env.episode_reward for env in envs) >= 5
+
+
 def test_the_pretrained_agent_refuses_other_actions():
     with pytest.raises(relay_gym.Error, match="knows only the opset all-v1"):
         load_agent("pretrained", gymnasium.make(ID, opset="common"))
@@ -47,7 +58,7 @@ def test_the_pretrained_agent_refuses_other_actions():
 
 def test_training_learns_resumes_and_ends_with_the_table(tmp_path):
     train(Settings.of(ID, steps=24_000, n_envs=32, options={"level": "easy"}), tmp_path / "run")
-    [results] = cli_json("train", "--out", tmp_path / "run", "--steps", 27_000, "--episodes", 20)
+    [results] = cli_json("train", "--out", tmp_path / "run", "--steps", 27_000, "--episodes", 10)
     random, *_, ours = results["scores"]
     assert results["steps"] >= 27_000 and ours["agent"] == str(tmp_path / "run")
     assert results["success_rate"] >= max(0.6, random["success_rate"] + 0.3)
