@@ -8,12 +8,13 @@ INSTALL := $(PIP) install --constraint constraints.txt
 # mypy and editors can follow only a strict editable install, which is a tree of links.
 EDITABLE := --config-settings editable_mode=strict --editable
 BYTECODE := $(BIN)/python -m compileall -q build
+PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile
 LAYERS := app fuzz agents wrappers envs benchmarks compilers graph core
 FILES := $(shell find -L $(LAYERS) -type f -not -name '*.pyc' | sort | cksum | cut -d' ' -f1)
 # CompilerGym has no wheel for other processors, such as aarch64. Its tests are skipped there.
 HAS_COMPILERGYM := $(filter x86_64,$(shell uname -m))
 
-.PHONY: help install train weights witnesses test lint perf compilergym relay check-install constraints
+.PHONY: help install train weights witnesses test test-slow lint perf compilergym relay check-install constraints
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
@@ -32,8 +33,11 @@ witnesses: install ## Mine the witnesses of GraphBuild-v1 into runs/; it resumes
 	$(BIN)/python -c "from relay_gym.envs.build.mining import mine; \
 		mine('runs/witnesses.json.xz', 4000)"
 
-test: $(VENV)/.dev install relay ## Run the tests
-	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile
+test: $(VENV)/.dev install relay ## Run the tests, except the slow ones
+	$(PYTEST) -m 'not slow and not download'
+
+test-slow: $(VENV)/.dev install relay ## Run the slow tests
+	$(PYTEST) -m 'slow and not download'
 
 lint: $(VENV)/.dev install ## Run ruff, mypy and the layer check
 	$(BIN)/ruff check

@@ -9,6 +9,7 @@ from support import ROOT
 PAGES = pages(ROOT)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_the_examples_run(page, tmp_path):
     run_examples(examples(page), tmp_path)

@@ -5,6 +5,7 @@ from nbclient import NotebookClient
 from support import ROOT
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
 def test_a_notebook_runs_and_draws(path, tmp_path, monkeypatch):
     monkeypatch.setenv("RELAY_GYM_SMALL", "1")

@@ -78,6 +78,7 @@ def test_a_damaged_run_is_named(run, tmp_path, name, damage):
         load_policy(tmp_path)
 
 
+@pytest.mark.slow
 def test_ctrl_c_saves_and_the_run_resumes(tmp_path):
     """It starts with SIGINT ignored, as a shell's background job does."""
     options = ["--reward", "validity", "--max-ops", "2", "--envs", "2", "--steps", "10000000"]

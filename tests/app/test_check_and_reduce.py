@@ -1,5 +1,7 @@
 import json
 
+import pytest
+
 from relay_gym.graph.text import load
 from support import cli, cli_json, shared
 
@@ -50,6 +52,7 @@ def test_a_mistyped_pass_gets_a_suggestion():
     assert "Did you mean 'FuseOps'" in result.stderr
 
 
+@pytest.mark.slow
 def test_reduce_writes_the_program_and_its_script(tmp_path):
     given = tmp_path / "given.relay"
     text = shared("relay/faults/parallel-matmul-bias.relay").read_text()

@@ -133,6 +133,7 @@ def interrupted(command, stop):
     return out
 
 
+@pytest.mark.slow
 def test_ctrl_c_keeps_the_best_program(folder):
     record = json.loads(interrupted(f"{OPTIMIZE} --seconds 3600", signal.SIGINT))
     assert record["verdict"] == "ok" and load_states(record["actions"])[0].actions

@@ -3,6 +3,7 @@ import sys
 from xml.etree import ElementTree
 
 import numpy as np
+import pytest
 
 from relay_gym.fuzz.suite import KNOWN_FAULTS
 from release.pinning import fixture
@@ -33,6 +34,7 @@ def test_an_old_campaign_is_a_suite_that_runs_on_its_stored_inputs(tmp_path):
     assert second["verdict"] == "ok"
 
 
+@pytest.mark.slow
 def test_known_faults_pass_and_others_fail(tmp_path):
     both = suite(tmp_path / "both", "fuse-transpose-same-operand", "layer-norm-flags")
     xml, options = tmp_path / "junit.xml", ["--workers=1", "--junit", tmp_path / "junit.xml"]
@@ -46,6 +48,7 @@ def test_known_faults_pass_and_others_fail(tmp_path):
     assert outcomes(xml) == ["system-out", "skipped"]
 
 
+@pytest.mark.slow
 def test_two_builds_are_compared_in_both_directions(tmp_path):
     both = suite(tmp_path / "both", "fuse-transpose-same-operand", "layer-norm-flags")
     mine, ours = other_build(tmp_path / "mine"), sys.executable

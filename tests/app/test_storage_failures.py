@@ -46,6 +46,7 @@ def test_optimize_blames_its_cache_and_not_tvm(program, unwritable_cache):
     assert "RELAY_GYM_CACHE" in result.stderr
 
 
+@pytest.mark.slow
 def test_a_checkpoint_survives_a_write_that_fails(tmp_path):
     run = ("train", "--out", tmp_path, "--reward", "diversity", "--envs", 2, "--episodes", 1)
     cli(*run, "--steps", 1)
@@ -56,6 +57,7 @@ def test_a_checkpoint_survives_a_write_that_fails(tmp_path):
     assert not list(tmp_path.glob(".*"))
 
 
+@pytest.mark.slow
 def test_a_campaign_resumes_after_a_write_that_fails(tmp_path):
     run = ("fuzz", "--out", tmp_path, "--opset", "add,nn.relu", "--workers", 1, "--graphs", 12)
     result = cli(*run, status=2, preexec_fn=files_of_at_most(60_000))

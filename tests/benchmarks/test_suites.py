@@ -23,6 +23,7 @@ MODELS = [
     "gcn",
     "gat",
 ]
+LARGE = ("resnet18", "mobilenet-v2", "unet")
 HEAVY = ("nn.conv2d", "nn.dense", "nn.batch_matmul")
 
 
@@ -48,7 +49,9 @@ def test_the_suite_holds_the_nine_models():
 
 
 @pytest.mark.parametrize("backend", ["reference", "relax", "relay"])
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(m, marks=pytest.mark.slow) if m in LARGE else m for m in MODELS]
+)
 def test_a_model_gives_pytorchs_output(name, backend):
     if backend == "relay":
         require_relay()

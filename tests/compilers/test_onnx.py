@@ -56,6 +56,7 @@ def test_a_model_keeps_its_names_weights_and_unknown_sizes(tmp_path, external):
         assert_agrees_with_onnx_runtime(each, path)
 
 
+@pytest.mark.slow
 def test_a_model_goes_where_relay_text_goes(tmp_path):
     path = network(tmp_path / "net.onnx")
     assert [line["verdict"] for line in cli_json("check", tmp_path, "--dim", "batch=3")] == ["ok"]
@@ -74,6 +75,7 @@ def test_a_fault_of_the_build_is_reduced(tmp_path):
     assert record["ops_after"] < record["ops_before"]
 
 
+@pytest.mark.slow
 def test_faults_of_the_importer_are_reported_as_such(tmp_path):
     wrong = """g (float[1, 1, 3, 3] x, float[1, 2, 3, 3] w) => (float[1, 2, 10, 8] y) {
       a = Relu(x)
@@ -189,6 +191,7 @@ def test_a_missing_extra_is_named(tmp_path):
     assert "needs the onnx extra: pip install 'relay-gym[onnx]'" in result.stderr
 
 
+@pytest.mark.slow
 def test_a_sample_of_the_node_tests_agrees():
     command = [sys.executable, ROOT / "perf/importing.py", "nodes", "--quick"]
     rows = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()

@@ -67,6 +67,7 @@ def test_every_pass_of_tvm_is_offered_or_left_out_with_a_reason(backend):
     assert [part for part in parts if not re.search(f"[`:]{part}[`:]", described)] == []
 
 
+@pytest.mark.slow
 def test_every_offered_pass_leaves_a_program_that_gives_the_right_result(backend):
     graph = relay_gym.parse(NETWORK)
     reports = {

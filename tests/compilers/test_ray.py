@@ -23,6 +23,7 @@ def cluster():
         yield started
 
 
+@pytest.mark.slow
 def test_train_and_optimize_run_on_the_cluster(cluster, tmp_path):
     short = ["--steps", 1, "--envs", 1, "--max-ops", 1, "--episodes", 2]
     [trained] = cli_json("train", "--ray", cluster.address, "--out", tmp_path / "run", *short)
@@ -57,6 +58,7 @@ def addresses_in_use():
                 yield from (end.ip for end in (link.laddr, link.raddr) if end)
 
 
+@pytest.mark.slow
 def test_a_campaign_survives_the_loss_of_a_node(cluster, tmp_path):
     command = [sys.executable, "-m", "relay_gym.cli", "fuzz", "--json", "--out", tmp_path]
     command += ["--ray", cluster.address, "--opset", "nn.relu,add", "--graphs", "24"]
