@@ -82,7 +82,7 @@ LEVELS = {
         ),
     ),
     "default": Level(range(2, 5), spare=1, wanted=range(2, 4), avoid=2),
-    "hard": Level(range(4, 7), spare=0, wanted=range(4, 6), avoid=3),
+    "hard": Level(range(5, 7), spare=0, wanted=range(6, 7), avoid=2),
 }
 
 

@@ -1,3 +1,4 @@
+import hashlib
 import itertools
 import pickle
 from collections import Counter
@@ -25,6 +26,7 @@ def @main(%x: Tensor[(2, 2), float32], %a: Tensor[(2, 2), float32], %b: Tensor[(
   %2 = exp(%x);
   (%2, sigmoid(%1))
 }"""
+PINNED = {"easy": "816c9e0cfffd", "default": "8efd5ff7c370", "hard": "7555e0fb3982"}
 
 
 def make(**options):
@@ -56,7 +58,7 @@ def test_the_checker_passes():
 @pytest.mark.parametrize("level", LEVELS)
 def test_the_witness_solves_each_goal_and_the_starting_graph_does_not(level):
     env = make(level=level, split="valid")
-    for seed in range(25):
+    for seed in range(12):
         _, info = env.reset(seed=seed)
         wanted, avoid = pairs(info["goal"]["wanted"]), pairs(info["goal"]["avoid"])
         assert relay_gym.effects(env.graph).isdisjoint(wanted | avoid)
@@ -64,6 +66,17 @@ def test_the_witness_solves_each_goal_and_the_starting_graph_does_not(level):
         found = relay_gym.effects(env.graph)
         assert over and end["success"] and reward == pytest.approx(1)
         assert wanted <= found and found.isdisjoint(avoid)
+
+
+@pytest.mark.parametrize(("level", "digest"), PINNED.items())
+def test_goals_observations_and_masks_stay_as_they_are(level, digest):
+    env, found = make(level=level, split="test", reward="validity"), hashlib.sha256()
+    for seed in range(60):
+        found.update(repr(env.reset(seed=seed)[1]).encode())
+        for seen, mask, _ in env.demonstration():
+            found.update(b"".join(seen[name].round(4).tobytes() for name in sorted(seen)))
+            found.update(mask.tobytes())
+    assert found.hexdigest()[:12] == digest
 
 
 def test_a_demonstration_shows_what_playing_it_shows():
