@@ -126,9 +126,9 @@ def test_a_fault_found_before_an_interrupt_is_reduced_afterwards(tmp_path):
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        run_campaign(tmp_path, opset="nn.conv1d_transpose", on_progress=interrupt)
-    summary = run_campaign(tmp_path, minutes=0, opset="nn.conv1d_transpose")
-    assert any("CodeGenVM" in group.case.report.signature for group in summary.groups)
+        run_campaign(tmp_path, graphs=60, opset=OPSET, on_progress=interrupt)
+    summary = run_campaign(tmp_path, minutes=0, opset=OPSET)
+    assert any("compile-error" in name for group in summary.groups for name in group.symptoms)
 
 
 def test_the_explorer_avoids_what_always_fails_and_nothing_else():
