@@ -165,6 +165,7 @@ def test_nothing_is_paid_where_the_default_fails(tmp_path):
     assert sum(rewards) == 0 and infos[-1]["default_verdict"].is_fault
 
 
+@pytest.mark.slow
 def test_on_relay_the_actions_are_its_passes():
     require(relay_installed(), "real Relay is not installed")
     env = started(graphs.convolutions(), backend="relay", reward="speedup,kernels")

@@ -92,6 +92,7 @@ def recorded(folder):
         return set(db.execute("SELECT * FROM trials"))
 
 
+@pytest.mark.slow
 def test_a_campaign_resumes_after_a_kill_and_an_interrupt(tmp_path):
     """Each sitting is stopped as soon as its record has grown."""
     arguments = ["fuzz", "--out", tmp_path, "--opset", "exp,add", "--workers", 2]
@@ -120,6 +121,7 @@ def test_a_campaign_resumes_after_a_kill_and_an_interrupt(tmp_path):
     assert "No fault was found" in (tmp_path / "index.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_fault_found_before_an_interrupt_is_reduced_afterwards(tmp_path):
     def interrupt(progress):
         if progress.verdicts["compile-error"]:
