@@ -130,7 +130,7 @@ class GoalBuildEnv(GraphBuildEnv):
 
     def _opening(self, seed: int) -> tuple[Graph | None, int]:
         start, budget = super()._opening(seed)
-        self._history: tuple[tuple[Node, _Answers], ...] = ()
+        self._latest: dict[str, tuple[Node, _Answers]] = {}  # by operator; replaced, not changed
         self._answers: _Answers = ()
         self._added = 0
         self._given = given = from_notes(self._memory)
@@ -183,23 +183,21 @@ class GoalBuildEnv(GraphBuildEnv):
     def _remember(self, choice: Choice, option: Any, node: Node | None) -> None:
         self._answers += ((choice.name, option),)
         if node is not None:
-            self._history, self._answers = (*self._history[-63:], (node, self._answers)), ()
+            self._latest, self._answers = self._latest | {node.op: (node, self._answers)}, ()
 
     def _repeats(self) -> Sequence[int]:
         choice, operator = self._choice, self._construction.operator
-        if choice is None or operator is None:
+        if choice is None or operator is None or operator.name not in self._latest:
             return ()
-        for node, answers in reversed(self._history):
-            if node.op == operator.name:
-                turn = sum(name == choice.name for name, _ in self._answers)
-                if choice.name in NAMED_CHOICES:  # What was a new weight then is a value now.
-                    operands: list[Value] = list(node.inputs)
-                    main = operands.pop(operator.main) if operands else None
-                    same: list[Any] = [main] if choice.name == "main" else operands[turn:][:1]
-                else:
-                    same = [option for name, option in answers if name == choice.name][turn:][:1]
-                return [self._layout.action(choice, o) for o in same if o in choice.options]
-        return ()
+        node, answers = self._latest[operator.name]
+        turn = sum(name == choice.name for name, _ in self._answers)
+        if choice.name in NAMED_CHOICES:  # What was a new weight then is a value now.
+            operands: list[Value] = list(node.inputs)
+            main = operands.pop(operator.main) if operands else None
+            same: list[Any] = [main] if choice.name == "main" else operands[turn:][:1]
+        else:
+            same = [option for name, option in answers if name == choice.name][turn:][:1]
+        return [self._layout.action(choice, o) for o in same if o in choice.options]
 
     def _ask(self, choice: Choice | None) -> None:
         if self._level.operators and choice is not None and choice.name == "operator":
