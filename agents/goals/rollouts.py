@@ -75,7 +75,7 @@ def build(
     rng: np.random.Generator,
 ) -> list[Graph]:
     """A sampled try at each goal, with no call of TVM. With no start, it gets a witness's."""
-    budget = 1 + 2 * max(len(goal.wanted) for goal in goals)
+    budget = 1 + 2 * max(len(goal.passes) for goal in goals)
     env, rollouts = GoalBuildEnv(reward="validity", max_ops=budget), []
     for goal, start in zip(goals, starts, strict=True):
         options = {"benchmark": start, "goal": goal}

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import random
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
@@ -16,7 +18,7 @@ from relay_gym.compilers.backends import EffectReporter, Pipeline, get_backend
 from relay_gym.compilers.backends.running import effects
 from relay_gym.compilers.runtime.tasks import CompilerError
 from relay_gym.core.errors import UsageError, whole_number
-from relay_gym.envs.build.goals import Effect, Goal, pick
+from relay_gym.envs.build.goals import Effect, Goal
 from relay_gym.envs.build.witnesses import shipped
 from relay_gym.graph.generators import generate
 from relay_gym.graph.ir import Graph
@@ -86,13 +88,14 @@ class _Trigger:
         ]
         for first in range(0, len(self._known) * all(self._motifs.values()), _PASSES_A_GOAL):
             passes = self._known[first : first + _PASSES_A_GOAL]
-            goals = [Goal(tuple(map(self._effect_of, passes))) for _ in graphs]
+            goals = [self._goal(passes) for _ in graphs]
             graphs = build(pretrained.network(), goals, graphs, self._rng)
         return [graph for graph in graphs if graph is not None]
 
-    def _effect_of(self, name: str) -> Effect:
-        counts = shipped("train").counts
-        return pick(self._rng, {e: n for e, n in counts.items() if e[0] == name}, 1)[0]
+    def _goal(self, passes: Sequence[str]) -> Goal:
+        """The agent does best when it is told all that a pass rewrites at once, as in a witness."""
+        parts = (self._random.choice(_rewritten_together()[name]) for name in passes)
+        return Goal(tuple(itertools.chain(*parts)))
 
     def _drawn(self) -> Graph | None:
         """A graph of few operators, so that they meet often: those of some motifs, and others."""
@@ -124,3 +127,15 @@ class _Trigger:
             return effects(graph, self._backend, self._passes)
         except CompilerError:
             return set()
+
+
+@functools.cache
+def _rewritten_together() -> dict[str, list[list[Effect]]]:
+    """For each pass, its first effects in each training witness, if they are one or two."""
+    found = defaultdict(list)
+    for witness in shipped("train").witnesses:
+        for name in {name for name, _ in witness.effects[-1]}:
+            stages = (sorted(e for e in effects if e[0] == name) for effects in witness.effects)
+            if len(first := next(filter(None, stages))) <= 2:
+                found[name].append(first)
+    return found
