@@ -102,9 +102,10 @@ def test_whole_results_are_exact(dtype):
         return np.floor(np.log2(x)), np.log10(x[[0, -1]]), x // 0.1, np.exp2(np.log2(x[:-1]))
 
     x = np.array([*2.0 ** np.arange(15), 1000], dtype)
-    graph = trace(program, x)
+    graph, exact = trace(program, x), list(program(x))
+    exact[1] = [0, 3]  # With AVX-512, NumPy's own float32 log10 of 1000 is not whole.
     for run in (in_own_dtypes, relay_gym.evaluate):
-        for got, wanted in zip(run(graph, {"x": x}), program(x), strict=True):
+        for got, wanted in zip(run(graph, {"x": x}), exact, strict=True):
             np.testing.assert_array_equal(got, wanted)
 
 

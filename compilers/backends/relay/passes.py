@@ -77,7 +77,10 @@ def function_of(name: str) -> str:
     return f"{package}{dot}transform.{bare}"
 
 
-def with_prerequisites(passes: Sequence[str]) -> list[str]:
-    """Without the options of the build."""
-    names = [name for name in passes if name not in BUILD_OPTIONS]
-    return [step for name in names for step in (*PASSES[name].before, name)]
+def with_prerequisites(passes: Sequence[str], program: object) -> list[str]:
+    """Without the options of the build. A program whose text has no qnn is not prepared for it."""
+    steps = []
+    for name in (name for name in passes if name not in BUILD_OPTIONS):
+        steps += [s for s in PASSES[name].before if s not in _SPLIT_QNN or "qnn." in str(program)]
+        steps.append(name)
+    return steps

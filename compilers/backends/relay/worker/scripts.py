@@ -48,7 +48,7 @@ def script(
     program: str, passes: Sequence[str], target: Mapping[str, Any]
 ) -> tuple[str, dict[str, Any]]:
     """Source that defines `run(inputs)`. The text holds its constants, so none come beside it."""
-    names = (step for name in with_prerequisites(passes) for step in (name, "InferType"))
+    names = (step for name in with_prerequisites(passes, program) for step in (name, "InferType"))
     steps = [line for name in names for line in _lines(name)]
     module = read(program)
     runnable = make_runnable(module)

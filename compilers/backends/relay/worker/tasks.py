@@ -154,7 +154,7 @@ def read(program: str | Unsupported) -> Any:
 def apply_passes(module: Any, passes: Sequence[str]) -> Any:
     """Run passes by name, and infer types after each."""
     for asked in passes:
-        for name in with_prerequisites([asked]):
+        for name in with_prerequisites([asked], module["main"]):
             before, module = module, _apply(module, name)
             if name == asked and not tvm.ir.structural_equal(before, module):
                 fired(name)
