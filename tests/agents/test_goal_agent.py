@@ -22,6 +22,7 @@ from support import cli, cli_json
 ID = "relay_gym/GraphBuild-v1"
 
 
+@pytest.mark.slow
 def test_the_pretrained_agent_solves_most_goals_with_either_reward():
     [dense] = score(ID, ["pretrained"], 30, split="valid")
     [sparse] = score(ID, ["pretrained"], 15, split="valid", options={"reward": "success"})
@@ -56,6 +57,7 @@ def test_the_pretrained_agent_refuses_other_actions():
         load_agent("pretrained", gymnasium.make(ID, opset="common"))
 
 
+@pytest.mark.slow
 def test_training_learns_resumes_and_ends_with_the_table(tmp_path):
     train(Settings.of(ID, steps=24_000, n_envs=32, options={"level": "easy"}), tmp_path / "run")
     [results] = cli_json("train", "--out", tmp_path / "run", "--steps", 27_000, "--episodes", 10)

@@ -31,6 +31,7 @@ def play(env, agent, **start):
     return info, calls.count
 
 
+@pytest.mark.slow
 def test_rivals_fail_where_the_heuristic_succeeds():
     others = rivals(lessons=100)
     echo = others.pop("wanted operators")
