@@ -48,6 +48,8 @@ def main(source: str) -> None:
         results = json.loads(run("relay-gym", "train", *short, "--out", "run", "--json"))
         print(f"train: the mean return is {results['mean_return']:.2f}")
         print(run("python", "-c", EPISODES), end="")
+        shipped = ["--env", "GraphBuild-v1", "--agent", "pretrained", "--episodes", "2"]
+        print(run("relay-gym", "score", *shipped), end="")
 
 
 if __name__ == "__main__":
