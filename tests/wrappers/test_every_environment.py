@@ -19,6 +19,7 @@ from toy_env import play
 
 CASES = {
     "GraphBuild-v0": ("generator://random-v0/1", {"max_ops": 3, "reward": {"diversity": 2}}),
+    "GraphBuild-v1": ("generator://random-v0/1", {"split": "valid"}),
     "Optimize-v0": (
         "benchmark://kernels-v0/resnet18-shortcut-14",
         {"reward": "kernels", "threads": 1},
