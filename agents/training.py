@@ -166,9 +166,10 @@ class _Recorder:
         return statistics.fmean(total for _, total in self._curve[-100:])
 
     def note(self, latest: Round) -> None:
-        self.steps = latest.steps
+        before, self.steps = self.steps, latest.steps
         if latest.returns:
-            self._curve += [(self.steps, total) for total in latest.returns]
+            ends = np.linspace(before, self.steps, len(latest.returns) + 1, dtype=int)[1:]
+            self._curve += zip(ends.tolist(), latest.returns, strict=True)
             status = f"{len(self._curve)} episodes, mean return {self.recent_return:.2f}"
             self._listener(self.steps, status)
 

@@ -159,6 +159,6 @@ RECIPE = Recipe(
     product=lambda env: env.graph.structural_hash,
     showcase=showcase,
     showcase_files=SHOWCASE_FILES,
-    rivals=("random", "heuristic", "pretrained"),
+    rivals=("random", "heuristic"),
     test_options={"split": "test"},
 )
