@@ -5,8 +5,6 @@ from __future__ import annotations
 import itertools
 import math
 import os
-import platform
-import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,7 +17,7 @@ from relay_gym.benchmarks.tpugraphs.metrics import kendall_tau
 from relay_gym.compilers.backends import target_config
 from relay_gym.compilers.backends.relax.backend import BACKEND, WORKER
 from relay_gym.compilers.backends.running import toolchain_version
-from relay_gym.compilers.runtime.pool import current_pool
+from relay_gym.compilers.runtime.pool import cpu_name, current_pool
 from relay_gym.compilers.runtime.tasks import Limits, Task
 from relay_gym.core.errors import UsageError, whole_number
 from relay_gym.core.ownership import beside_record, claim_folder
@@ -104,7 +102,7 @@ def record_collection(
             path = folder / split / f"{name}.npz"
             recording = record(graph, path, **options)
             done[f"{split}/{name}"] = recording._asdict()
-            fields = {"cpu": _cpu(), "toolchain": toolchain_version(), "options": options}
+            fields = {"cpu": cpu_name(), "toolchain": toolchain_version(), "options": options}
             write_record(index, _FORMAT, VERSION, {**fields, "graphs": done})
             yield path, recording
 
@@ -153,9 +151,3 @@ def _draw_layouts(graph: Graph, count: int, seed: int) -> list[dict[int, Layout]
     while len(drawn) < min(count, math.prod(map(len, choices.values()))):
         drawn[tuple(found[rng.integers(len(found))] for found in choices.values())] = None
     return [dict(zip(choices, layouts, strict=True)) for layouts in drawn]
-
-
-def _cpu() -> str:
-    info = Path("/proc/cpuinfo")
-    named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    return named[1] if named else platform.processor() or platform.machine()

@@ -5,9 +5,12 @@ from __future__ import annotations
 import atexit
 import contextlib
 import os
+import platform
+import re
 import threading
 from collections import defaultdict
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Protocol
 
 from relay_gym.compilers.runtime.processes import ForkServer, WaitCutShort, Worker, WorkerLost
@@ -106,6 +109,17 @@ class LocalPool:
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def cpu_name() -> str:
+    """The processor, for records of measurements. A virtual machine's name often says little."""
+    info = Path("/proc/cpuinfo")
+    fields = dict(re.findall(r"(.+?)\s*: (.*)", info.read_text())) if info.exists() else {}
+    if "model name" not in fields:
+        return platform.processor() or platform.machine()
+    return (
+        f"{fields['model name']} (family {fields.get('cpu family')}, model {fields.get('model')})"
+    )
 
 
 _pools: list[Pool] = [LocalPool()]
