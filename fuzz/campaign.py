@@ -41,6 +41,8 @@ from relay_gym.graph.sizes import static
 LIMITS = Limits(seconds=60)
 SECONDS_TO_REDUCE = 90
 MUTATION = "mutation"
+_SECONDS_BETWEEN_PAGES = 60
+"""Drawing the page takes as long as several trials."""
 
 
 class Progress(NamedTuple):
@@ -155,7 +157,7 @@ class _CampaignRun:
             else:
                 endings.put(None)
 
-        running, shown = current_pool().size, self._faults()
+        running, shown, next_page = current_pool().size, self._faults(), 0.0
         for _ in range(running):
             threading.Thread(target=work, daemon=True).start()
         try:
@@ -168,8 +170,8 @@ class _CampaignRun:
                 blocks = sum(each.blocks for each in self._coverage.values()) or None
                 seconds = time.monotonic() - self._began
                 on_progress(Progress(seconds, self._verdicts.copy(), faults, blocks))
-                if running and faults > shown:
-                    shown = len(self.publish().groups)
+                if running and faults > shown and seconds >= next_page:
+                    shown, next_page = len(self.publish().groups), seconds + _SECONDS_BETWEEN_PAGES
         finally:
             self._stopped = True
 
@@ -255,10 +257,11 @@ class _CampaignRun:
             self._store.add_cause(symptom, "", case, {})
             return
         reducer = Reducer(case, SECONDS_TO_REDUCE, LIMITS, lambda case: self._go_on())
-        case = reducer.run(lambda report: _symptom(report) == symptom, details=False)
+        if case.report.verdict.is_fault or not _needs_passes(case):
+            case = reducer.run(lambda report: _symptom(report) == symptom, details=False)
         elsewhere = {}
         if case.report.verdict.is_fault:
-            cause = reducer.run(lambda report: bool(report.signature), details=False).report
+            cause = reducer.run(_is_any_fault, details=False, same_stage=False).report
             if cause.signature not in self._reduced:
                 reducer.run(lambda report: report.signature == cause.signature)
                 elsewhere = _verdicts_elsewhere(reducer.case)
@@ -283,11 +286,21 @@ def _check_afresh(graph: Graph, pipeline: Pipeline, seed: int) -> Report:
     return replace(report, verdict=Verdict.INCONCLUSIVE)
 
 
+def _is_any_fault(report: Report) -> bool:
+    return bool(report.signature)
+
+
 def _symptom(report: Report) -> str:
     """A refusal is no fault, but it hides faults too, so it also has a symptom."""
     if report.verdict in (Verdict.UNSUPPORTED, Verdict.INVALID):
         return f"{report.verdict}: {without_particulars(report.message)}"
     return report.signature
+
+
+def _needs_passes(case: Case) -> bool:
+    """Such a refusal is not worth reducing, since no operator can be avoided for it."""
+    plain = _check_afresh(case.graph, replace(case.pipeline, passes=()), case.seed)
+    return _symptom(plain) != _symptom(case.report)
 
 
 def _verdicts_elsewhere(case: Case) -> dict[str, str]:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import random
 import threading
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from relay_gym.compilers.backends import Pipeline, get_backend
-from relay_gym.compilers.backends.running import host_cpu, rewriting_passes
+from relay_gym.compilers.backends.running import host_cpu
+from relay_gym.compilers.oracle.probing import probe
 from relay_gym.compilers.oracle.signatures import family
 from relay_gym.compilers.runtime.tasks import Limits
 from relay_gym.core.errors import UsageError
@@ -31,7 +32,7 @@ _SIZES = (3, 4, 6, 8, 12, 16, 32)
 _OPTIMISED_SHARE = 0.3
 _SYMBOLIC_SHARE = 0.2
 _RETRIED_SHARE = 0.1
-"""The chance that an operation stays although its like has always failed."""
+"""The chance that an operation or a pass stays although its like has always failed."""
 
 
 class Trial(NamedTuple):
@@ -45,8 +46,9 @@ class Trial(NamedTuple):
 class Explorer:
     """Varies sizes, operators, passes and targets, and steers in two ways.
 
-    It returns to the operators of graphs that triggered a rare pass. And it cuts out operations
-    like those that have always failed, since one fault hides all others in its graph.
+    It returns to the operators of graphs that triggered a rare pass. And it leaves out
+    operations like those that have always failed, and passes that would fail as they did before,
+    since one fault hides all others in its graph.
     On `all-v1` it also draws from every pass and variant, and hides sizes from the compiler.
     """
 
@@ -74,6 +76,7 @@ class Explorer:
         self._triggering: dict[str, deque[list[str]]] = defaultdict(lambda: deque(maxlen=32))
         self._failures: Counter[object] = Counter()
         self._successes: Counter[object] = Counter()
+        self._errors: set[object] = set()
 
     def draw(self, index: int) -> Trial:
         rng = random.Random(f"{self._seed}/{index}")
@@ -87,12 +90,9 @@ class Explorer:
         graph = self._without_known_failures(graph, backend, rng)
         if self._wide and rng.random() < _SYMBOLIC_SHARE:
             graph = with_unknown_sizes(graph, rng.choice((1, 1, 2)), rng.getrandbits(31))
-        outcome = rewriting_passes(graph, backend, self._watched(backend), self._limits)
-        triggered = tuple(outcome.value or ())
+        triggered, errors = probe(graph, backend, self._watched(backend), self._limits)
         if pipeline is None:
-            pipeline = self._pipeline(backend, triggered, rng)
-            if outcome.verdict.is_fault and outcome.stage.startswith("pass:"):
-                pipeline = replace(pipeline, passes=(outcome.stage.removeprefix("pass:"),))
+            pipeline = self._around_errors(self._pipeline(backend, triggered, rng), errors, rng)
             if rng.random() < 0.2:  # With no value hidden, no later step can mask a wrong one.
                 every = tuple(value for node in graph.nodes for value in main_results(node))
                 graph = replace(graph, outputs=every)
@@ -149,6 +149,20 @@ class Explorer:
         if doomed and rng.random() < _RETRIED_SHARE:
             doomed.remove(rng.choice(doomed))
         return edited(graph, cut=set(doomed)) if 0 < len(doomed) < len(graph.nodes) else graph
+
+    def _around_errors(
+        self, pipeline: Pipeline, errors: Mapping[str, str], rng: random.Random
+    ) -> Pipeline:
+        """A pass with a new error is tried alone. One with an old error would hide the others."""
+        with self._lock:
+            for error in errors.items():
+                if (pipeline.backend, error) not in self._errors:
+                    self._errors.add((pipeline.backend, error))
+                    return replace(pipeline, passes=error[:1])
+        if errors and rng.random() > _RETRIED_SHARE:
+            sound = (name for name in pipeline.passes if name.partition(":")[0] not in errors)
+            return replace(pipeline, passes=tuple(sound))
+        return pipeline
 
     def _watched(self, backend: str) -> tuple[str, ...]:
         """The passes of which a campaign asks whether they rewrite a graph."""

@@ -13,10 +13,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from relay_gym.compilers.backends import Pipeline
+from relay_gym.compilers.backends import Checker, Pipeline, get_backend
+from relay_gym.compilers.backends.running import run_task
 from relay_gym.compilers.oracle import Report, check, expectation
 from relay_gym.compilers.oracle.rounding import trace
-from relay_gym.compilers.runtime.tasks import Limits, LoweringError
+from relay_gym.compilers.runtime.tasks import Limits, LoweringError, Verdict
 from relay_gym.core.errors import TypeCheckError, UsageError
 from relay_gym.fuzz.editing import as_input, edited
 from relay_gym.graph.builder import free_attrs
@@ -76,15 +77,23 @@ class Reducer:
         on_progress: Callable[[Case], None] | None = None,
         cache: bool = True,
     ) -> None:
-        self.case, self._on_progress = case, on_progress
+        self.case, self._on_progress, self._limits = case, on_progress, limits
         self._check = functools.partial(check, limits=limits, cache=cache)
         self._deadline = time.monotonic() + seconds
         self._wanted: Callable[[Report], bool] = lambda report: False
+        self._in_pass = False
         self._reports: dict[tuple[str, Pipeline, int], Report] = {}
 
-    def run(self, wanted: Callable[[Report], bool], details: bool = True) -> Case:
-        """Shrink while the report is `wanted`. Without `details`, only parts are left out."""
+    def run(
+        self, wanted: Callable[[Report], bool], details: bool = True, same_stage: bool = True
+    ) -> Case:
+        """Shrink while the report is `wanted`. Without `details`, only parts are left out.
+
+        With `same_stage`, a failure within a pass is looked for only there, which needs no build.
+        """
         self._wanted, before = wanted, None
+        self._in_pass = same_stage and self.case.report.stage.startswith("pass:")
+        self._in_pass = self._in_pass and self._passes_fail(self.case)
         with contextlib.suppress(TimeoutError):
             while self.case is not before:
                 before = self.case
@@ -139,13 +148,18 @@ class Reducer:
         graph, pipeline, seed, _ = case = self.case._replace(**changes)
         if (key := _key(case)) == _key(self.case):
             return False
-        if key not in self._reports:
+        if key not in self._reports and (not self._in_pass or self._passes_fail(case)):
             self._reports[key] = self._check(graph, pipeline, seed=seed)
-        if accepted := self._wanted(self._reports[key]):
+        if accepted := key in self._reports and self._wanted(self._reports[key]):
             self.case = case._replace(report=self._reports[key])
         if self._on_progress:
             self._on_progress(self.case)
         return accepted
+
+    def _passes_fail(self, case: Case) -> bool:
+        backend = get_backend(case.pipeline.backend)
+        task = backend.request(Checker.text, backend.encode(case.graph), case.pipeline.passes)
+        return run_task(task.within(self._limits)).verdict is not Verdict.OK
 
 
 def _key(case: Case) -> tuple[str, Pipeline, int]:

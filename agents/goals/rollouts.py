@@ -73,6 +73,7 @@ def build(
     goals: Sequence[Goal],
     starts: Sequence[Graph | None],
     rng: np.random.Generator,
+    temperature: float = 1,
 ) -> list[Graph]:
     """A sampled try at each goal, with no call of TVM. With no start, it gets a witness's."""
     budget = 1 + 2 * max(len(goal.passes) for goal in goals)
@@ -82,7 +83,7 @@ def build(
         observation, _ = env.reset(seed=int(rng.integers(1 << 31)), options=options)
         rollouts.append(Rollout(env.fork(), observation))
     with one_torch_thread():
-        play(network, rollouts, rng)
+        play(network, rollouts, rng, temperature)
     return [rollout.env.graph for rollout in rollouts]
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 import threading
 from collections import Counter
 
@@ -11,13 +12,21 @@ import numpy as np
 from torch import nn
 
 from relay_gym.agents.goals.rollouts import build
+from relay_gym.compilers.backends import get_backend
 from relay_gym.compilers.backends.running import effects
+from relay_gym.compilers.oracle.probing import probe
 from relay_gym.compilers.runtime.tasks import CompilerError
 from relay_gym.envs.build.goals import Effect, Goal, pick
 from relay_gym.envs.build.witnesses import shipped
 from relay_gym.graph.ir import Graph
 
-_BATCH = 16
+_BATCH = 32
+_DRAFTS = 3
+"""Drafting a graph and trying each pass on it takes about a sixth of the time of its verdict."""
+_TEMPERATURES = 1, 2
+"""Passes fail on the odd forms of their patterns, which the agent's best try seldom has."""
+_FIXED_COST = 4
+"""TVM takes as long for any graph as for so many more operators."""
 
 
 class GoalSampler:
@@ -27,23 +36,45 @@ class GoalSampler:
         self._network, self._lock = network, threading.Lock()
         self._ready: list[tuple[Goal, Graph]] = []
         self._seen: Counter[object] = Counter()
-        """Effects, and sets of the one or two passes that have fired together."""
+        """Effects, operators with their dtypes, and sets of one or two passes that fired."""
+        self._errors: set[tuple[str, str]] = set()
 
     def sample(self, seed: int) -> tuple[Graph, None]:
-        """The campaign chooses the pipeline, mostly from the passes that fire."""
+        """A draft on which a pass fails in a new way, or else the most novel of a few for its size.
+
+        The campaign chooses the pipeline, mostly from the passes that fire.
+        """
+        rng, drafts = np.random.default_rng(seed), []
+        for _ in range(_DRAFTS):
+            goal, graph = self._draft(rng)
+            fired, errors = probe(graph, "relax", get_backend("relax").effect_passes)
+            if new := errors.items() - self._errors:
+                self._errors.add(min(new))
+                return graph, None
+            pairs = map(frozenset, itertools.product(fired, fired))
+            traits = {
+                *pairs,
+                *((node.op, node.inputs[0].dtype) for node in graph.nodes if node.inputs),
+            }
+            novelty = math.fsum(1 / (1 + self._seen[trait]) for trait in traits)
+            drafts.append((novelty / (len(graph.nodes) + _FIXED_COST), goal, graph, traits))
+        _, goal, graph, traits = max(drafts, key=lambda draft: draft[0])
+        with contextlib.suppress(CompilerError):
+            traits |= effects(graph, passes=goal.passes)
+        with self._lock:
+            self._seen.update(traits)
+        return graph, None
+
+    def _draft(self, rng: np.random.Generator) -> tuple[Goal, Graph]:
         with self._lock:
             if not self._ready:
-                rng = np.random.default_rng(seed)
-                goals = [self._goal(rng) for _ in range(_BATCH)]
-                graphs = build(self._network, goals, [None] * _BATCH, rng)
+                goals, temperature = (
+                    [self._goal(rng) for _ in range(_BATCH)],
+                    rng.uniform(*_TEMPERATURES),
+                )
+                graphs = build(self._network, goals, [None] * _BATCH, rng, temperature)
                 self._ready = list(zip(goals, graphs, strict=True))
-            goal, graph = self._ready.pop()
-        with contextlib.suppress(CompilerError):
-            found = effects(graph, passes=goal.passes)
-            pairs = {frozenset((a[0], b[0])) for a, b in itertools.product(found, found)}
-            with self._lock:
-                self._seen.update([*found, *pairs])
-        return graph, None
+            return self._ready.pop()
 
     def _goal(self, rng: np.random.Generator) -> Goal:
         counts, wanted = shipped("train").counts, list[Effect]()

@@ -54,6 +54,13 @@ class RewriteReporter(Protocol):
         """Those that change it, each on its own."""
 
 
+class PassProber(Protocol):
+    """report which passes rewrite a program and which fail on it"""
+
+    def probe(self, program: Any, passes: Sequence[str]) -> dict[str, bool | str]:
+        """For each, on its own: whether it changes the program, or its error's message."""
+
+
 class EffectReporter(Protocol):
     """report which operations a pass rewrites"""
 

@@ -14,6 +14,7 @@ from relay_gym.compilers.backends.interface import (
     Checker,
     EffectReporter,
     KernelScheduler,
+    PassProber,
     PlanRunner,
     RewriteReporter,
     ScriptWriter,
@@ -48,6 +49,7 @@ class RelaxBackend(Backend):
         return {
             Checker: self.tasks,
             RewriteReporter: self.tasks,
+            PassProber: self.tasks,
             EffectReporter: f"{WORKER}.effects",
             ScriptWriter: f"{WORKER}.scripts",
             PlanRunner: f"{WORKER}.plans",

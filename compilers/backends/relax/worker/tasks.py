@@ -1,11 +1,11 @@
-"""The tasks of the Relax back end. It is a `Checker` and a `RewriteReporter`."""
+"""The tasks of the Relax back end. It is a `Checker`, a `RewriteReporter` and a `PassProber`."""
 
 from __future__ import annotations
 
 import contextlib
 import pickle
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -40,15 +40,24 @@ def text(program: Program, passes: Sequence[str]) -> str:
 
 def rewriting_passes(program: Program, passes: Sequence[str]) -> list[str]:
     """A pass that raises has rewritten nothing."""
-    module, weights, rewriting = lower_program(program), _stand_ins(program), []
+    return [name for name, answer in _answers(program, passes) if answer is True]
+
+
+def probe(program: Program, passes: Sequence[str]) -> dict[str, bool | str]:
+    with tvm.target.Target("llvm"):  # Some passes ask what they compile for.
+        return dict(_answers(program, passes))
+
+
+def _answers(program: Program, passes: Sequence[str]) -> Iterator[tuple[str, bool | str]]:
+    module, weights = lower_program(program), _stand_ins(program)
     prepared: dict[tuple[str, ...], tvm.IRModule] = {}
     for name in passes:
-        with contextlib.suppress(Exception):
+        try:
             both = before_and_after(module, name, program.passes, prepared, weights)
             old, new = (each["main"] for each in both)
-            if not tvm_ffi.structural_equal(old, new) and outline(old) != outline(new):
-                rewriting.append(name)
-    return rewriting
+            yield name, not tvm_ffi.structural_equal(old, new) and outline(old) != outline(new)
+        except Exception as error:
+            yield name, f"{type(error).__name__}: {error}"
 
 
 @declared_gaps()
