@@ -20,6 +20,8 @@ from relay_gym.graph.ir import Array
 _SOURCE = re.compile(rb"\0(?:[\w./+-]*/)?src/([\w./+-]+\.cc)(?=\0)")
 _UNWIND_HEADER = bytes.fromhex("011b033b")
 """Version 1, with a sorted table of 4-byte offsets."""
+_BUCKET = re.compile(rb"[\x48\x49]\xf7[\x30-\x37\x70-\x77\xb0-\xb7\xf0-\xf7]")
+"""An unsigned division of 64 bits, by which a hash table finds a bucket. Little else needs one."""
 _LARGEST_GAP = 1_500_000
 """After this many bytes without a check, the code is no longer TVM's, but LLVM's or Z3's."""
 
@@ -29,6 +31,8 @@ class Blocks(NamedTuple):
     """Ascending, and relative to where the library is loaded."""
     files: list[tuple[str, int]]
     """Each run of blocks: its file within TVM's `src`, and its length."""
+    steady: Array
+    """False for those in a function that looks into a hash table, whose keys may be addresses."""
 
 
 def basic_blocks(library: Path) -> Blocks:
@@ -42,7 +46,7 @@ def basic_blocks(library: Path) -> Blocks:
             )
         )
     if not index.data.startswith(_UNWIND_HEADER):
-        return Blocks(np.zeros(0, "uint32"), [])
+        return Blocks(np.zeros(0, "uint32"), [], np.zeros(0, bool))
     starts, entries = np.frombuffer(index.data, "<i4", offset=12).reshape(-1, 2).T + np.int64(
         index.address
     )
@@ -59,7 +63,9 @@ def basic_blocks(library: Path) -> Blocks:
         if not files or named.get(number, files[-1][0]) != files[-1][0]:
             files.append((named[number], 0))
         files[-1] = files[-1][0], files[-1][1] + len(leaders)
-    return Blocks(np.array(addresses, "uint32"), files)
+    divisions = [text.address + found.start() for found in _BUCKET.finditer(text.data)]
+    owners, hashing = (np.searchsorted(starts, each, "right") for each in (addresses, divisions))
+    return Blocks(np.array(addresses, "uint32"), files, ~np.isin(owners, hashing))
 
 
 class _Section(NamedTuple):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import tempfile
 import threading
 import warnings
@@ -56,8 +57,11 @@ class Coverage:
         return new
 
     @contextlib.contextmanager
-    def recording(self) -> Iterator[list[int]]:
-        """Watch this thread's jobs. The list gets the sites that they are the first to reach."""
+    def recording(self, fresh: bool = False) -> Iterator[list[int]]:
+        """Watch this thread's jobs. The list gets the sites that they are the first to reach.
+
+        With `fresh`, each has a new worker, so that none depends on what ran before.
+        """
         new: list[int] = []
         outer = task_runner.get(current_pool().run)
 
@@ -67,7 +71,8 @@ class Coverage:
             with storage_errors("write", "a temporary file"), tempfile.NamedTemporaryFile() as file:
                 file.write(self._seen.data)
                 file.flush()
-                outcome = outer(self.sites.traced(task, file.name))
+                traced = self.sites.traced(task, file.name)
+                outcome = outer(dataclasses.replace(traced, fresh=fresh or task.fresh))
                 marks = np.fromfile(file.name, "u1")
             new.extend(self.add(np.flatnonzero(marks == _REACHED)).tolist())
             return outcome
@@ -92,14 +97,17 @@ def blocks_reached(
     graph: Graph,
     pipeline: Pipeline = Pipeline(),  # noqa: B008  (it is immutable)
     limits: Limits | None = None,
+    *,
+    steady: bool = False,
 ) -> Array:
     """The ascending numbers of the blocks that compiling and running the graph reaches.
 
     If TVM fails, they are those up to the failure. A few differ between equal calls, since TVM
-    hashes addresses and sets some things up only once.
+    hashes addresses and sets some things up only once. `steady` leaves out nearly all of those.
     """
     coverage = Coverage(pipeline.backend)
-    with coverage.recording():
+    with coverage.recording(fresh=steady):
         execute(graph, bind(graph, random_inputs(graph)), pipeline, limits)
     reached = coverage.reached
-    return reached[reached < coverage.sites.blocks]
+    blocks: Array = reached[reached < coverage.sites.blocks]
+    return blocks[coverage.sites.steady[blocks]] if steady else blocks

@@ -33,8 +33,9 @@ from relay_gym.graph.ir import Array
 
 FOLDER = "coverage-v1"
 TRACING = "relay_gym.compilers.coverage.worker.tracing"
-_FORMAT = "relay-gym sites", 1
+_FORMAT = "relay-gym sites", 2
 _TRAPS = Path(__file__).parent / "worker" / "traps.c"
+_CHECKED = "blocks.npy", "steady.npy", "traps.so"
 _lock = threading.Lock()
 
 
@@ -60,6 +61,8 @@ class Sites:
     blocks: int
     files: Sequence[tuple[str, int]] = dataclasses.field(repr=False)
     """Each run of sites: its source file, and its length."""
+    steady: Array = dataclasses.field(repr=False, compare=False)
+    """For each block, whether equal jobs can be expected to agree on it."""
 
     def __len__(self) -> int:
         return sum(count for _, count in self.files)
@@ -95,7 +98,7 @@ def sites_of(backend: str = "relax") -> Sites:
 @functools.cache
 def _sites(backend: str, interpreter: str | None, cache: Path) -> Sites:
     libraries, lines = run_task(Task(get_backend(backend), f"{TRACING}:survey")).unwrap()
-    digest = hashlib.sha256(repr((libraries, lines)).encode() + _TRAPS.read_bytes())
+    digest = hashlib.sha256(repr((_FORMAT, libraries, lines)).encode() + _TRAPS.read_bytes())
     try:
         for library in libraries:
             with storage_errors("read", library), open(library, "rb") as file:
@@ -117,7 +120,9 @@ def _tried(folder: Path, backend: str) -> Sites:
         raise FormatError(f"{folder} is damaged")
     lines = [(name, len(numbers)) for name, numbers in table["lines"].items()]
     blocks = sum(count for _, count in table["libraries"])
-    sites = Sites(folder, blocks, [*map(tuple, table["files"]), *lines])
+    sites = Sites(
+        folder, blocks, [*map(tuple, table["files"]), *lines], np.load(folder / "steady.npy")
+    )
     with storage_errors("write", "a temporary file"), tempfile.NamedTemporaryFile() as marks:
         marks.truncate(len(sites))
         outcome = run_task(sites.traced(Task(get_backend(backend), "os:getpid"), marks.name))
@@ -135,6 +140,8 @@ def _write_table(folder: Path, libraries: Sequence[str], lines: dict[str, list[i
         raise CoverageUnavailable("this build's libraries name no source file of TVM's")
     with atomic_writer(folder / "blocks.npy") as file:
         np.save(file, np.concatenate([blocks.addresses for blocks in found.values()]))
+    with atomic_writer(folder / "steady.npy") as file:
+        np.save(file, np.concatenate([blocks.steady for blocks in found.values()]))
     table = {
         "checksum": _checksum(folder),
         "libraries": [(path, len(blocks.addresses)) for path, blocks in found.items()],
@@ -147,7 +154,7 @@ def _write_table(folder: Path, libraries: Sequence[str], lines: dict[str, list[i
 def _checksum(folder: Path) -> str:
     """A wrong address would crash a worker, and that would be taken for TVM's fault."""
     with storage_errors("read", folder):
-        content = (folder / "blocks.npy").read_bytes() + (folder / "traps.so").read_bytes()
+        content = b"".join((folder / name).read_bytes() for name in _CHECKED)
     return hashlib.sha256(content).hexdigest()
 
 

@@ -11,6 +11,7 @@ from gymnasium import spaces
 
 from relay_gym.compilers.backends import Checker, Pipeline, RewriteReporter, get_backend
 from relay_gym.compilers.backends.running import compiler_text, infer_types, toolchain_version
+from relay_gym.compilers.coverage import CoverageUnavailable, sites_of
 from relay_gym.compilers.runtime.tasks import Limits, Verdict
 from relay_gym.core.errors import UsageError, whole_number
 from relay_gym.envs.base import Info, Mask, MaskedEnv, Observation
@@ -21,6 +22,7 @@ from relay_gym.envs.build.rewards import (
     NEED_TVM,
     REWARDS,
     SHOW_PASSES,
+    Blocks,
     Passes,
     Progress,
     RewardContext,
@@ -126,6 +128,12 @@ class GraphBuildEnv(MaskedEnv):
             get_backend(backend).require(RewriteReporter)
         if self._weights.keys() & NEED_TVM:
             get_backend(backend).require(Checker)
+        if "blocks" in self._weights:
+            self.reward_margin = Blocks.MARGIN * abs(self._weights["blocks"])
+            try:
+                sites_of(backend)
+            except CoverageUnavailable as error:
+                raise CoverageUnavailable(f"the reward blocks needs coverage: {error}") from None
         self._layout = Actions(self._vocabulary.operators, self.passes if max_passes else ())
         self._blank = Observer(self._vocabulary, self.passes, self._max_ops)
         self.action_names = self._layout.names

@@ -10,6 +10,7 @@ import numpy as np
 from relay_gym.benchmarks import SPLITS
 from relay_gym.compilers.backends import EffectReporter, Pipeline, get_backend
 from relay_gym.compilers.backends.running import toolchain_version
+from relay_gym.compilers.coverage import sites_of
 from relay_gym.core.errors import UsageError, look_up, unknown
 from relay_gym.envs.base import Info, Mask, Observation
 from relay_gym.envs.build.actions import NAMED_CHOICES
@@ -17,7 +18,7 @@ from relay_gym.envs.build.env import GraphBuildEnv
 from relay_gym.envs.build.goal_observation import GoalObserver
 from relay_gym.envs.build.goals import LEVELS, Goal, from_notes, to_notes
 from relay_gym.envs.build.mining import grow
-from relay_gym.envs.build.rewards import Progress, RewardContext, RewardSpec
+from relay_gym.envs.build.rewards import Blocks, Progress, RewardContext, RewardSpec
 from relay_gym.envs.build.witnesses import Episode, Witnesses, shipped
 from relay_gym.graph.choices import Choice
 from relay_gym.graph.construction import FINISH, Construction, get_vocabulary
@@ -38,7 +39,8 @@ class GoalBuildEnv(GraphBuildEnv):
 
     - `level`: "easy", "default" or "hard".
     - `split`: "train", "valid" or "test". No starting graph is in two of them.
-    - `reward`: "progress", its sparse form "success", or any of v0's.
+    - `reward`: "progress", its sparse form "success", any of v0's, or "blocks",
+      which adds `coverage` to the observation.
     - `max_ops`: a fixed budget, in place of each goal's own.
 
     The other options are v0's. `reset(options={"goal": ...})` sets a goal for one episode.
@@ -80,9 +82,9 @@ class GoalBuildEnv(GraphBuildEnv):
         backend.require(EffectReporter)
         self.goal_passes = backend.effect_passes
         """The passes that the observation of a goal tells apart."""
-        self._blank = GoalObserver(
-            self._vocabulary, self.passes, self._max_ops, self.goal_passes, len(self.action_names)
-        )
+        shown = self._vocabulary, self.passes, self._max_ops, self.goal_passes
+        sites = sites_of(backend.name) if "blocks" in self._weights else None
+        self._blank = GoalObserver(*shown, len(self.action_names), sites)
         self.observation_space = self._blank.space  # type: ignore[assignment]
         usual = get_vocabulary("all-v1")
         self._is_usual = (
@@ -215,6 +217,9 @@ class GoalBuildEnv(GraphBuildEnv):
 
     def _show_progress(self) -> None:
         super()._show_progress()
+        for reward, _ in self._rewards:
+            if isinstance(reward, Blocks):
+                self._observer.show_coverage(reward.reached, reward.gained)
         known = (reward.effects for reward, _ in self._rewards if isinstance(reward, Progress))
         self._observer.show_goal(self._goal, next(known, None), self._construction.possible)
 

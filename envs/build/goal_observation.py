@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from gymnasium import spaces
 
+from relay_gym.compilers.coverage import Sites
 from relay_gym.envs.base import Observation
 from relay_gym.envs.build.goals import MAX_EFFECTS, Effect, Goal
 from relay_gym.envs.build.observation import Observer
@@ -24,6 +25,12 @@ _SCALED = np.arange(1 << 12, dtype=np.float32) / SCALE
 WANTED, AVOID = 1, 2
 UNKNOWN, ABSENT, PRESENT = 0, 1, 2
 
+PARTS = (
+    *("relax/transform/", "relax/op/", "relax/", "topi/", "te/", "sym/"),
+    *("s_tir/transform/", "s_tir/", "tirx/transform/", "tirx/", "target/", "runtime/", ""),
+)
+"""Folders of TVM's source. A file counts for the first that holds it."""
+
 
 def whole_numbers(observation: Mapping[str, Array]) -> dict[str, Array]:
     """The keys of `WHOLE`, as integers."""
@@ -37,6 +44,8 @@ class GoalObserver(Observer):
     Passes and operators count from 1; a pass outside `goal_passes` is one above the last. `unmet`
     marks the passes and then the operators of the wanted effects that are still missing, and in
     its second row those of the effects to avoid. `repeats` marks actions: see the environment.
+
+    Only with `sites` is there `coverage`, which has a column for each of `PARTS`.
     """
 
     def __init__(
@@ -46,7 +55,9 @@ class GoalObserver(Observer):
         max_ops: int,
         goal_passes: Sequence[str],
         actions: int,
+        sites: Sites | None = None,
     ) -> None:
+        self._parts = None if sites is None else _parts_of(sites)
         self._goal_passes = {name: index for index, name in enumerate(goal_passes)}
         self._actions = actions
         self._goal_shown: object = None
@@ -73,6 +84,13 @@ class GoalObserver(Observer):
             rows[row, -1] = possible >> operator & 1
         self._instead = {name: _SCALED.take(self._arrays[name]) for name in WHOLE}
 
+    def show_coverage(self, reached: Array, gained: Array) -> None:
+        """The graph's blocks, and those that the start lacks. n of them show as n / (n + 1000)."""
+        assert self._parts is not None
+        for row, blocks in zip(self._arrays["coverage"], (reached, gained), strict=True):
+            counts = np.bincount(self._parts[blocks], minlength=len(PARTS))
+            row[:] = counts / (counts + 1000)
+
     def observe(self, construction: Construction, choice: Choice | None) -> Observation:
         seen = super().observe(construction, choice)
         seen["choice"] *= _UNIT
@@ -93,8 +111,18 @@ class GoalObserver(Observer):
     def _boxes(self) -> dict[str, spaces.Box]:
         passes, operators = len(self._goal_passes) + 1, len(self._operators) + 1
         limits = np.tile([AVOID, passes, operators, PRESENT, 1], (MAX_EFFECTS, 1))
-        return super()._boxes() | {
+        boxes = super()._boxes() | {
             "goal": spaces.Box(0 * limits, limits, dtype=np.int32),
             "unmet": spaces.Box(0, 1, (2, passes + operators), np.float32),
             "repeats": spaces.Box(0, 1, (self._actions,), np.float32),
         }
+        if self._parts is not None:
+            boxes["coverage"] = spaces.Box(0, 1, (2, len(PARTS)), np.float32)
+        return boxes
+
+
+def _parts_of(sites: Sites) -> Array:
+    """For each site, its place in `PARTS`."""
+    names, counts = zip(*sites.files, strict=True)
+    places = [next(i for i, part in enumerate(PARTS) if name.startswith(part)) for name in names]
+    return np.repeat(np.uint8(places), counts)

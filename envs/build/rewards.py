@@ -10,13 +10,17 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from relay_gym.compilers.backends import Pipeline, get_backend
 from relay_gym.compilers.backends.running import effects, rewriting_passes
+from relay_gym.compilers.coverage import blocks_reached
 from relay_gym.compilers.runtime.tasks import CompilerError, Limits, Outcome, Verdict
 from relay_gym.core.errors import UsageError
 from relay_gym.core.registry import Registry
 from relay_gym.envs.base import Info
 from relay_gym.envs.build.goals import Effect, Goal
+from relay_gym.graph.builder import GraphBuilder
 from relay_gym.graph.construction import Construction
 from relay_gym.graph.diversity import configuration
 from relay_gym.graph.ir import Graph, Node
@@ -270,6 +274,43 @@ class Faults(Reward):
         return 1.0
 
 
+class Blocks(Reward):
+    """1 for each thousand of TVM's basic blocks that the graph reaches and its start does not.
+
+    Each operation is paid the change, so a return depends only on the final graph and pipeline.
+    """
+
+    MARGIN = 0.1
+    """Between processes a few dozen blocks still differ."""
+
+    def __init__(self, start: RewardContext) -> None:
+        self._job = start.graph if start.graph.nodes else _smallest_kernel(), start.pipeline
+        self.reached = self._given = blocks_reached(*self._job, start.limits, steady=True)
+        self.gained = self.reached[:0]
+
+    def after_operation(self, context: RewardContext, node: Node) -> float:
+        return self._pay(context)
+
+    def at_end(self, context: RewardContext) -> float:
+        reward = self._pay(context)
+        context.info["blocks"] = len(self.gained)
+        return reward
+
+    def _pay(self, context: RewardContext) -> float:
+        before, job = len(self.gained), (context.graph, context.pipeline)
+        if context.graph.nodes and job != self._job:
+            self._job, self.reached = job, blocks_reached(*job, context.limits, steady=True)
+            self.gained = np.setdiff1d(self.reached, self._given, assume_unique=True)
+        return (len(self.gained) - before) / 1000
+
+
+def _smallest_kernel() -> Graph:
+    """It stands in for an empty start, so that what every build reaches is never paid."""
+    builder = GraphBuilder()
+    builder.call("nn.relu", builder.input("x", (1,)))
+    return builder.build()
+
+
 class Custom(Reward):
     """The user's function of the finished graph."""
 
@@ -296,9 +337,10 @@ _V0: dict[str, Callable[[RewardContext], Reward]] = {
 REWARDS = Registry(__name__, "reward", _V0, reserved=_V0)
 REWARDS.declare("progress", Progress)
 REWARDS.declare("success", Success)
+REWARDS.declare("blocks", Blocks)
 SHOW_PASSES = ("passes", "coverage")
 """The rewards that fill in the observation's triggered passes."""
-NEED_TVM = (*SHOW_PASSES, "compile", "compile_time", "faults")
+NEED_TVM = (*SHOW_PASSES, "compile", "compile_time", "faults", "blocks")
 
 
 def kind_of(term: str | RewardFunction) -> Callable[[RewardContext], Reward]:

@@ -20,6 +20,7 @@ _AIMS = {
     "compile": "a graph that TVM compiles and runs correctly",
     "compile_time": "a graph that is slow to compile for its size",
     "faults": "a graph on which TVM fails",
+    "blocks": "the basic blocks of TVM's own code that compiling the graph reaches",
 }
 _QUESTIONS = {
     "operator": "the next operator",

@@ -14,6 +14,7 @@ from relay_gym.compilers.coverage import (
 )
 from relay_gym.compilers.coverage import sites as tables
 from relay_gym.compilers.oracle import check
+from relay_gym.compilers.runtime.pool import LocalPool, use_pool
 from relay_gym.core.errors import Notice
 from relay_gym.graph.text import parse
 from support import require
@@ -39,6 +40,15 @@ def test_a_pass_reaches_the_blocks_of_its_own_file():
 def test_equal_jobs_reach_nearly_the_same_blocks():
     first, second = blocks_reached(CHAIN), blocks_reached(CHAIN)
     assert len(np.setxor1d(first, second)) < len(first) / 20
+
+
+@pytest.mark.slow
+def test_the_steady_blocks_hardly_depend_on_the_process():
+    here = blocks_reached(WRONG, steady=True)
+    with use_pool(LocalPool(1)):
+        there = blocks_reached(WRONG, steady=True)
+    assert len(np.setxor1d(here, there)) < 50
+    assert len(here) > 0.7 * len(blocks_reached(WRONG))
 
 
 def test_only_new_sites_are_reported_and_python_lines_are_among_them():
