@@ -232,7 +232,7 @@ def _infer_scatter(
 
 def _scatter(x: Array, indices: Array, updates: Array, axis: int, reduction: str) -> Array:
     where: list[Array] = list(np.indices(indices.shape, sparse=True))
-    where[axis] = indices % x.shape[axis]
+    where[axis] = indices.astype("int64") % x.shape[axis]
     if reduction != "mean":
         return updated(x, tuple(where), updates, reduction)
     result, along = x.copy(), where[axis]

@@ -131,3 +131,11 @@ def test_operator_sets():
         get_opset("comon")
     with pytest.raises(relay_gym.Error, match="built in"):
         register_operator(Operator("add", np.add))
+
+
+def test_narrow_indices_may_point_into_a_longer_axis():
+    builder = GraphBuilder()
+    x, index = builder.input("x", (200,)), builder.constant(np.array([-1], "int8"))
+    builder.call("scatter_elements", x, index, builder.constant(np.ones(1, "float32")))
+    [result] = relay_gym.evaluate(builder.build(), {"x": np.zeros(200, "float32")})
+    assert np.flatnonzero(result).tolist() == [199]
