@@ -48,7 +48,8 @@ def common_cause(one: Evidence, other: Evidence) -> str:
             return f"the same pass fails at {one.place}"
         if _operators(one.graph) & _operators(other.graph):
             return f"the same operator fails at {one.place}"
-    if in_pass and len(one.graph.nodes) > 1 and _wiring(one.graph) == _wiring(other.graph):
+    alike = len(one.graph.nodes) > 1 and _wiring(one.graph) == _wiring(other.graph)
+    if in_pass and alike and not (one.place and other.place):  # Two lines tell of two mistakes.
         return "the same pass fails on the same operators, wired alike"
     return "the same program fails in the same stage" if one.graph == other.graph else ""
 

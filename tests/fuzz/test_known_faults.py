@@ -7,7 +7,8 @@ import pytest
 
 from relay_gym.compilers.backends import Pipeline
 from relay_gym.compilers.oracle import check
-from relay_gym.fuzz.suite import fault_beside
+from relay_gym.fuzz.causes import Evidence, Known, causes_of
+from relay_gym.fuzz.suite import KNOWN_FAULTS, fault_beside
 from relay_gym.graph.text import load
 from support import ROOT
 
@@ -40,10 +41,26 @@ def test_every_reproducer_is_listed():
     assert {name for name, _ in ROWS} == {path.stem for path in ROOT.glob("docs/faults/*.py")}
 
 
+def test_the_page_counts_the_causes_as_a_campaign_would():
+    paths = sorted(ROOT.glob("docs/faults/*.relay"))
+    records = list(map(fault_beside, paths))
+    faults = [
+        Evidence("relax", record.signature, record.blamed, record.place, load(path))
+        for path, record in zip(paths, records, strict=True)
+    ]
+    causes = [
+        [records[number - 1] for number in cause.groups]
+        for cause in causes_of(faults, Known([KNOWN_FAULTS]))
+    ]
+    values = sum(any(r.signature.endswith(": values") for r in cause) for cause in causes)
+    counted = f"{len(paths)} reproducers have {len(causes)} distinct causes, {values} of them"
+    assert counted in (ROOT / "docs" / "known-faults.md").read_text()
+
+
 @pytest.mark.parametrize(("name", "passes"), ROWS)
 def test_a_listed_fault_is_still_there_and_its_script_shows_it(name, passes, errors):
     path = ROOT / "docs" / "faults" / name
-    pipeline = Pipeline(passes=re.findall(r"\w+", passes))
+    pipeline = Pipeline(passes=re.findall(r"[\w:]+", passes))
     report = check(load(path.with_suffix(".relay")), pipeline)
     stored, signature = fault_beside(path.with_suffix(".relay")), report.signature
     assert (stored.pipeline, stored.signature, stored.place) == (pipeline, signature, report.place)
