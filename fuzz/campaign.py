@@ -40,6 +40,7 @@ from relay_gym.graph.sizes import static
 
 LIMITS = Limits(seconds=60)
 SECONDS_TO_REDUCE = 90
+"""A short sitting allows less, or one stubborn fault could take most of it."""
 MUTATION = "mutation"
 _SECONDS_BETWEEN_PAGES = 60
 """Drawing the page takes as long as several trials."""
@@ -142,6 +143,9 @@ class _CampaignRun:
         self._numbers = (number for number in numbers if number not in done)
         self._began = time.monotonic()
         self._deadline = self._began + seconds
+        self._seconds_to_reduce = min(
+            SECONDS_TO_REDUCE, max(seconds / 6, 20) if seconds else math.inf
+        )
         self._lock, self._stopped = threading.Lock(), False
         self._published: set[int] = set()
 
@@ -256,7 +260,7 @@ class _CampaignRun:
             self._go_on()
             self._store.add_cause(symptom, "", case, {})
             return
-        reducer = Reducer(case, SECONDS_TO_REDUCE, LIMITS, lambda case: self._go_on())
+        reducer = Reducer(case, self._seconds_to_reduce, LIMITS, lambda case: self._go_on())
         if case.report.verdict.is_fault or not _needs_passes(case):
             case = reducer.run(lambda report: _symptom(report) == symptom, details=False)
         elsewhere = {}

@@ -17,7 +17,8 @@ from relay_gym.compilers.backends import Checker, Pipeline, get_backend
 from relay_gym.compilers.backends.running import run_task
 from relay_gym.compilers.oracle import Report, check, expectation
 from relay_gym.compilers.oracle.rounding import trace
-from relay_gym.compilers.runtime.tasks import Limits, LoweringError, Verdict
+from relay_gym.compilers.oracle.signatures import symptom_of
+from relay_gym.compilers.runtime.tasks import Limits, LoweringError
 from relay_gym.core.errors import TypeCheckError, UsageError
 from relay_gym.fuzz.editing import as_input, edited
 from relay_gym.graph.builder import free_attrs
@@ -80,8 +81,8 @@ class Reducer:
         self.case, self._on_progress, self._limits = case, on_progress, limits
         self._check = functools.partial(check, limits=limits, cache=cache)
         self._deadline = time.monotonic() + seconds
-        self._wanted: Callable[[Report], bool] = lambda report: False
-        self._in_pass = False
+        self._test: Callable[[Case], Case | None] = lambda case: None
+        self._failures: dict[object, str] = {}
         self._reports: dict[tuple[str, Pipeline, int], Report] = {}
 
     def run(
@@ -89,11 +90,28 @@ class Reducer:
     ) -> Case:
         """Shrink while the report is `wanted`. Without `details`, only parts are left out.
 
-        With `same_stage`, a failure within a pass is looked for only there, which needs no build.
+        With `same_stage`, a failure within a pass is looked for by running the passes alone, and
+        only the last case is built and judged.
         """
-        self._wanted, before = wanted, None
-        self._in_pass = same_stage and self.case.report.stage.startswith("pass:")
-        self._in_pass = self._in_pass and self._passes_fail(self.case)
+        start, report = self.case, self.case.report
+        in_pass = same_stage and report.stage == report.blamed and report.stage.startswith("pass:")
+        if in_pass and (failure := self._failure_of_passes(start)):
+            self._shrink(
+                lambda case: case if self._failure_of_passes(case) == failure else None, details
+            )
+            if wanted(report := self._report(self.case)):
+                self.case = self.case._replace(report=report)
+                return self.case
+            self.case = start
+
+        def judged(case: Case) -> Case | None:
+            return case._replace(report=found) if wanted(found := self._report(case)) else None
+
+        self._shrink(judged, details)
+        return self.case
+
+    def _shrink(self, test: Callable[[Case], Case | None], details: bool) -> None:
+        self._test, before = test, None
         with contextlib.suppress(TimeoutError):
             while self.case is not before:
                 before = self.case
@@ -101,7 +119,8 @@ class Reducer:
                 self._shrink_operators()
                 if details:
                     self._shrink_details()
-        return self.case
+            if details:  # It comes last, since LLVM's optimiser slows every try.
+                self._accepts(pipeline=replace(self.case.pipeline, opt_level=3))
 
     def _shrink_passes(self) -> None:
         passes = self.case.pipeline.passes
@@ -128,7 +147,6 @@ class Reducer:
 
     def _shrink_details(self) -> None:
         self._accepts(pipeline=replace(self.case.pipeline, target="llvm"))
-        self._accepts(pipeline=replace(self.case.pipeline, opt_level=3))
         self._accepts(seed=0)
         for edits in (_bypasses, _leaves, _shapes, _attributes):
             while any(map(self._accepts_edit, edits(self.case.graph))):
@@ -145,21 +163,27 @@ class Reducer:
         """Whether the changed case is a different one that shows the fault. If so, it is kept."""
         if time.monotonic() > self._deadline:
             raise TimeoutError
-        graph, pipeline, seed, _ = case = self.case._replace(**changes)
-        if (key := _key(case)) == _key(self.case):
+        if _key(case := self.case._replace(**changes)) == _key(self.case):
             return False
-        if key not in self._reports and (not self._in_pass or self._passes_fail(case)):
-            self._reports[key] = self._check(graph, pipeline, seed=seed)
-        if accepted := key in self._reports and self._wanted(self._reports[key]):
-            self.case = case._replace(report=self._reports[key])
+        self.case = (accepted := self._test(case)) or self.case
         if self._on_progress:
             self._on_progress(self.case)
-        return accepted
+        return accepted is not None
 
-    def _passes_fail(self, case: Case) -> bool:
-        backend = get_backend(case.pipeline.backend)
-        task = backend.request(Checker.text, backend.encode(case.graph), case.pipeline.passes)
-        return run_task(task.within(self._limits)).verdict is not Verdict.OK
+    def _report(self, case: Case) -> Report:
+        if (key := _key(case)) not in self._reports:
+            self._reports[key] = self._check(case.graph, case.pipeline, seed=case.seed)
+        return self._reports[key]
+
+    def _failure_of_passes(self, case: Case) -> str:
+        """Its stage and symptom, or "" if there is none."""
+        if (key := (case.graph.content_hash, case.pipeline.passes)) not in self._failures:
+            backend = get_backend(case.pipeline.backend)
+            task = backend.request(Checker.text, backend.encode(case.graph), case.pipeline.passes)
+            outcome = run_task(task.within(self._limits))
+            failed = outcome.verdict.is_fault
+            self._failures[key] = f"{outcome.stage}: {symptom_of(outcome)}" if failed else ""
+        return self._failures[key]
 
 
 def _key(case: Case) -> tuple[str, Pipeline, int]:

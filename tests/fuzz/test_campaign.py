@@ -18,6 +18,7 @@ from relay_gym.core.errors import FormatError, UsageError
 from relay_gym.fuzz import page, run_campaign
 from relay_gym.fuzz.explorer import Explorer
 from relay_gym.fuzz.store import Store
+from relay_gym.fuzz.suite import KNOWN_FAULTS
 from relay_gym.graph.text import load
 from support import cli_json
 
@@ -142,6 +143,15 @@ def test_the_explorer_avoids_what_always_fails_and_nothing_else():
         late.update(kinds if index >= 50 else ())
     assert late["exp", "float16"] < late["nn.softmax", "float16"] / 2
     assert late["exp", "float32"] > late["nn.softmax", "float32"] / 2
+
+
+def test_a_pass_with_a_new_error_is_tried_alone_and_then_mostly_left_out():
+    graph = load(KNOWN_FAULTS / "fuse-transpose-default-axes.relay")
+    explorer = Explorer(lambda seed: (graph, None), "all", ["relax"], 0, Limits())
+    first, *later = (explorer.draw(index).pipeline.passes for index in range(30))
+    assert first == ("FuseTransposeMatmul",)
+    assert sum("FuseTransposeMatmul" in passes for passes in later) <= 4
+    assert all(later)
 
 
 @pytest.mark.parametrize("generator", ["random", "graphfuzz"])

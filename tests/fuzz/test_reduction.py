@@ -6,11 +6,15 @@ import pytest
 
 from relay_gym.compilers.backends import Pipeline
 from relay_gym.compilers.backends.relay import toolchain
+from relay_gym.compilers.backends.running import task_runner
 from relay_gym.compilers.oracle import Report, check
+from relay_gym.compilers.runtime.pool import current_pool
 from relay_gym.compilers.runtime.tasks import Verdict
 from relay_gym.core.errors import UsageError
 from relay_gym.fuzz import Case, reduce, standalone_script
 from relay_gym.fuzz.editing import edited
+from relay_gym.fuzz.reduction import Reducer
+from relay_gym.fuzz.suite import KNOWN_FAULTS
 from relay_gym.graph.builder import GraphBuilder
 from relay_gym.graph.generators import generate_graph
 from relay_gym.graph.text import load, parse, to_relay
@@ -89,6 +93,21 @@ def test_attributes_shrink_to_those_that_matter():
     )
     [node] = reduce(graph).graph.nodes
     assert node.attrs == {"axis": -1, "epsilon": 1e-5, "center": False, "scale": True}
+
+
+def test_an_error_within_a_pass_is_reduced_with_no_build_but_the_last():
+    graph = buried(load(KNOWN_FAULTS / "adjust-matmul-vector.relay"))
+    pipeline, tasks = Pipeline(passes=["Normalize", "AdjustMatmulOrder", "FuseOps"]), []
+    found = Case(graph, pipeline, 0, check(graph, pipeline))
+    token = task_runner.set(lambda task: tasks.append(task.function) or current_pool().run(task))
+    try:
+        case = Reducer(found, 60, cache=False).run(lambda r: r.signature == found.report.signature)
+    finally:
+        task_runner.reset(token)
+    assert [node.op for node in case.graph.nodes] == ["matmul", "matmul"]
+    assert case.pipeline.passes == ("AdjustMatmulOrder",)
+    assert case.report.message == check(case.graph, case.pipeline).message
+    assert sum(name.endswith(":execute") for name in tasks) == 2  # With the pass, and without.
 
 
 def test_a_program_without_a_fault_is_refused():
