@@ -17,6 +17,7 @@ SCRIPTS = (
     "forking",
     "generation",
     "faults",
+    "campaigns",
     "false_alarms",
     "tracing",
     "importing",
