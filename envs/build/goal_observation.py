@@ -111,7 +111,7 @@ class GoalObserver(Observer):
     def _boxes(self) -> dict[str, spaces.Box]:
         passes, operators = len(self._goal_passes) + 1, len(self._operators) + 1
         limits = np.tile([AVOID, passes, operators, PRESENT, 1], (MAX_EFFECTS, 1))
-        boxes = super()._boxes() | {
+        boxes: dict[str, spaces.Box] = super()._boxes() | {
             "goal": spaces.Box(0 * limits, limits, dtype=np.int32),
             "unmet": spaces.Box(0, 1, (2, passes + operators), np.float32),
             "repeats": spaces.Box(0, 1, (self._actions,), np.float32),
@@ -125,4 +125,4 @@ def _parts_of(sites: Sites) -> Array:
     """For each site, its place in `PARTS`."""
     names, counts = zip(*sites.files, strict=True)
     places = [next(i for i, part in enumerate(PARTS) if name.startswith(part)) for name in names]
-    return np.repeat(np.uint8(places), counts)
+    return np.repeat(np.array(places, "u1"), counts)
