@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Concatenate, ParamSpec, Protocol
 
 from relay_gym.compilers.backends.plans import Kernel, Machine, Plan, Schedule
+from relay_gym.compilers.kernels.stages import Fused, Tiling
 from relay_gym.compilers.runtime.tasks import Limits, Task
 from relay_gym.compilers.runtime.worker.timing import Timing
 from relay_gym.core.errors import UsageError
@@ -119,6 +120,26 @@ class KernelScheduler(Protocol):
         self, kernel: Kernel, schedules: Sequence[Schedule | None], machine: Machine, seconds: float
     ) -> list[float]:
         """The time of each; infinite for one whose results differ from the first's."""
+
+
+class KernelTiler(Protocol):
+    """write tiled kernels"""
+
+    def kernel_text(self, kernel: Fused, tiling: Tiling, machine: Machine) -> str:
+        """The kernel's TIR."""
+
+    def build(self, kernel: Fused, tiling: Tiling, machine: Machine) -> None:
+        """Compile it into the cache."""
+
+    def time_tilings(
+        self,
+        kernel: Fused,
+        tilings: Sequence[Tiling],
+        machine: Machine,
+        footprint: int,
+        seconds: float,
+    ) -> list[float]:
+        """The time of each, as a part of a program with `footprint` bytes of weights."""
 
 
 class Backend(abc.ABC):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -139,6 +139,13 @@ class Plan(NamedTuple):
     """The size of the channel blocks between kernels: 0 for none, or `CHANNELS_LAST`."""
     schedules: tuple[tuple[str, Schedule], ...] = ()
     """By the kernel's key. A kernel that is not here stays as TVM makes it."""
+
+
+class Standalone(NamedTuple):
+    """A plan with a source of its own, which a `PlanRunner` of Relax takes in place of a plan."""
+
+    source: Any
+    plan: Plan
 
 
 CHANNELS_LAST = -1

@@ -35,6 +35,7 @@ class Expectation:
     `fast_math` allows for approximate exponentials, and `half` for float16 in place of float32.
     With `strict_nan`, a NaN of the reference is required, and not merely allowed. `requantized`
     allows for integers in place of the floats between `qnn.dequantize` and `qnn.quantize`.
+    `winograd` allows for Winograd's method with tiles of that side.
     If the graph has unknown sizes, `again` is what the same build must give at others.
     """
 
@@ -45,11 +46,12 @@ class Expectation:
     strict_nan: bool = False
     requantized: bool = False
     again: tuple[Expectation, ...] = ()
+    winograd: int = 0
     _bounds: dict[int, Tolerances] = field(default_factory=dict, init=False, repr=False)
 
     def bounds(self, runs: int = _THOROUGH_RUNS) -> Tolerances:
         if runs not in self._bounds:
-            liberties = self.fast_math, self.half, self.requantized
+            liberties = self.fast_math, self.half, self.requantized, self.winograd
             found = error_bounds(self.graph, self.arguments, runs, *liberties)
             self._bounds[runs] = with_nans_required(self.graph, found) if self.strict_nan else found
         return self._bounds[runs]

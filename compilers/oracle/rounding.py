@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from relay_gym.compilers.oracle.requantizing import requantized_steps
+from relay_gym.compilers.oracle.winograd import winograd_noise
 from relay_gym.graph.costs import last_uses
 from relay_gym.graph.ir import FLOATS, Array, Graph, Node, Value
 from relay_gym.graph.operators import get_operator
@@ -68,11 +69,13 @@ def error_bounds(
     fast_math: bool = False,
     half: bool = False,
     requantized: bool = False,
+    winograd: int = 0,
 ) -> Tolerances:
     """The bounds from `runs` noisy runs. More runs widen the few that came out too narrow.
 
     With `half`, the compiler may keep any float32 value in float16. With `requantized`, it may
-    compute in integers between `qnn.dequantize` and `qnn.quantize`.
+    compute in integers between `qnn.dequantize` and `qnn.quantize`. With `winograd`, it may use
+    that method with tiles of this side.
     """
     exact = trace(graph, arguments)
     starts: list[dict[int, Array]] = [{}]
@@ -82,7 +85,7 @@ def error_bounds(
     allowed = {id_: np.zeros(()) for id_ in exact}
     rng = np.random.default_rng(0)
     for start in itertools.islice(itertools.cycle(starts), runs):
-        for id_, deviation in _deviations(graph, exact, start, rng, fast_math):
+        for id_, deviation in _deviations(graph, exact, start, rng, fast_math, winograd):
             allowed[id_] = np.maximum(allowed[id_], deviation, out=deviation)
     undefined = {v.id: _sized(v, _overflows(v, exact[v.id])) for v in graph.values}
     for value in graph.values:
@@ -124,6 +127,7 @@ def _deviations(
     start: Mapping[int, Array],
     rng: np.random.Generator,
     fast_math: bool,
+    winograd: int,
 ) -> Iterator[tuple[int, Array]]:
     """One noisy run, from other leaves where `start` has them. It skips what no noise reaches."""
 
@@ -137,7 +141,8 @@ def _deviations(
         if _unit(node, fast_math) or any(value.id in noisy for value in node.inputs):
             ids = [value.id for value in node.outputs]
             operands = [noisy.get(value.id, exact[value.id]) for value in node.inputs]
-            noisy.update(zip(ids, _evaluate_noisily(node, operands, rng, fast_math), strict=True))
+            results = _evaluate_noisily(node, operands, rng, fast_math, winograd)
+            noisy.update(zip(ids, results, strict=True))
             yield from map(deviation, ids)
         for id_ in done:
             noisy.pop(id_, None)
@@ -185,7 +190,7 @@ def _unit(node: Node, fast_math: bool) -> float:
 
 
 def _evaluate_noisily(
-    node: Node, operands: Sequence[Array], rng: np.random.Generator, fast_math: bool
+    node: Node, operands: Sequence[Array], rng: np.random.Generator, fast_math: bool, winograd: int
 ) -> list[Array]:
     """Noise in the operands stands for cancellation within the operation, or across a rewrite."""
     if not (unit := _unit(node, fast_math)):
@@ -211,6 +216,8 @@ def _evaluate_noisily(
         floor = traits.floor(Site(node, operands, (), evaluate_node), level)
     else:
         floor = NOISE * _TINIEST[node.outputs[0].dtype] * growth * (first != 0)
+    if winograd:
+        floor = floor + winograd_noise(node, operands, winograd)
     return [shaken(first, floor), *others]
 
 

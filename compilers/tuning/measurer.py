@@ -36,6 +36,10 @@ _MOST_REMEMBERED = 1024
 _SECONDS_PER_PROGRAM = 0.25
 _SECONDS_PER_KERNEL = 0.1
 
+AnyPlan = tuple[Any, ...]
+"""A `Plan`, or what a subclass of the measurer takes for one."""
+_DEFAULT = Plan()
+
 _making = threading.Lock()
 
 _NOT_OPTIMISATIONS = (
@@ -65,6 +69,8 @@ class Measurement(NamedTuple):
     """The time of the default pipeline's program, on the same machine."""
     spread: float = math.nan
     """How far the fastest samples behind `seconds` lie apart, as a share."""
+    cpu_seconds: float = math.nan
+    """What the run that was checked took of its first thread."""
 
     @property
     def passed(self) -> bool:
@@ -89,15 +95,20 @@ def pass_names(backend: str) -> tuple[str, ...]:
     return tuple(name for name in get_backend(backend).passes if name not in _NOT_OPTIMISATIONS)
 
 
-def get_measurer(graph: Graph, backend: str, machine: Machine, passes: tuple[str, ...]) -> Measurer:
-    """The measurer that all environments of this process share for a graph."""
+def get_measurer(
+    graph: Graph, backend: str, machine: Machine, passes: tuple[str, ...], kind: Any = None
+) -> Any:
+    """The measurer that all environments of this process share for a graph.
+
+    `kind` is its class, by default `Measurer`.
+    """
     with _making:
-        return _measurer(graph.content_hash, graph, backend, machine, passes)
+        return _measurer(graph.content_hash, kind or Measurer, graph, backend, machine, passes)
 
 
 @functools.lru_cache(maxsize=64)
-def _measurer(content_hash: str, *arguments: Any) -> Measurer:
-    return Measurer(*arguments)
+def _measurer(content_hash: str, kind: type[Measurer], *arguments: Any) -> Measurer:
+    return kind(*arguments)
 
 
 class Measurer:
@@ -118,13 +129,13 @@ class Measurer:
         arguments = enumerate(graph.inputs + graph.parameters)
         weights = {index: value.data for index, value in arguments if value.data is not None}
         program = self._backend.encode(static(graph))
-        self.source = (uuid.uuid4().hex, program, weights, self._plain(machine))
+        self.source: Any = (uuid.uuid4().hex, program, weights, self._plain(machine))
         self._answers: dict[Hashable, _Answer] = {}
         self._lock = threading.Lock()
-        self._baselines: dict[str, float] = {}  # by the machine that timed them
+        self._baselines: dict[Any, dict[str, float]] = {}  # by plan, and by the machine that timed it
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return get_measurer, (self.graph, self.backend, self.machine, self.passes)
+        return get_measurer, (self.graph, self.backend, self.machine, self.passes, type(self))
 
     def effects(self, passes: tuple[str, ...]) -> Mapping[str, bool | str]:
         """For each pass: whether it would change the program now, or else why it fails."""
@@ -152,28 +163,27 @@ class Measurer:
         unscheduled = plan._replace(schedules=())
         return self._remembered(("kernels", unscheduled), ask) if self.schedules else ()
 
-    def check(self, plan: Plan) -> Measurement:
+    def check(self, plan: AnyPlan) -> Measurement:
         """Compile and run a plan, and compare its results with the reference."""
 
         def ask() -> Measurement:
             outcome = self._ask(PlanRunner.run, self._plain(plan), self.arguments)
             if outcome.verdict is not Verdict.OK:
                 return _failure(outcome)
-            approximate = any("FastMath" in name for name in plan.passes)
-            verdict, message = self._expectations[approximate].judge(outcome.value.pop("outputs"))
+            verdict, message = self._expectation(plan).judge(outcome.value.pop("outputs"))
             return Measurement(verdict, message, **outcome.value)
 
         return self._remembered(("check", plan), ask)
 
-    def measure(self, plan: Plan) -> Measurement:
+    def measure(self, plan: AnyPlan, baseline: AnyPlan = _DEFAULT) -> Measurement:
         """`check`, and time a program that passes. Each plan is timed once, as is the baseline."""
-        return self._remembered(("measure", plan), lambda: self._timed(plan, _SECONDS_PER_PROGRAM))
+        return self._remembered(("measure", plan, baseline), lambda: self._timed(plan, _SECONDS_PER_PROGRAM, baseline, False))
 
-    def measure_again(self, plan: Plan, seconds: float, *, baseline: bool = True) -> Measurement:
+    def measure_again(self, plan: AnyPlan, seconds: float, *, baseline: bool = True) -> Measurement:
         """A new measurement of up to `seconds`, by default in turns with the baseline."""
-        return self._timed(plan, seconds, baseline)
+        return self._timed(plan, seconds, _DEFAULT, baseline)
 
-    def time_plans(self, plans: Sequence[Plan]) -> list[float]:
+    def time_plans(self, plans: Sequence[AnyPlan]) -> list[float]:
         """The time of each plan's program, or infinity if it does not pass `check`."""
         runners = [plan for plan in plans if self.check(plan).passed]
         timings = self._time(runners, _SECONDS_PER_PROGRAM).value or ()
@@ -206,54 +216,63 @@ class Measurer:
         times = dict(zip(runners, outcome.value or (), strict=False))
         return [times.get(schedule, math.inf) for schedule in schedules]
 
-    def text(self, plan: Plan) -> str:
+    def text(self, plan: AnyPlan) -> str:
         return str(self._ask(PlanRunner.text, self._plain(plan)).unwrap())
 
     def kernel_text(self, kernel: Kernel, schedule: Schedule | None) -> str:
         task = self._backend.request(KernelScheduler.kernel_text, kernel, schedule)
         return str(run_task(task).unwrap())
 
-    def library(self, plan: Plan) -> bytes:
+    def library(self, plan: AnyPlan) -> bytes:
         """The plan's program, with its weights, as a shared library that plain TVM loads."""
         return bytes(self._ask(PlanRunner.export, self._plain(plan)).unwrap())
 
-    def _timed(self, plan: Plan, seconds: float, with_baseline: bool = False) -> Measurement:
+    def _timed(
+        self, plan: AnyPlan, seconds: float, baseline: AnyPlan | None, again: bool
+    ) -> Measurement:
+        """With `again`, the baseline is timed in turns even if its time is known."""
         checked = self.check(plan)
         if not checked.passed:
             return checked
-        baseline_runs = not math.isnan(self.check(Plan()).kernels)
-        in_turns = baseline_runs and (with_baseline or not self._baselines)
-        outcome = self._time([plan] + [Plan()] * in_turns, seconds)
+        known = self._baselines.setdefault(baseline, {})
+        runners = [baseline] if baseline and not math.isnan(self.check(baseline).kernels) else []
+        in_turns = runners and (again or not known)
+        outcome = self._time([plan, *(runners if in_turns else ())], seconds)
         if outcome.verdict is not Verdict.OK:
             return _failure(outcome)
-        timing, baseline = outcome.value[0], self._baselines.get(outcome.node, math.nan)
+        timing, other = outcome.value[0], known.get(outcome.node, math.nan)
         if in_turns:  # Another thread may have timed the baseline meanwhile, and its time stands.
             new = outcome.value[1].seconds
-            first = self._baselines.setdefault(outcome.node, new)
-            baseline = new if with_baseline else first
-        elif baseline_runs and outcome.node not in self._baselines:
-            return self._timed(plan, seconds, with_baseline=True)
-        return checked._replace(
-            seconds=timing.seconds, baseline_seconds=baseline, spread=timing.spread
-        )
+            first = known.setdefault(outcome.node, new)
+            other = new if again else first
+        elif runners and outcome.node not in known:
+            return self._timed(plan, seconds, baseline, True)
+        return checked._replace(seconds=timing.seconds, baseline_seconds=other, spread=timing.spread)
 
-    def _time(self, plans: Sequence[Plan], seconds: float) -> Outcome:
+    def _time(self, plans: Sequence[AnyPlan], seconds: float) -> Outcome:
         plain = [self._plain(plan) for plan in plans]
         return self._ask(PlanRunner.time, plain, self.arguments, seconds)
 
-    @functools.cached_property
-    def _expectations(self) -> list[Expectation]:
-        """For exact programs, and for those with fast math."""
-        arguments = choose_arguments(self.graph, 0)
-        return [
-            _OutputExpectation(self.graph, arguments, approximate) for approximate in (False, True)
-        ]
+    def expectation(self, fast_math: bool = False, winograd: int = 0) -> Expectation:
+        """What programs that take these liberties must give."""
+        inputs = self._inputs
+        return self._remembered(
+            ("expectation", fast_math, winograd),
+            lambda: _OutputExpectation(self.graph, inputs, fast_math, winograd=winograd),
+        )
+
+    def _expectation(self, plan: AnyPlan) -> Expectation:
+        return self.expectation(any("FastMath" in name for name in plan[0]))
+
+    @property
+    def _inputs(self) -> dict[str, Array]:
+        return self._remembered("inputs", lambda: choose_arguments(self.graph, 0))
 
     @property
     def arguments(self) -> list[Array]:
         """What programs are checked and timed on."""
         given = [value for value in self.graph.inputs + self.graph.parameters if value.data is None]
-        return [self._expectations[0].arguments[value.name] for value in given]
+        return [self._inputs[value.name] for value in given]
 
     def _plain(self, record: tuple[Any, ...]) -> Any:
         """The interpreter of a TVM other than Relax may be too old for our classes."""

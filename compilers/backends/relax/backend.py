@@ -14,6 +14,7 @@ from relay_gym.compilers.backends.interface import (
     Checker,
     EffectReporter,
     KernelScheduler,
+    KernelTiler,
     PassProber,
     PlanRunner,
     RewriteReporter,
@@ -54,6 +55,7 @@ class RelaxBackend(Backend):
             ScriptWriter: f"{WORKER}.scripts",
             PlanRunner: f"{WORKER}.plans",
             KernelScheduler: f"{WORKER}.plans",
+            KernelTiler: f"{WORKER}.tiled.tasks",
         }
 
     @property

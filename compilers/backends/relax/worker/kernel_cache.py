@@ -11,7 +11,7 @@ import functools
 import hashlib
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -40,7 +40,12 @@ class Compiled(NamedTuple):
         return _load(self.library)
 
 
-def compile_kernel(function: Any, target: Any, symbol: str | None = None) -> Compiled:
+def compile_kernel(
+    function: Any,
+    target: Any,
+    symbol: str | None = None,
+    compiler: Callable[[Any, Any], Any] = tvm.tirx.build,
+) -> Compiled:
     """Compile `function`, unless the cache has it."""
     identity = (tvm_ffi.structural_hash(function), str(target), symbol, build.identity())
     name = hashlib.sha256(repr(identity).encode()).hexdigest()[:24]
@@ -49,7 +54,7 @@ def compile_kernel(function: Any, target: Any, symbol: str | None = None) -> Com
         return Compiled(symbol, *stored, False)
     if cc.get_cc() is None:
         raise Unsupported("kernels are linked by a C compiler, and neither gcc nor clang was found")
-    module = tvm.tirx.build(function.with_attr("global_symbol", symbol), target)
+    module = compiler(function.with_attr("global_symbol", symbol), target)
     with tempfile.TemporaryDirectory() as folder:
         module.write_to_file(f"{folder}/kernel.o")
         cc.create_shared(f"{folder}/kernel.so", [f"{folder}/kernel.o"])

@@ -11,13 +11,14 @@ import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from time import thread_time
 from typing import Any, NamedTuple
 
 import tvm
 import tvm_ffi
 from tvm import relax, tirx
 
-from relay_gym.compilers.backends.plans import Kernel, Machine, Plan
+from relay_gym.compilers.backends.plans import Kernel, Machine, Plan, Standalone
 from relay_gym.compilers.backends.relax.backend import Program
 from relay_gym.compilers.backends.relax.passes import PASSES
 from relay_gym.compilers.backends.relax.worker.calls import find_calls, legalized, scheduled
@@ -33,7 +34,10 @@ from relay_gym.compilers.backends.relax.worker.kernels import kernel_text as ker
 from relay_gym.compilers.backends.relax.worker.kernels import time_schedules as time_schedules
 from relay_gym.compilers.backends.relax.worker.passes import apply_passes
 from relay_gym.compilers.backends.relax.worker.stages import nodes
-from relay_gym.compilers.backends.relax.worker.tasks import lower_program
+from relay_gym.compilers.backends.relax.worker.lowering import lower
+from relay_gym.compilers.backends.relax.worker.tasks import lowerings_of
+from relay_gym.compilers.backends.relax.worker.tiled import tasks as tiled
+from relay_gym.compilers.kernels.stages import OPERATOR
 from relay_gym.compilers.runtime.worker.protocol import stage
 from relay_gym.compilers.runtime.worker.timing import Timing, time_calls, with_threads
 from relay_gym.graph.ir import Array
@@ -52,7 +56,8 @@ class _Lowered(NamedTuple):
 
     module: tvm.IRModule
     kernels: dict[Any, Compiled]
-    target: Any
+    """By the variable or the symbol that calls name."""
+    machine: Machine
 
 
 def effects(source: Any, passes: Sequence[str], candidates: Sequence[str]) -> list[bool | str]:
@@ -76,7 +81,8 @@ def effects(source: Any, passes: Sequence[str], candidates: Sequence[str]) -> li
 
 
 def kernels(source: Any, plan: Plan) -> list[Kernel]:
-    calls = find_calls(_legalized(_Source(*source), plan.passes), plan.channels)
+    source, plan = _parts(source, plan)
+    calls = find_calls(_legalized(source, plan.passes), plan.channels)
     counts = collections.Counter(call.key for call in calls)
     return [
         Kernel(
@@ -94,24 +100,28 @@ def kernels(source: Any, plan: Plan) -> list[Kernel]:
 
 
 def text(source: Any, plan: Plan) -> str:
-    return str(_scheduled(_Source(*source), plan).script())
+    return str(_scheduled(*_parts(source, plan)).script())
 
 
 @declared_gaps()
 def run(source: Any, plan: Plan, arguments: Sequence[Array]) -> dict[str, Any]:
     _lowered.cache_clear()  # so that `compiled` counts what this task did
-    lowered = _lowered(_Source(*source), plan)
+    lowered = _lowered(*_parts(source, plan))
     main = _entry(lowered)
     calls = nodes(lowered.module["main"].body, relax.Call)
     storage = [call for call in calls if call.op.same_as(tvm.ir.Op.get("relax.vm.alloc_storage"))]
     stage("run")
     tensors = [tvm.runtime.tensor(array) for array in arguments]
-    outputs = with_threads(
-        _Source(*source).machine.threads, tvm.runtime.num_threads, lambda: main(*tensors)
-    )
+
+    def once() -> tuple[Any, float]:
+        start = thread_time()
+        return main(*tensors), thread_time() - start
+
+    outputs, seconds = with_threads(lowered.machine.threads, tvm.runtime.num_threads, once)
     return {
         "outputs": [output.numpy() for output in outputs],
-        "kernels": sum(call.op in lowered.kernels for call in calls),
+        "kernels": sum(getattr(c.op, "global_symbol", c.op) in lowered.kernels for c in calls),
+        "cpu_seconds": seconds,
         "memory": sum(int(call.args[0].values[0]) for call in storage),
         "code_size": sum(map(len, _object_files(lowered).values())),
         "compiled": sum(kernel.is_new for kernel in lowered.kernels.values()),
@@ -122,18 +132,15 @@ def time(
     source: Any, plans: Sequence[Plan], arguments: Sequence[Array], seconds: float
 ) -> list[Timing]:
     tensors = [tvm.runtime.tensor(array) for array in arguments]
-    entries = [_entry(_lowered(_Source(*source), plan)) for plan in plans]
-    calls = [functools.partial(main, *tensors) for main in entries]
+    programs = [_lowered(*_parts(source, plan)) for plan in plans]
+    calls = [functools.partial(_entry(lowered), *tensors) for lowered in programs]
     stage("run")
-    return with_threads(
-        _Source(*source).machine.threads,
-        tvm.runtime.num_threads,
-        lambda: time_calls(calls, seconds),
-    )
+    threads = programs[0].machine.threads if programs else 1
+    return with_threads(threads, tvm.runtime.num_threads, lambda: time_calls(calls, seconds))
 
 
 def export(source: Any, plan: Plan) -> bytes:
-    lowered = _lowered(_Source(*source), plan)
+    lowered = _lowered(*_parts(source, plan))
     with tempfile.TemporaryDirectory() as folder:
         objects = []
         for symbol, content in _object_files(lowered).items():
@@ -144,6 +151,14 @@ def export(source: Any, plan: Plan) -> bytes:
         return path.read_bytes()
 
 
+def _parts(source: Any, plan: Plan | Standalone) -> tuple[_Source, Plan]:
+    if not isinstance(plan, Standalone):
+        return _Source(*source), plan
+    _after.cache_clear()  # Each such source has weights of its own.
+    _legalized.cache_clear()
+    return _Source(*plan.source), plan.plan
+
+
 @functools.lru_cache(maxsize=64)
 def _after(source: _Source, passes: tuple[str, ...]) -> tvm.IRModule:
     """The module after some passes. Its weights are constants."""
@@ -151,7 +166,8 @@ def _after(source: _Source, passes: tuple[str, ...]) -> tvm.IRModule:
         module = _after(source, passes[:-1])
         with cached_folding():
             return apply_passes(module, passes[-1:], source.program.passes)
-    module = lower_program(source.program)
+    lowerings = {**lowerings_of(source.program), OPERATOR: tiled.call_kernel}
+    module = lower(source.program.graph, lowerings)
     main = module["main"]
     weights = {main.params[index]: relax.const(data) for index, data in source.weights.items()}
     module["main"] = main.bind_params(weights)
@@ -185,7 +201,9 @@ def _lowered(source: _Source, plan: Plan) -> _Lowered:
     found = {module.get_global_var(name): kernel for name, kernel in compiled.items()}
     for name, kernel in found.items():
         module[name] = relax.ExternFunc(kernel.symbol)
-    return _Lowered(module, found, target)
+    calls = {node.attrs["kernel"]: node for node in source.program.graph.nodes if node.op == OPERATOR}
+    found |= {each.symbol: each for each in (tiled.compiled(**n.attrs) for n in calls.values())}
+    return _Lowered(module, found, source.machine)
 
 
 def _object_files(lowered: _Lowered) -> dict[str, bytes]:
@@ -195,7 +213,7 @@ def _object_files(lowered: _Lowered) -> dict[str, bytes]:
 def _link(lowered: _Lowered, libraries: list[Any]) -> Any:
     stage("compile")
     module = lowered.module.with_attr("external_mods", libraries)
-    return relax.build(module, lowered.target, relax_pipeline=None)
+    return relax.build(module, target_of(lowered.machine), relax_pipeline=None)
 
 
 def _entry(lowered: _Lowered) -> Any:

@@ -1,0 +1,157 @@
+"""Writing TIR statement by statement. What is known at compile time stays a Python number."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from tvm import tirx
+
+from relay_gym.compilers.kernels.panels import Columns
+from relay_gym.compilers.kernels.views import Digits, View
+
+Expr = Any
+"""A TIR expression, or an int."""
+
+
+class Code:
+    def __init__(self) -> None:
+        self._blocks: list[list[Any]] = [[]]
+
+    def add(self, statement: Any) -> None:
+        self._blocks[-1].append(statement)
+
+    def body(self) -> Any:
+        """The statements of the innermost open block, which this closes."""
+        statements = self._blocks.pop() or [tirx.Evaluate(0)]
+        return tirx.SeqStmt(statements) if len(statements) > 1 else statements[0]
+
+    def let(self, value: Expr, name: str = "v") -> Expr:
+        """A variable that holds `value`."""
+        if isinstance(value, int | tirx.Var):
+            return value
+        self.add(tirx.Bind(variable := tirx.Var(name, value.ty), value))
+        return variable
+
+    def buffer(self, name: str, size: int, lanes: int = 1) -> Any:
+        """Memory for the rest of the block. One of vectors is on the stack, or in registers."""
+        dtype, scope = (f"float32x{lanes}", "local") if lanes > 1 else ("float32", "global")
+        buffer = tirx.decl_buffer((size,), dtype, name, scope=scope, layout=None)
+        self.add(tirx.AllocBuffer(buffer))
+        return buffer
+
+    def store(self, buffer: Any, index: Expr, value: Expr) -> None:
+        self.add(tirx.BufferStore(buffer, value, [index]))
+
+    @contextlib.contextmanager
+    def loop(self, name: str, start: Expr, stop: Expr, parallel: bool = False) -> Iterator[Expr]:
+        extent = stop - start
+        if isinstance(extent, int) and extent == 1:
+            yield start
+            return
+        self._blocks.append([])
+        yield self.let((variable := tirx.Var(name, "int32")) + start, name)
+        kind = tirx.ForKind.PARALLEL if parallel else tirx.ForKind.SERIAL
+        loop = tirx.For(variable, 0, extent, kind, self.body())
+        self.add(loop)
+
+    @contextlib.contextmanager
+    def when(self, condition: Expr) -> Iterator[None]:
+        self._blocks.append([])
+        yield
+        statement = tirx.IfThenElse(condition, self.body(), None)
+        self.add(statement)
+
+    @contextlib.contextmanager
+    def otherwise(self) -> Iterator[None]:
+        """The other branch of the `when` just before."""
+        first = self._blocks[-1].pop()
+        self._blocks.append([])
+        yield
+        statement = tirx.IfThenElse(first.condition, first.then_case, self.body())
+        self.add(statement)
+
+
+class Tensor(NamedTuple):
+    """A buffer seen through a view. Vectors lie along the last axis."""
+
+    buffer: Any
+    view: View
+
+    def at(self, *indices: Expr) -> Tensor:
+        """What is left when the first axes are fixed."""
+        offset = sum(map(place, self.view.axes, indices), self.view.offset)
+        return Tensor(self.buffer, View(self.view.axes[len(indices) :], offset))
+
+    def bound(self, code: Code) -> Tensor:
+        """With its offset computed once."""
+        return Tensor(self.buffer, self.view._replace(offset=code.let(self.view.offset, "base")))
+
+    def moved(self, by: Expr) -> Tensor:
+        return Tensor(self.buffer, self.view._replace(offset=self.view.offset + by))
+
+    def load(self, column: Expr, lanes: int) -> Expr:
+        if self.view.axes[0] in ((), ((self.view.shape[0], 0),)):
+            return splat(read(self.buffer, self.view.offset), lanes)
+        return read(self.buffer, self._indices(column, lanes))
+
+    def store(self, code: Code, column: Expr, lanes: int, value: Expr) -> None:
+        code.store(self.buffer, self._indices(column, lanes), value)
+
+    def _indices(self, column: Expr, lanes: int) -> Expr:
+        (digits,), (extent, stride) = self.view.axes, self.view.innermost(0)
+        if len(digits) > 1 and extent % lanes:
+            return self.view.offset + place(digits, ramp(column, lanes))
+        return ramp(self.view.offset + place(digits, column), lanes, stride)
+
+
+def place(digits: Digits, index: Expr) -> Expr:
+    """How far into its buffer an index along one axis leads."""
+    total = 0
+    for extent, stride in reversed(digits[1:]):
+        total, index = total + modulo(index, extent) * stride, divide(index, extent)
+    return total + index * digits[0][1] if digits else 0
+
+
+def column_starts(code: Code, columns: Columns, tile: Expr) -> list[Expr]:
+    """Where each vector of a tile starts, as in `Columns.indices`."""
+    return [code.let(column_start(columns, tile, v), "column") for v in range(columns.vectors)]
+
+
+def column_start(columns: Columns, tile: Expr, vector: Expr = 0) -> Expr:
+    first = tile * columns.vectors
+    if columns.all_vectors % columns.vectors:
+        first = least(first, columns.all_vectors - columns.vectors)
+    start = (first + vector) * columns.lanes
+    return least(start, columns.extent - columns.lanes) if columns.extent % columns.lanes else start
+
+
+def read(buffer: Any, index: Expr) -> Expr:
+    return tirx.BufferLoad(buffer, [index])
+
+
+def ramp(start: Expr, lanes: int, stride: int = 1) -> Expr:
+    return tirx.Ramp(start, stride, lanes) if lanes > 1 else start
+
+
+def splat(value: Expr, lanes: int) -> Expr:
+    value = tirx.const(value, "float32") if isinstance(value, float) else value
+    return tirx.Broadcast(value, lanes) if lanes > 1 else value
+
+
+def divide(a: Expr, b: int) -> Expr:
+    """Of numbers that are not negative, which spares the machine a correction."""
+    return a // b if isinstance(a, int) else tirx.truncdiv(a, b)
+
+
+def modulo(a: Expr, b: int) -> Expr:
+    return a % b if isinstance(a, int) else 0 if b == 1 else tirx.truncmod(a, b)
+
+
+def least(a: Expr, b: Expr) -> Expr:
+    return min(a, b) if isinstance(a, int) and isinstance(b, int) else tirx.min(a, b)
+
+
+def most(a: Expr, b: Expr) -> Expr:
+    return max(a, b) if isinstance(a, int) and isinstance(b, int) else tirx.max(a, b)

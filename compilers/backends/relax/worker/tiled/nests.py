@@ -1,0 +1,223 @@
+"""A whole kernel: the loops over threads and over blocks for the caches, around its stages."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from tvm import tirx
+
+from relay_gym.compilers.backends.relax.worker.tiled.code import (
+    Expr,
+    Tensor,
+    column_start,
+    column_starts,
+    divide,
+    least,
+    modulo,
+    most,
+    splat,
+)
+from relay_gym.compilers.backends.relax.worker.tiled.formulas import Context, Row
+from relay_gym.compilers.backends.relax.worker.tiled.products import Panel, Span, multiply, pack
+from relay_gym.compilers.backends.relax.worker.tiled.sweeps import Sweeper
+from relay_gym.compilers.backends.relax.worker.tiled.winograd import Winograd
+from relay_gym.compilers.kernels.blocks import Blocks
+from relay_gym.compilers.kernels.panels import Columns, argument_sizes, columns_of, stages_of
+from relay_gym.compilers.kernels.stages import (
+    STAGED,
+    Formula,
+    Fused,
+    Operand,
+    Product,
+    Rows,
+    Sweep,
+    Tiling,
+)
+from relay_gym.compilers.kernels.views import View
+
+
+def function_of(kernel: Fused, tiling: Tiling, threads: int) -> Any:
+    """The TIR function. It takes flat buffers, the result last, and constants in their panels."""
+    sizes = argument_sizes(kernel, tiling)
+    buffers = [tirx.decl_buffer((n,), "float32", f"a{i}", layout=None) for i, n in enumerate(sizes)]
+    context = Context(dict(enumerate(buffers)), threads, kernel.fast_math)
+    _Nest(context, kernel, tiling).write()
+    function = tirx.PrimFunc([*buffers[1:], buffers[0]], context.code.body())
+    return function.with_attr("tirx.noalias", True)
+
+
+class _Nest:
+    def __init__(self, context: Context, kernel: Fused, tiling: Tiling) -> None:
+        self.context, self.code, self.kernel, self.tiling = context, context.code, kernel, tiling
+        self.parallel = tiling.split != "none"
+        self.panels: dict[Operand | None, Any] = {}
+
+    def write(self) -> None:
+        stages = stages_of(self.kernel, self.tiling)
+        first = stages[0]
+        if isinstance(first, Product) and first.staged and not self.tiling.winograd:
+            self._stage_image(first)
+        for stage in stages:
+            if not isinstance(stage, Rows) and stage.right:
+                self._prepare(stage.right, columns_of(stage, self.tiling))
+        match stages:
+            case (Product() as product,) if self.tiling.winograd:
+                winograd = Winograd(self.context, product, self.tiling)
+                with self._tasks(1, winograd.rows, winograd.columns) as (_, span, tiles):
+                    winograd.block(span, tiles)
+            case (Product() as product, Sweep() as sweep):
+                self._sweep(sweep, product)
+            case (Product() as product, *later):
+                self._products(product, later)  # type: ignore[arg-type]
+            case (Sweep() as sweep,):
+                self._sweep(sweep, None)
+            case _:
+                for stage in stages:
+                    self._rows(stage.formula)
+
+    @contextlib.contextmanager
+    def _tasks(
+        self, batches: int, rows: int, columns: Columns, unit: int | None = None
+    ) -> Iterator[tuple[Expr, Span, tuple[Expr, Expr]]]:
+        """Each task has a batch, a block of rows in tiles of `unit`, and some tiles of columns."""
+        code, unit = self.code, unit or self.tiling.rows
+        tiles = math.ceil(rows / unit)
+        blocks = Blocks.of(batches, tiles, columns.tiles, self.tiling, self.context.threads)
+        with code.loop("task", 0, blocks.tasks, self.parallel) as task:
+            block, rest = code.let(modulo(task, blocks.count)), divide(task, blocks.count)
+            batch, group = code.let(modulo(rest, batches)), code.let(divide(rest, batches))
+            if blocks.groups == 1:
+                group = 0
+            first, last = (divide(i * tiles, blocks.count) * unit for i in (block, block + 1))
+            span = Span(code.let(first), code.let(least(last, rows)), blocks.height * unit)
+            mine = (code.let(divide(i * columns.tiles, blocks.groups)) for i in (group, group + 1))
+            yield batch, span, tuple(mine)
+
+    def _products(self, first: Product, later: list[Rows | Product]) -> None:
+        """A product, and the stages that go on with its rows."""
+        code, context = self.code, self.context
+        batches, rows, extent = first.formula.target.view.shape
+        with self._tasks(batches, rows, columns_of(first, self.tiling)) as (batch, span, tiles):
+            for stage, following in zip([first, *later], [*later, None], strict=True):
+                if following:
+                    handed = stage.formula.target
+                    view = View.plain((rows, extent)).broadcast(handed.view.shape)
+                    scratch = Tensor(code.buffer("handed", span.most * extent), view)
+                    context.in_cache[handed] = scratch.moved(span.first * -extent).bound(code)
+                if isinstance(stage, Rows):
+                    lanes = Columns.of(extent, self.tiling.lanes).lanes
+                    lanes *= 1 if extent % (2 * lanes) else 2  # Two sums hide each other's wait.
+                    with code.loop("row", span.first, span.last) as row:
+                        Row(context, stage.formula, batch, row, lanes).fill()
+                    continue
+                mine = tiles if stage is first else (0, columns_of(stage, self.tiling).tiles)
+                with code.loop("panel", *mine) as tile:
+                    self._multiply(stage, batch, span, tile, exact=stage is not first)
+
+    def _multiply(
+        self,
+        stage: Product,
+        batch: Expr,
+        span: Span,
+        tile: Expr,
+        exact: bool = False,
+        writes: list[Expr] | None = None,
+    ) -> None:
+        """One tile of columns. `writes` are their places in the target, if it holds them alone."""
+        columns = columns_of(stage, self.tiling)
+        starts = column_starts(self.code, columns, tile)
+
+        def finish(row: Expr, sums: list[Expr]) -> None:
+            result = Row(self.context, stage.formula, batch, row, columns.lanes)
+            for start, place, value in zip(starts, writes or starts, sums, strict=True):
+                result.finish(start, value, place)
+
+        left = self.context.tensor(stage.left).at(batch)
+        panel = self._panel(stage.right, columns, batch, tile, starts)
+        multiply(self.code, left, panel, span, self.tiling, finish, exact)
+
+    def _sweep(self, stage: Sweep, before: Product | None) -> None:
+        """A block is some lines of the result. A product `before` makes just what they need."""
+        code, image, columns = self.code, stage.image, columns_of(stage, self.tiling)
+        images, _, height, width = image.source.view.shape
+        with self._tasks(images, image.height, columns, unit=1) as (number, lines, tiles):
+            source = image.source.view.transposed((0, 2, 3, 1))
+            if before:
+                down = image.down
+                top = most(lines.first * down.stride - down.before, 0)
+                end = least((lines.last - 1) * down.stride + (down.span - down.before), height)
+                count = min((lines.most - 1) * down.stride + down.span, height) * width
+                first, last = (code.let((number * height + y) * width) for y in (top, end))
+                span = Span(first, last, count, width % self.tiling.rows == 0)
+                scratch = code.buffer("handed", count * columns.width)
+                source = View.plain((images, height, width, columns.width))
+                pixels = Tensor(scratch, source).moved(first * -columns.width).bound(code)
+                handed = pixels._replace(view=pixels.view.grouped([], [0, 1, 2], [3]))
+                self.context.in_cache[before.formula.target] = handed
+            else:
+                pixels = Tensor(self.context.buffers[image.source.argument], source)
+            with code.loop("panel", *tiles) as tile:
+                reads = writes = column_starts(code, columns, tile)
+                if before:
+                    reads = list(range(0, columns.width, columns.lanes))
+                    self._multiply(before, 0, span, tile, writes=reads)
+                weights = stage.right and self._panel(stage.right, columns, 0, tile, writes)
+                sweeper = Sweeper(
+                    self.context, stage, pixels.at(number), reads, writes, weights, columns.lanes
+                )
+                with code.loop("y", lines.first, lines.last) as y:
+                    sweeper.line(number, y, self.tiling.rows)
+
+    def _rows(self, formula: Formula) -> None:
+        _, rows, extent = formula.target.view.shape
+        lanes = Columns.of(extent, self.tiling.lanes * self.tiling.vectors).lanes
+        with self.code.loop("row", 0, rows, self.parallel) as row:
+            Row(self.context, formula, 0, row, lanes).fill()
+
+    def _prepare(self, right: Operand, columns: Columns) -> None:
+        if self.kernel.is_constant(right):
+            self.panels[right] = self.context.buffers[right.argument]
+        elif self.tiling.pack:
+            self.panels[right] = pack(self.code, self.context.tensor(right), columns, self.parallel)
+
+    def _panel(
+        self, right: Operand, columns: Columns, batch: Expr, tile: Expr, starts: list[Expr]
+    ) -> Panel:
+        if right not in self.panels:
+            return Panel(self.context.tensor(right).at(batch), starts, columns.lanes, False)
+        index = batch * columns.tiles + tile
+        return Panel.number(self.panels[right], index, right.view.shape[1], columns)
+
+    def _stage_image(self, stage: Product) -> None:
+        """Copy an image, with zeros around it. The vectors lie along what the copy has innermost."""
+        assert stage.image and stage.staged
+        code, image = self.code, stage.image
+        buffer = self.context.buffers[STAGED] = code.buffer("padded", math.prod(stage.staged.shape))
+        source = self.context.tensor(image.source)
+        last = stage.staged.run(1) > 1
+        groups = ([0], [2], [3, 1]) if last else ([0, 1], [2], [3])
+        source = source._replace(view=source.view.grouped(*groups))
+        target = Tensor(buffer, stage.staged.grouped(*groups))
+        (planes, lines, length), (_, height, width) = target.view.shape, source.view.shape
+        margin = image.across.before * (stage.staged.shape[1] if last else 1)
+
+        def fill(line: Tensor, start: int, count: int, origin: Tensor | None = None) -> None:
+            if count:
+                columns = Columns.of(count, self.tiling.lanes)
+                with code.loop("vector", 0, columns.all_vectors) as vector:
+                    at, lanes = code.let(column_start(columns, vector)), columns.lanes
+                    value = origin.load(at, lanes) if origin else splat(0.0, lanes)
+                    line.store(code, at + start, lanes, value)
+
+        with code.loop("line", 0, planes * lines, self.parallel) as index:
+            plane, y = code.let(divide(index, lines)), code.let(modulo(index, lines))
+            line, y = target.at(plane, y).bound(code), y - image.down.before
+            with code.when(tirx.all(y >= 0, y < height)):
+                fill(line, 0, margin)
+                fill(line, margin, width, source.at(plane, y).bound(code))
+                fill(line, margin + width, length - margin - width)
+            with code.otherwise():
+                fill(line, 0, length)

@@ -1,0 +1,190 @@
+"""The innermost loops of a product: tiles that are summed in registers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from tvm import tirx
+
+from relay_gym.compilers.backends.relax.worker.tiled.code import (
+    Code,
+    Expr,
+    Tensor,
+    column_starts,
+    divide,
+    least,
+    ramp,
+    read,
+    splat,
+)
+from relay_gym.compilers.kernels.panels import Columns
+from relay_gym.compilers.kernels.stages import Tiling
+from relay_gym.compilers.kernels.views import View
+
+_LINE = 16
+"""Elements in a cache line."""
+_TOLERATED_WASTE = 0.02
+"""A last tile of rows gets code of its own if overlapping the one before would repeat more."""
+
+Finish = Callable[[Expr, list[Expr]], None]
+"""Takes a row, and the sum of each of its vectors."""
+
+
+class Span(NamedTuple):
+    """The rows of one block."""
+
+    first: Expr
+    last: Expr
+    most: int
+    """How many they are at most."""
+    aligned: bool = True
+    """Whether the block starts at a whole tile, and ends at one or at the last row."""
+
+
+class Panel(NamedTuple):
+    """The right operand of one tile of columns, as (terms, columns)."""
+
+    tensor: Tensor
+    starts: list[Expr]
+    """Where each vector lies along the tensor's columns."""
+    lanes: int
+    packed: bool
+
+    @staticmethod
+    def number(buffer: Any, index: Expr, terms: int, columns: Columns) -> Panel:
+        """One of the panels that fill a buffer."""
+        view = View.plain((terms, columns.width))._replace(offset=index * (terms * columns.width))
+        starts = list(range(0, columns.width, columns.lanes))
+        return Panel(Tensor(buffer, view), starts, columns.lanes, True)
+
+
+def pack(code: Code, right: Tensor, columns: Columns, parallel: bool) -> Any:
+    """A new buffer with the panels of (batch, terms, columns)."""
+    batches, terms, _ = right.view.shape
+    buffer = code.buffer("panels", batches * columns.tiles * terms * columns.width)
+    with code.loop("panel", 0, batches * columns.tiles, parallel) as index:
+        batch = code.let(divide(index, columns.tiles), "batch")
+        starts = column_starts(code, columns, index - batch * columns.tiles)
+        panel = Panel.number(buffer, index, terms, columns)
+        with code.loop("term", 0, terms) as term:
+            for start, slot in zip(starts, panel.starts, strict=True):
+                value = right.at(batch, term).load(start, columns.lanes)
+                panel.tensor.at(term).store(code, slot, columns.lanes, value)
+    return buffer
+
+
+def multiply(
+    code: Code,
+    left: Tensor,
+    right: Panel,
+    span: Span,
+    tiling: Tiling,
+    finish: Finish,
+    exact: bool = False,
+) -> None:
+    """The rows of `span` of (rows, terms) times a panel. With `exact`, no other row is read."""
+    (total, terms), lanes, vectors = left.view.shape, right.lanes, len(right.starts)
+    rows, pieces = min(tiling.rows, total), tiling.pieces if terms % tiling.pieces == 0 else 1
+    rest = total % rows
+    has_tail = rest and span.aligned and (exact or rows - rest > _TOLERATED_WASTE * total)
+    whole = span.aligned and not rest
+    left, right = left.bound(code), right._replace(tensor=right.tensor.bound(code))
+    tile = code.buffer("tile", rows * vectors, lanes)
+    partial = code.buffer("partial", span.most * vectors * lanes) if pieces > 1 else None
+    count = code.let(divide(span.last - span.first + (rows - 1), rows), "tiles")
+    with code.loop("piece", 0, pieces) as piece, code.loop("tile", 0, count) as number:
+        start = code.let(span.first + number * rows, "start")
+        at = start if whole or has_tail else code.let(least(start, total - rows), "at")
+        in_one_run = len(left.view.axes[0]) < 2 or (whole and left.view.innermost(0)[0] % rows == 0)
+        share = math.ceil(lanes * vectors / math.ceil(span.most / rows))
+        ahead = _Ahead(terms * lanes * vectors + number * (terms * share), share)
+
+        def sum_up(height: int) -> None:
+            lines = _lines(code, left, at, height, in_one_run)
+            wanted = ahead if tiling.prefetch and right.packed else None
+            sums = _sums(code, lines, right, piece, terms // pieces, tiling.unroll, wanted)
+            for i in range(height * vectors):
+                code.store(tile, i, read(sums, i))
+
+        if has_tail:
+            with code.when(start + rows <= total):
+                sum_up(rows)
+            with code.otherwise():
+                sum_up(rest)
+        else:
+            sum_up(rows)
+        with code.loop("row", 0, rows if whole else least(span.last - start, rows)) as i:
+            row, slot = code.let(start + i, "row"), i if at is start else i + start - at
+            values = [read(tile, slot * vectors + v) for v in range(vectors)]
+            if partial is None:
+                finish(row, values)
+                return
+            slots = [ramp(((row - span.first) * vectors + v) * lanes, lanes) for v in range(vectors)]
+            before = (tirx.if_then_else(piece > 0, read(partial, s), splat(0.0, lanes)) for s in slots)
+            values = [code.let(value + old) for value, old in zip(values, before, strict=True)]
+            with code.when(piece < pieces - 1):
+                for slot, value in zip(slots, values, strict=True):
+                    code.store(partial, slot, value)
+            with code.otherwise():
+                finish(row, values)
+
+
+class _Ahead(NamedTuple):
+    """This tile's share of the next panel: where it starts, and its elements for each term."""
+
+    start: Expr
+    share: int
+
+
+def _lines(code: Code, left: Tensor, first: Expr, rows: int, in_one_run: bool) -> list[Tensor]:
+    """The rows of a tile. Where they lie at equal steps, one register addresses them all."""
+    if not in_one_run:
+        return [left.at(first + i).bound(code) for i in range(rows)]
+    line = left.at(first).bound(code)
+    return [line.moved(i * left.view.innermost(0)[1]) for i in range(rows)]
+
+
+def _sums(
+    code: Code,
+    lines: list[Tensor],
+    right: Panel,
+    piece: Expr,
+    terms: int,
+    unroll: int,
+    ahead: _Ahead | None,
+) -> Any:
+    """Sum one piece of the terms. Within a run, both operands advance by constant steps."""
+    lanes, vectors, panel = right.lanes, len(right.starts), right.tensor
+    (left_run, left_step), (right_run, right_step) = (t.view.innermost(0) for t in (lines[0], panel))
+    run = math.gcd(terms, left_run, right_run)
+    unroll = math.gcd(unroll, run)
+    sums = code.buffer("sums", len(lines) * vectors, lanes)
+    for i in range(len(lines) * vectors):
+        code.store(sums, i, splat(0.0, lanes))
+    with code.loop("run", 0, terms // run) as outer:
+        first = code.let(piece * terms + outer * run, "first")
+        left_at = code.let(lines[0].moved(-lines[0].view.offset).at(first).view.offset)
+        right_at = panel.at(first).bound(code)
+        with code.loop("term", 0, run // unroll) as step:
+            if ahead:
+                start = panel.view.offset + ahead.start + (first + step * unroll) * ahead.share
+                for line in range(0, unroll * ahead.share, _LINE):
+                    _prefetch(code, panel.buffer, start + line)
+            near = code.let(left_at + step * (unroll * left_step))
+            for u in range(unroll):
+                term = right_at.moved(step * (unroll * right_step) + u * right_step)
+                factors = [code.let(term.load(start, lanes), "b") for start in right.starts]
+                for i, line in enumerate(lines):
+                    number = read(line.buffer, near + line.view.offset + u * left_step)
+                    factor = code.let(splat(number, lanes), "a")
+                    for slot, other in enumerate(factors, i * vectors):
+                        code.store(sums, slot, factor * other + read(sums, slot))
+    return sums
+
+
+def _prefetch(code: Code, buffer: Any, index: Expr) -> None:
+    """Into the second cache. An address past the buffer's end does no harm."""
+    address = tirx.address_of(read(buffer, index))
+    code.add(tirx.Evaluate(tirx.call_intrin("void", "tirx.prefetch", address, 0, 2, 1)))

@@ -1,0 +1,1 @@
+"""The tiled kernels of Optimize-v1 as plain values, which need no TVM."""

@@ -1,0 +1,95 @@
+"""The right operand of a product in panels: for each tile of columns, all its terms in a row."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from relay_gym.compilers.kernels.stages import Fused, Product, Rows, Stage, Tiling
+from relay_gym.compilers.kernels.winograd import transformed_filters
+from relay_gym.graph.ir import Array
+
+
+class Columns(NamedTuple):
+    """Columns cut into tiles of vectors. What would overhang moves back, and so is done twice."""
+
+    extent: int
+    lanes: int
+    vectors: int
+
+    @staticmethod
+    def of(extent: int, lanes: int, vectors: int = 1) -> Columns:
+        """With vectors and tiles narrowed until they fit."""
+        lanes = min(lanes, 1 << extent.bit_length() - 1)
+        return Columns(extent, lanes, min(vectors, math.ceil(extent / lanes)))
+
+    @property
+    def all_vectors(self) -> int:
+        return math.ceil(self.extent / self.lanes)
+
+    @property
+    def tiles(self) -> int:
+        return math.ceil(self.all_vectors / self.vectors)
+
+    @property
+    def width(self) -> int:
+        return self.lanes * self.vectors
+
+    def indices(self) -> Array:
+        """The columns of each tile."""
+        first = np.minimum(np.arange(self.tiles) * self.vectors, self.all_vectors - self.vectors)
+        starts = (first[:, None] + np.arange(self.vectors)) * self.lanes
+        starts = np.minimum(starts, self.extent - self.lanes)
+        return (starts[..., None] + np.arange(self.lanes)).reshape(self.tiles, -1)
+
+
+class Panels(NamedTuple):
+    """A constant argument as the kernel takes it: (batch, tiles, terms, width)."""
+
+    stage: Stage
+    columns: Columns
+    winograd: int
+
+    @property
+    def size(self) -> int:
+        assert not isinstance(self.stage, Rows) and self.stage.right
+        batch, terms, _ = self.stage.right.view.shape
+        terms = terms // 9 * (self.winograd + 2) ** 2 if self.winograd else terms
+        return batch * self.columns.tiles * terms * self.columns.width
+
+    def pack(self, data: Array) -> Array:
+        assert not isinstance(self.stage, Rows) and self.stage.right
+        if self.winograd:
+            assert isinstance(self.stage, Product) and self.stage.filters
+            matrices = transformed_filters(self.stage.filters.of(data), self.winograd)
+            matrices = matrices.reshape(1, -1, self.columns.extent)
+        else:
+            matrices = self.stage.right.view.of(data)
+        return np.ascontiguousarray(matrices.take(self.columns.indices(), 2).swapaxes(1, 2)).ravel()
+
+
+def stages_of(kernel: Fused, tiling: Tiling) -> tuple[Stage, ...]:
+    """The stages as the tiling's algorithm has them."""
+    first, *rest = kernel.stages
+    swap = isinstance(first, Product) and tiling.algorithm == "transposed"
+    return (first.swapped() if swap else first, *rest)  # type: ignore[union-attr]
+
+
+def columns_of(stage: Stage, tiling: Tiling) -> Columns:
+    return Columns.of(stage.formula.target.view.shape[2], tiling.lanes, tiling.vectors)
+
+
+def constant_panels(kernel: Fused, tiling: Tiling) -> dict[int, Panels]:
+    """The arguments that are packed at compile time, by their positions."""
+    return {
+        stage.right.argument: Panels(stage, columns_of(stage, tiling), tiling.winograd)
+        for stage in stages_of(kernel, tiling)
+        if not isinstance(stage, Rows) and stage.right and kernel.is_constant(stage.right)
+    }
+
+
+def argument_sizes(kernel: Fused, tiling: Tiling) -> list[int]:
+    packed = constant_panels(kernel, tiling)
+    return [packed[i].size if i in packed else size for i, size in enumerate(kernel.sizes)]

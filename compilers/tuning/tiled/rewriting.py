@@ -1,0 +1,111 @@
+"""A graph whose groups of nodes have become calls of tiled kernels."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+from collections.abc import Callable, Mapping
+
+from relay_gym.compilers.backends.plans import CHANNELS_LAST, Machine
+from relay_gym.compilers.kernels.panels import Panels, constant_panels
+from relay_gym.compilers.kernels.stages import OPERATOR, Tiling
+from relay_gym.compilers.kernels.views import Unviewable
+from relay_gym.compilers.tuning.tiled.describing import POOLS, Call, image_layout
+from relay_gym.compilers.tuning.tiled.grouping import Group, Grouping
+from relay_gym.graph.builder import GraphBuilder
+from relay_gym.graph.ir import Array, Graph, Node, Value
+
+LAYOUTS = (CHANNELS_LAST, 8, 16, 32)
+
+
+class Partition:
+    """The kernels that a graph's outputs need, and the nodes that are left to TVM."""
+
+    def __init__(self, grouping: Grouping) -> None:
+        self.grouping, graph = grouping, grouping.graph
+        groups = {group[-1].result.id: group for group in grouping.groups}
+        self.groups: dict[int, Group] = {}
+        self.plain: dict[int, Call] = {}
+        """By the id of its result, the call of each kernel where no image is blocked."""
+        self.rest: list[Node] = []
+        needed = {value.id for value in graph.outputs}
+        self._seen_by_tvm = set(needed)
+        for node in reversed(graph.nodes):
+            if needed.isdisjoint(value.id for value in node.outputs):
+                continue
+            if group := groups.get(id_ := node.outputs[0].id):
+                self.groups[id_], self.plain[id_] = group, grouping.call(group, {})
+                needed.update(value.id for value in self.plain[id_].arguments)
+            else:
+                self.rest.append(node)
+                self._seen_by_tvm.update(value.id for value in node.inputs)
+                needed.update(value.id for value in node.inputs)
+        self.plain = dict(sorted(self.plain.items()))
+        self.keys = {id_: call.kernel.key for id_, call in self.plain.items()}
+
+    @functools.cached_property
+    def possible_layouts(self) -> dict[int, list[int]]:
+        """For each channel-first image that only goes from kernel to kernel."""
+        readers = collections.defaultdict(set)
+        for id_, call in self.plain.items():
+            for value in call.arguments:
+                readers[value.id].add(id_)
+        images, possible = set(), collections.defaultdict(list)
+        for id_, (_, arguments, result) in self.plain.items():
+            anchor = self.groups[id_][-1].anchor
+            if anchor and anchor.op in ("nn.conv2d", *POOLS):
+                is_image = image_layout(anchor) == "NCHW"
+            else:
+                is_image = any(value.id in images for value in arguments)
+            if not is_image or len(result.shape) != 4:
+                continue
+            images.add(id_)
+            if id_ in self._seen_by_tvm or result.shape[1] in (1, result.size // result.shape[0]):
+                continue
+            for layout in LAYOUTS:
+                with contextlib.suppress(Unviewable):
+                    for each in (id_, *readers[id_]):
+                        self.grouping.call(self.groups[each], {id_: layout})
+                    possible[id_].append(layout)
+        return dict(possible)
+
+    def calls(self, layouts: Mapping[str, int]) -> dict[int, Call]:
+        """With these layouts for the results of the kernels that have these keys in `plain`."""
+        wanted = ((id_, layouts.get(self.keys[id_], 0)) for id_ in self.possible_layouts)
+        chosen = {id_: layout for id_, layout in wanted if layout in self.possible_layouts[id_]}
+        if not chosen:
+            return self.plain
+        return {id_: self.grouping.call(self.groups[id_], chosen) for id_ in self.plain}
+
+    def rewritten(
+        self,
+        calls: Mapping[int, Call],
+        tilings: Mapping[str, Tiling],
+        machine: Machine,
+        pack: Callable[[Panels, Value], Array],
+    ) -> Graph:
+        """It has the same arguments and outputs, and only the constants that it still needs."""
+        graph, builder = self.grouping.graph, GraphBuilder()
+        known = {value.id: builder.adopt(value) for value in graph.inputs + graph.parameters}
+
+        def new(value: Value) -> Value:
+            return known.get(value.id) or known.setdefault(value.id, builder.adopt(value))
+
+        steps: dict[int, Node | Call] = {**{n.outputs[0].id: n for n in self.rest}, **calls}
+        for _, step in sorted(steps.items()):
+            if isinstance(step, Node):
+                types = [value.type for value in step.outputs]
+                results = builder.append(step.op, [*map(new, step.inputs)], step.attrs, types)
+                known.update(zip((value.id for value in step.outputs), results, strict=True))
+                continue
+            tiling = tilings.get(step.kernel.key, Tiling())
+            operands = list(step.arguments)
+            for position, panels in constant_panels(step.kernel, tiling).items():
+                data = pack(panels, operands[position - 1])
+                operands[position - 1] = Value(-1, data.shape, "float32", "constant", data=data)
+            taken = [builder.adopt(v) if v.id < 0 else new(v) for v in operands]
+            attrs: dict[str, object] = {"kernel": step.kernel, "tiling": tiling, "machine": machine}
+            attrs["shape"] = step.result.shape
+            (known[step.result.id],) = builder.append(OPERATOR, taken, attrs, [step.result.type])
+        return builder.build([new(value) for value in graph.outputs])
