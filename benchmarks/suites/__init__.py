@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 
 from relay_gym.benchmarks.dataset import SPLITS, Dataset, NamedDataset
-from relay_gym.benchmarks.suites import kernels
+from relay_gym.benchmarks.suites import kernels, kernels_v1
 from relay_gym.graph.ir import Graph
 
 _MODELS = {
@@ -17,8 +17,9 @@ _MODELS = {
 
 @functools.cache
 def datasets() -> list[Dataset]:
-    """`models-v0` and `kernels-v0`. A benchmark is traced when it is loaded."""
+    """A benchmark is traced or built when it is loaded."""
     models = [name for names in _MODELS.values() for name in names]
+    splits = kernels_v1.specs()
     return [
         NamedDataset(
             "benchmark://models-v0",
@@ -32,7 +33,19 @@ def datasets() -> list[Dataset]:
             "Convolution blocks, dense layers, attention and normalisation from models-v0",
             {s: [name for name, k in kernels.KERNELS.items() if k[0] == s] for s in SPLITS},
         ),
+        NamedDataset(
+            "benchmark://kernels-v1",
+            {n: functools.partial(_layer, s) for each in splits.values() for n, s in each.items()},
+            "Generated kernels for training, and held-out ones from published models",
+            splits,
+        ),
     ]
+
+
+def _layer(spec: kernels_v1.Spec) -> Graph:
+    from relay_gym.benchmarks.suites.layers import graph_of
+
+    return graph_of(spec)
 
 
 def _model(name: str) -> Graph:

@@ -77,7 +77,9 @@ class View(NamedTuple):
             return self
         (_, stride), *inner = self.axes[axis]
         unit = math.prod(extent for extent, _ in inner)
-        if taken.step < 0 or (inner and (taken.step > 1 or taken.start % unit or len(taken) % unit)):
+        if taken.step < 0 or (
+            inner and (taken.step > 1 or taken.start % unit or len(taken) % unit)
+        ):
             raise Unviewable
         digits = merged([(len(taken) // unit, stride * taken.step), *inner])
         axes = (*self.axes[:axis], digits, *self.axes[axis + 1 :])

@@ -132,7 +132,9 @@ class Measurer:
         self.source: Any = (uuid.uuid4().hex, program, weights, self._plain(machine))
         self._answers: dict[Hashable, _Answer] = {}
         self._lock = threading.Lock()
-        self._baselines: dict[Any, dict[str, float]] = {}  # by plan, and by the machine that timed it
+        self._baselines: dict[
+            Any, dict[str, float]
+        ] = {}  # by plan, and by the machine that timed it
 
     def __reduce__(self) -> tuple[Any, ...]:
         return get_measurer, (self.graph, self.backend, self.machine, self.passes, type(self))
@@ -177,7 +179,10 @@ class Measurer:
 
     def measure(self, plan: AnyPlan, baseline: AnyPlan = _DEFAULT) -> Measurement:
         """`check`, and time a program that passes. Each plan is timed once, as is the baseline."""
-        return self._remembered(("measure", plan, baseline), lambda: self._timed(plan, _SECONDS_PER_PROGRAM, baseline, False))
+        return self._remembered(
+            ("measure", plan, baseline),
+            lambda: self._timed(plan, _SECONDS_PER_PROGRAM, baseline, False),
+        )
 
     def measure_again(self, plan: AnyPlan, seconds: float, *, baseline: bool = True) -> Measurement:
         """A new measurement of up to `seconds`, by default in turns with the baseline."""
@@ -247,7 +252,9 @@ class Measurer:
             other = new if again else first
         elif runners and outcome.node not in known:
             return self._timed(plan, seconds, baseline, True)
-        return checked._replace(seconds=timing.seconds, baseline_seconds=other, spread=timing.spread)
+        return checked._replace(
+            seconds=timing.seconds, baseline_seconds=other, spread=timing.spread
+        )
 
     def _time(self, plans: Sequence[AnyPlan], seconds: float) -> Outcome:
         plain = [self._plain(plan) for plan in plans]

@@ -227,7 +227,9 @@ class _Describer:
             raise Unviewable
         axes, stack = range(len(shape)), shape[:-2]
         shared = math.prod(y.shape[:-2]) == 1  # Then the whole stack is one tall matrix.
-        frame = _Frame(shape, ((), axes[:-1], axes[-1:]) if shared else (axes[:-2], axes[-2:-1], axes[-1:]))
+        frame = _Frame(
+            shape, ((), axes[:-1], axes[-1:]) if shared else (axes[:-2], axes[-2:-1], axes[-1:])
+        )
 
         def matrices(view: View, transpose: bool) -> View:
             view = view.broadcast((*stack, *view.shape[-2:]))
@@ -265,7 +267,11 @@ class _Describer:
         image, groups = self._image(node, a["kernel_size"]), a["groups"]
         source, padded, staged = image.source, image.padded_shape, None
         view, channels = source.view, padded[1] // groups
-        if padded != view.shape or max(map(len, view.axes[2:])) > 1 or (groups > 1 and len(view.axes[1]) > 1):
+        if (
+            padded != view.shape
+            or max(map(len, view.axes[2:])) > 1
+            or (groups > 1 and len(view.axes[1]) > 1)
+        ):
             staged = View.blocked(padded, padded[1]) if view.run(1) > 1 else View.plain(padded)
             source, view = Operand(STAGED, staged), staged
         if math.prod(padded) > _LARGEST_TENSOR:
@@ -274,16 +280,23 @@ class _Describer:
         inner = by_group.run(1)  # The sum takes first what lies side by side.
         split = View(by_group.axes[1:]).reshaped((channels // inner, inner))
         steps = [view.innermost(2)[1], view.innermost(3)[1]]
-        moves = list(zip((image.down, image.across), (image.height, image.width), steps, strict=True))
+        moves = list(
+            zip((image.down, image.across), (image.height, image.width), steps, strict=True)
+        )
         pixels = [(count, window.stride * step) for window, count, step in moves]
         taps = [(window.kernel, window.dilation * step) for window, _, step in moves]
-        rows, terms = merged([*view.axes[0], *pixels]), merged([*split.axes[0], *taps, *split.axes[1]])
+        rows, terms = (
+            merged([*view.axes[0], *pixels]),
+            merged([*split.axes[0], *taps, *split.axes[1]]),
+        )
         left = source._replace(view=View((by_group.axes[0], rows, terms), view.offset))
 
         taken = self._take(weight, lambda v: v.transposed(permutation(a["kernel_layout"], "OIHW")))
         if taken.view.shape[:2] != (a["channels"], channels):
             raise Unviewable
-        filters = taken.view.reshaped((groups, a["channels"] // groups, channels // inner, inner, *a["kernel_size"]))
+        filters = taken.view.reshaped(
+            (groups, a["channels"] // groups, channels // inner, inner, *a["kernel_size"])
+        )
         right = taken._replace(view=filters.grouped([0], [2, 4, 5, 3], [1]))
         is_plain = all(window[:3] == (3, 1, 1) for window in (image.down, image.across))
         winograd = is_plain and groups == 1 and weight.kind == "constant"
@@ -302,7 +315,9 @@ class _Describer:
             raise Unviewable
         if node.op == "nn.conv2d":
             order = permutation(a["kernel_layout"], "OIHW")
-            right = self._take(node.inputs[1], lambda v: v.transposed(order).grouped([], [2, 3], [0, 1]))
+            right = self._take(
+                node.inputs[1], lambda v: v.transposed(order).grouped([], [2, 3], [0, 1])
+            )
             return Sweep("weighted", image, self._formula(chain, _frame_of_image(node, 1)), right)
         formula = self._formula(chain, _frame_of_image(node, 1))
         if node.op == "nn.max_pool2d":

@@ -30,6 +30,7 @@ ELEMENTWISE = (
     *("add", "subtract", "multiply", "divide", "maximum", "minimum"),
     *("abs", "sqrt", "log", "exp", "erf", "tanh", "sigmoid"),
 )
+FUSIONS = ("epilogues", "views", "norms", "attention", "pools", "depthwise", "fast_math")
 _ANCHORS = (*MATRIX_PRODUCTS, "nn.conv2d", *POOLS, "concatenate")
 _LONGEST_CHAIN = 40
 _MOST_PARTS = 32
@@ -50,7 +51,7 @@ class Grouping(NamedTuple):
 
 
 def group_nodes(graph: Graph, uses: Collection[str]) -> Grouping:
-    """`uses` are the fusions that may be made."""
+    """`uses` are those of `FUSIONS` that may be made."""
     grouper = _Grouper(graph, uses)
     ordinary = [node for node in graph.nodes if is_ordinary(node)]
     anchors = [node for node in ordinary if node.op in _ANCHORS and len(node.inputs) <= _MOST_PARTS]
@@ -64,6 +65,13 @@ def _reduces_rows(node: Node) -> bool:
     if node.op not in REDUCTIONS or node.inputs[0].shape[-1:] <= (1,):
         return False
     return node.outputs[0].shape == (*node.inputs[0].shape[:-1], 1)
+
+
+def _suits_winograd(node: Node) -> bool:
+    """That method gains more than a fused sweep, which rules it out."""
+    a, weight = node.attrs, node.inputs[1]
+    is_plain = (a["kernel_size"], a["strides"], a["dilation"]) == ((3, 3), (1, 1), (1, 1))
+    return is_plain and weight.kind == "constant" and weight.size >= 9 * 16 * a["channels"]
 
 
 def _id(node: Node) -> int:
@@ -120,7 +128,7 @@ class _Grouper:
         if node.op in MATRIX_PRODUCTS:
             attends = any(map(_reduces_rows, chain.members)) and node.inputs[1].kind != "constant"
             return node if attends and "attention" in self.uses else None
-        if anchor.op != "nn.conv2d" or anchor.attrs["groups"] > 1:
+        if anchor.op != "nn.conv2d" or anchor.attrs["groups"] > 1 or _suits_winograd(anchor):
             return None
         use = "pools" if node.op in POOLS else "depthwise" if is_depthwise(node) else ""
         letters = node.attrs.get("data_layout") or node.attrs.get("layout")

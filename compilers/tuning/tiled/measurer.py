@@ -7,6 +7,7 @@ import math
 import uuid
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from relay_gym.compilers.backends import KernelScheduler, PlanRunner
@@ -27,6 +28,7 @@ from relay_gym.compilers.tuning.tiled.describing import Call
 from relay_gym.compilers.tuning.tiled.grouping import Grouping, group_nodes
 from relay_gym.compilers.tuning.tiled.rewriting import Partition
 from relay_gym.compilers.tuning.tiled.simplifying import frozen, simplified
+from relay_gym.compilers.tuning.tiled.space import Cpu
 from relay_gym.graph.ir import Array, Graph, Value
 
 LARGEST_FOOTPRINT = 96 << 20
@@ -81,7 +83,9 @@ class DesignMeasurer(Measurer):
         def make() -> Partition:
             if "kernels" not in uses:
                 return Partition(Grouping(self.graph_after(passes), (), {}, False))
-            simple = self._remembered(("simple", passes), lambda: simplified(self.graph_after(passes)))
+            simple = self._remembered(
+                ("simple", passes), lambda: simplified(self.graph_after(passes))
+            )
             return Partition(group_nodes(simple, uses))
 
         passes, uses, *_ = design
@@ -153,7 +157,9 @@ class DesignMeasurer(Measurer):
 
         def scheduled() -> Plan:
             kernels = self._ask(KernelScheduler.kernels, Standalone(source, fused)).value or ()
-            rules = ((k.key, heuristic.complete(k, (), self.machine)) for k in kernels if vector_axes(k))
+            rules = (
+                (k.key, heuristic.complete(k, (), self.machine)) for k in kernels if vector_axes(k)
+            )
             return fused._replace(schedules=tuple(rules))
 
         fused = Plan(("FuseOps",))
@@ -163,6 +169,15 @@ class DesignMeasurer(Measurer):
         """A value is known by its id, which holds only after the same passes."""
         assert weight.data is not None
         return panels.pack(weight.data)
+
+
+@functools.cache
+def cpu_of(machine: Machine) -> Cpu:
+    """The caches are this machine's, where Linux tells them."""
+    cpu = Cpu(machine.vector_bytes // 4, machine.registers, machine.threads)
+    caches = Path("/sys/devices/system/cpu/cpu0/cache").glob("index[023]/size")
+    sizes = [int(path.read_text().strip().removesuffix("K")) for path in sorted(caches)]
+    return Cpu(*cpu[:3], *sizes) if all(sizes) else cpu
 
 
 def time_tilings(

@@ -105,7 +105,10 @@ def _split(p: Profile, tiling: Tiling, cpu: Cpu) -> Iterable[str]:
     yield "none"
     if cpu.threads > 1:
         yield "rows"
-        if p.form in (Form.SWEEP, Form.PRODUCT, Form.PRODUCT_SWEEP) and columns_in(p, tiling).tiles > 1:
+        if (
+            p.form in (Form.SWEEP, Form.PRODUCT, Form.PRODUCT_SWEEP)
+            and columns_in(p, tiling).tiles > 1
+        ):
             yield from ["columns"] + ["both"] * (cpu.threads >= 4)
 
 

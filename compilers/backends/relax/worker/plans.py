@@ -32,9 +32,9 @@ from relay_gym.compilers.backends.relax.worker.kernels import build as build
 from relay_gym.compilers.backends.relax.worker.kernels import describe, target_of
 from relay_gym.compilers.backends.relax.worker.kernels import kernel_text as kernel_text
 from relay_gym.compilers.backends.relax.worker.kernels import time_schedules as time_schedules
+from relay_gym.compilers.backends.relax.worker.lowering import lower
 from relay_gym.compilers.backends.relax.worker.passes import apply_passes
 from relay_gym.compilers.backends.relax.worker.stages import nodes
-from relay_gym.compilers.backends.relax.worker.lowering import lower
 from relay_gym.compilers.backends.relax.worker.tasks import lowerings_of
 from relay_gym.compilers.backends.relax.worker.tiled import tasks as tiled
 from relay_gym.compilers.kernels.stages import OPERATOR
@@ -201,7 +201,9 @@ def _lowered(source: _Source, plan: Plan) -> _Lowered:
     found = {module.get_global_var(name): kernel for name, kernel in compiled.items()}
     for name, kernel in found.items():
         module[name] = relax.ExternFunc(kernel.symbol)
-    calls = {node.attrs["kernel"]: node for node in source.program.graph.nodes if node.op == OPERATOR}
+    calls = {
+        node.attrs["kernel"]: node for node in source.program.graph.nodes if node.op == OPERATOR
+    }
     found |= {each.symbol: each for each in (tiled.compiled(**n.attrs) for n in calls.values())}
     return _Lowered(module, found, source.machine)
 

@@ -14,6 +14,8 @@ from relay_gym.compilers.kernels.views import Digits, View
 Expr = Any
 """A TIR expression, or an int."""
 
+_MOST_ON_STACK = 8192
+
 
 class Code:
     def __init__(self) -> None:
@@ -35,10 +37,11 @@ class Code:
         return variable
 
     def buffer(self, name: str, size: int, lanes: int = 1) -> Any:
-        """Memory for the rest of the block. One of vectors is on the stack, or in registers."""
-        dtype, scope = (f"float32x{lanes}", "local") if lanes > 1 else ("float32", "global")
-        buffer = tirx.decl_buffer((size,), dtype, name, scope=scope, layout=None)
-        self.add(tirx.AllocBuffer(buffer))
+        """Memory for the rest of the block. Only what is on the stack can stay in registers."""
+        dtype = f"float32x{lanes}" if lanes > 1 else "float32"
+        buffer = tirx.decl_buffer((size,), dtype, name, layout=None)
+        on_stack = tirx.const(size * lanes <= _MOST_ON_STACK, "bool")
+        self.add(tirx.AllocBuffer(buffer, annotations={"disable_lower_builtin": on_stack}))
         return buffer
 
     def store(self, buffer: Any, index: Expr, value: Expr) -> None:

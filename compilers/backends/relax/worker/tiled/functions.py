@@ -33,7 +33,7 @@ _ROUNDER = 1.5 * 2**23
 """Adding it leaves the nearest whole number in the lowest bits."""
 _LN2_HEAD = 355 / 512
 """Short enough that its product with an exponent is exact."""
-_ERF_IS_ONE = 3.9
+_ERF_IS_ONE = 3.5
 
 
 def _exp(code: Code, x: Expr) -> Expr:
@@ -49,7 +49,9 @@ def _exp(code: Code, x: Expr) -> Expr:
 def _erf(code: Code, x: Expr) -> Expr:
     x = code.let(_clamped(x, -_ERF_IS_ONE, _ERF_IS_ONE))
     t = code.let(x * x * (2 / _ERF_IS_ONE**2) + -1.0)
-    return _clamped(x * _horner(_erf_series(), t), -1.0, 1.0)
+    square = code.let(t * t)  # Two short chains of multiply-adds wait less than a long one.
+    even, odd = (_horner(_erf_series()[first::2], square) for first in (0, 1))
+    return _clamped(x * (odd * t + even), -1.0, 1.0)
 
 
 def _sigmoid(code: Code, x: Expr) -> Expr:
@@ -62,7 +64,7 @@ FAST: dict[str, Callable[[Code, Expr], Expr]] = {
     "sigmoid": _sigmoid,
     "tanh": lambda code, x: _sigmoid(code, x * 2.0) * 2.0 + -1.0,
 }
-"""Each is within 1e-6: `exp` relative to its result, and the others relative to 1."""
+"""Each is within 6e-6: `exp` relative to its result, and the others relative to 1."""
 
 
 @functools.cache
@@ -80,8 +82,8 @@ def _erf_series() -> list[float]:
         x = _ERF_IS_ONE * math.sqrt((t + 1) / 2)
         return math.erf(x) / x
 
-    series = Chebyshev.interpolate(np.vectorize(quotient), 14).convert(kind=Polynomial).coef
-    series[0] += 5e-8  # The ends then reach 1, where they are clamped.
+    series = Chebyshev.interpolate(np.vectorize(quotient), 11).convert(kind=Polynomial).coef
+    series[0] += (1 + 3e-7) / _ERF_IS_ONE - series.sum()  # So that the ends reach 1.
     return list(map(float, series))
 
 

@@ -192,7 +192,7 @@ class _Nest:
         return Panel.number(self.panels[right], index, right.view.shape[1], columns)
 
     def _stage_image(self, stage: Product) -> None:
-        """Copy an image, with zeros around it. The vectors lie along what the copy has innermost."""
+        """Copy an image, with zeros around it. Vectors lie along the copy's innermost axis."""
         assert stage.image and stage.staged
         code, image = self.code, stage.image
         buffer = self.context.buffers[STAGED] = code.buffer("padded", math.prod(stage.staged.shape))

@@ -87,19 +87,21 @@ def multiply(
     """The rows of `span` of (rows, terms) times a panel. With `exact`, no other row is read."""
     (total, terms), lanes, vectors = left.view.shape, right.lanes, len(right.starts)
     rows, pieces = min(tiling.rows, total), tiling.pieces if terms % tiling.pieces == 0 else 1
-    rest = total % rows
+    rest, width = total % rows, lanes * vectors
     has_tail = rest and span.aligned and (exact or rows - rest > _TOLERATED_WASTE * total)
     whole = span.aligned and not rest
     left, right = left.bound(code), right._replace(tensor=right.tensor.bound(code))
     tile = code.buffer("tile", rows * vectors, lanes)
-    partial = code.buffer("partial", span.most * vectors * lanes) if pieces > 1 else None
+    partial = code.buffer("partial", span.most * width) if pieces > 1 else None
     count = code.let(divide(span.last - span.first + (rows - 1), rows), "tiles")
     with code.loop("piece", 0, pieces) as piece, code.loop("tile", 0, count) as number:
         start = code.let(span.first + number * rows, "start")
         at = start if whole or has_tail else code.let(least(start, total - rows), "at")
         in_one_run = len(left.view.axes[0]) < 2 or (whole and left.view.innermost(0)[0] % rows == 0)
-        share = math.ceil(lanes * vectors / math.ceil(span.most / rows))
-        ahead = _Ahead(terms * lanes * vectors + number * (terms * share), share)
+        share = math.ceil(width / math.ceil(span.most / rows))
+        ahead = (terms // pieces) * ((piece + 1) * width + least(number * share, width))
+        end = int(right.tensor.buffer.shape[0]) - terms // pieces * share
+        ahead = _Ahead(code.let(least(right.tensor.view.offset + ahead, end), "ahead"), share)
 
         def sum_up(height: int) -> None:
             lines = _lines(code, left, at, height, in_one_run)
@@ -121,8 +123,12 @@ def multiply(
             if partial is None:
                 finish(row, values)
                 return
-            slots = [ramp(((row - span.first) * vectors + v) * lanes, lanes) for v in range(vectors)]
-            before = (tirx.if_then_else(piece > 0, read(partial, s), splat(0.0, lanes)) for s in slots)
+            slots = [
+                ramp(((row - span.first) * vectors + v) * lanes, lanes) for v in range(vectors)
+            ]
+            before = (
+                tirx.if_then_else(piece > 0, read(partial, s), splat(0.0, lanes)) for s in slots
+            )
             values = [code.let(value + old) for value, old in zip(values, before, strict=True)]
             with code.when(piece < pieces - 1):
                 for slot, value in zip(slots, values, strict=True):
@@ -132,7 +138,7 @@ def multiply(
 
 
 class _Ahead(NamedTuple):
-    """This tile's share of the next panel: where it starts, and its elements for each term."""
+    """This tile's share of the next piece: where it starts, and its elements for each term."""
 
     start: Expr
     share: int
@@ -157,7 +163,9 @@ def _sums(
 ) -> Any:
     """Sum one piece of the terms. Within a run, both operands advance by constant steps."""
     lanes, vectors, panel = right.lanes, len(right.starts), right.tensor
-    (left_run, left_step), (right_run, right_step) = (t.view.innermost(0) for t in (lines[0], panel))
+    (left_run, left_step), (right_run, right_step) = (
+        t.view.innermost(0) for t in (lines[0], panel)
+    )
     run = math.gcd(terms, left_run, right_run)
     unroll = math.gcd(unroll, run)
     sums = code.buffer("sums", len(lines) * vectors, lanes)
@@ -169,22 +177,30 @@ def _sums(
         right_at = panel.at(first).bound(code)
         with code.loop("term", 0, run // unroll) as step:
             if ahead:
-                start = panel.view.offset + ahead.start + (first + step * unroll) * ahead.share
+                start = ahead.start + (outer * run + step * unroll) * ahead.share
                 for line in range(0, unroll * ahead.share, _LINE):
                     _prefetch(code, panel.buffer, start + line)
             near = code.let(left_at + step * (unroll * left_step))
             for u in range(unroll):
                 term = right_at.moved(step * (unroll * right_step) + u * right_step)
-                factors = [code.let(term.load(start, lanes), "b") for start in right.starts]
-                for i, line in enumerate(lines):
-                    number = read(line.buffer, near + line.view.offset + u * left_step)
-                    factor = code.let(splat(number, lanes), "a")
-                    for slot, other in enumerate(factors, i * vectors):
-                        code.store(sums, slot, factor * other + read(sums, slot))
+                numbers = (read(x.buffer, near + x.view.offset + u * left_step) for x in lines)
+                lefts = [splat(number, lanes) for number in numbers]
+                _outer_product(code, sums, lefts, [term.load(at, lanes) for at in right.starts])
     return sums
 
 
+def _outer_product(code: Code, sums: Any, lefts: list[Expr], rights: list[Expr]) -> None:
+    """Add each product to its sum. The shorter side stays in registers while the other passes."""
+    tall = len(lefts) >= len(rights)
+    kept = [code.let(factor) for factor in (rights if tall else lefts)]
+    for i, passing in enumerate(lefts if tall else rights):
+        factor = code.let(passing)
+        for j, other in enumerate(kept):
+            slot = i * len(rights) + j if tall else j * len(rights) + i
+            code.store(sums, slot, factor * other + read(sums, slot))
+
+
 def _prefetch(code: Code, buffer: Any, index: Expr) -> None:
-    """Into the second cache. An address past the buffer's end does no harm."""
+    """Into the second cache."""
     address = tirx.address_of(read(buffer, index))
     code.add(tirx.Evaluate(tirx.call_intrin("void", "tirx.prefetch", address, 0, 2, 1)))

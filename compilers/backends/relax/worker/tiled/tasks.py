@@ -37,7 +37,10 @@ def call_kernel(op: Any, *operands: Any, shape: Shape, **which: Any) -> Any:
 
 
 def compiled(kernel: Fused, tiling: Tiling, machine: Machine, **_: Any) -> Compiled:
-    function, symbol = function_of(kernel, tiling, machine.threads), _symbol(kernel, tiling, machine)
+    function, symbol = (
+        function_of(kernel, tiling, machine.threads),
+        _symbol(kernel, tiling, machine),
+    )
     return compile_kernel(function, target_of(machine), symbol, _build)
 
 

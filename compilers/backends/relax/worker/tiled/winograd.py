@@ -18,7 +18,6 @@ from relay_gym.compilers.backends.relax.worker.tiled.code import (
     divide,
     least,
     modulo,
-    ramp,
     read,
     splat,
 )
@@ -83,7 +82,10 @@ class Winograd:
         code, span, (_, height, width, _) = self.code, self.span, self.source.view.shape
         channels = Columns.of(self.channels, self.tiling.lanes)
         lanes, (number, top, left) = channels.lanes, self._corner(row)
-        top, left = code.let(top - self.image.down.before), code.let(left - self.image.across.before)
+        top, left = (
+            code.let(top - self.image.down.before),
+            code.let(left - self.image.across.before),
+        )
         with code.loop("vector", 0, channels.all_vectors) as vector:
             channel = code.let(column_start(channels, vector), "channel")
 

@@ -1,0 +1,82 @@
+"""Many cheap candidates for a kernel, of which a ranker picks the few that are worth timing."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+
+from relay_gym.agents.tiles.ranker import Ranker
+from relay_gym.compilers.kernels.stages import Tiling
+from relay_gym.compilers.tuning.tiled import rules, space
+from relay_gym.compilers.tuning.tiled.profiles import Profile
+from relay_gym.compilers.tuning.tiled.space import Cpu
+
+_TILES = 24
+"""How many tiles of each algorithm the rules draft."""
+_PARENTS = 5
+_GENERATIONS = 3
+
+
+def neighbours(profile: Profile, tiling: Tiling, cpu: Cpu) -> list[Tiling]:
+    """All that differ in one decision. Later ones stay where they can."""
+
+    def keep(values: tuple[Any, ...], offered: list[Any]) -> Any:
+        old = tiling[len(values)]
+        if isinstance(old, str):
+            return old if old in offered else offered[-1]
+        return min(offered, key=lambda value: abs(value - old))
+
+    return [
+        space.completed(profile, (*tiling[:i], value), cpu, keep)
+        for i, old in enumerate(tiling)
+        for value in space.options(profile, tiling[:i], cpu)
+        if value != old
+    ]
+
+
+def by_rules(profile: Profile, cpu: Cpu) -> list[Tiling]:
+    """The most promising tiles of each algorithm, finished by the rules."""
+    tiles = rules.ranked_tiles(profile, cpu)
+    algorithms = (
+        [tile for tile in tiles if tile[0] == name] for name in space.options(profile, (), cpu)
+    )
+    return [rules.finished(profile, cpu, tile) for each in algorithms for tile in each[:_TILES]]
+
+
+def climb(
+    profile: Profile, cpu: Cpu, ranker: Ranker, starts: Sequence[Tiling]
+) -> dict[Tiling, float]:
+    """The scores of the starts and of what lies around the best of them, the best first."""
+    scores: dict[Tiling, float] = {}
+    new, explored = list(dict.fromkeys(starts)), set()
+    for generation in range(_GENERATIONS + 1):
+        scores.update(zip(new, ranker.scores(profile, new, cpu).tolist(), strict=True))
+        scores = dict(sorted(scores.items(), key=lambda item: item[1]))
+        parents = [tiling for tiling in list(scores)[:_PARENTS] if tiling not in explored]
+        explored.update(parents)
+        around = (each for parent in parents for each in neighbours(profile, parent, cpu))
+        if generation == _GENERATIONS or not (
+            new := list(dict.fromkeys(t for t in around if t not in scores))
+        ):
+            break
+    return scores
+
+
+def pick(
+    scores: dict[Tiling, float],
+    tried: Collection[Tiling],
+    count: int,
+    doubt: float,
+    rng: np.random.Generator,
+) -> list[Tiling]:
+    """The best by scores with some noise. A tile that is already taken counts against its kin."""
+    noisy = {t: score + doubt * rng.normal() for t, score in scores.items() if t not in tried}
+    picked: list[Tiling] = []
+    while noisy and len(picked) < count:
+        picked.append(best := min(noisy, key=noisy.__getitem__))
+        del noisy[best]
+        for tiling in noisy:
+            noisy[tiling] += doubt * ((tiling[:4] == best[:4]) + 0.3 * (tiling[0] == best[0]))
+    return picked

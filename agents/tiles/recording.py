@@ -1,0 +1,116 @@
+"""Record the table from which the ranker and the policy learn."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+
+from relay_gym.agents.tiles import drafts
+from relay_gym.agents.tiles.ranker import Ranker
+from relay_gym.benchmarks import get_dataset
+from relay_gym.compilers.backends.plans import Machine
+from relay_gym.compilers.kernels.stages import Fused
+from relay_gym.compilers.kernels.views import Unviewable
+from relay_gym.compilers.runtime.pool import cpu_name
+from relay_gym.compilers.tuning.tiled import rules, space
+from relay_gym.compilers.tuning.tiled.grouping import FUSIONS, group_nodes
+from relay_gym.compilers.tuning.tiled.measurer import cpu_of, time_tilings
+from relay_gym.compilers.tuning.tiled.profiles import profile_of
+from relay_gym.compilers.tuning.tiled.rewriting import LAYOUTS
+from relay_gym.compilers.tuning.tiled.simplifying import frozen, simplified
+from relay_gym.compilers.tuning.tiled.table import Race, load_table, save_table
+from relay_gym.core.errors import UsageError, whole_number
+from relay_gym.core.storage import PathLike
+from relay_gym.graph.ir import Graph
+
+BENCHMARKS = "benchmark://kernels-v1/train"
+
+_FOOTPRINTS = (0, 0, 4 << 20, 16 << 20, 64 << 20)
+_RACES_BETWEEN_FITS = 120
+_SECONDS_BETWEEN_SAVES = 30
+_MOST_FAILURES = 20
+
+
+def record(
+    path: PathLike,
+    rows: int,
+    machine: Machine,
+    benchmarks: str = BENCHMARKS,
+    listener: Callable[[float, str], None] = lambda done, status: None,
+    stop: Callable[[], bool] = lambda: False,
+) -> list[Race]:
+    """Add races to the table at `path` until it has `rows` rows, and return them all.
+
+    A race has the rules' tiling, what a ranker of the rows so far likes, some neighbours of its
+    favourite, and one tiling at random.
+    """
+    whole_number("rows", rows, 1)
+    path = Path(path).expanduser()
+    races = load_table(path) if path.exists() else []
+    save_table(path, races)
+    suite, cpu = get_dataset(benchmarks), cpu_of(machine)
+    if not (names := list(itertools.islice(suite.benchmark_uris(), 100_000))):
+        raise UsageError(f"{benchmarks} has no benchmarks")
+    ranker, fitted_on, saved_at, failures = Ranker(), 0, time.monotonic(), 0
+    try:
+        while (done := sum(len(race.times) for race in races)) < rows and not stop():
+            listener(done, f"{done} rows")
+            if len(races) >= max(fitted_on + _RACES_BETWEEN_FITS, 1.25 * fitted_on):
+                ranker, fitted_on = Ranker.fit(races, trees=200), len(races)
+            rng = np.random.default_rng([len(races), failures])
+            name = names[(len(races) + failures) % len(names)]
+            kernel = next(settings_of(suite.benchmark(name).graph, rng), None)
+            times = {}
+            if kernel:
+                footprint = int(rng.choice(_FOOTPRINTS)) * any(kernel.constant)
+                profile = profile_of(kernel, footprint)
+                scores = drafts.climb(profile, cpu, ranker, drafts.by_rules(profile, cpu))
+                liked = drafts.pick(scores, (), 4, 0.04, rng) + drafts.pick(
+                    scores, (), 3, 0.25, rng
+                )
+                around = drafts.neighbours(profile, liked[0], cpu)
+                near = [around[i] for i in rng.permutation(len(around))[:3]]
+                others = [rules.by_rules(profile, cpu), space.random_tiling(profile, cpu, rng)]
+                tilings = list(dict.fromkeys(liked + near + others))
+                times = dict(
+                    zip(tilings, time_tilings(kernel, tilings, machine, footprint), strict=True)
+                )
+            if times and math.inf not in times.values():
+                races.append(Race(name, cpu_name(), cpu, profile, times))
+            elif (failures := failures + 1) > _MOST_FAILURES + len(races):
+                raise UsageError(
+                    f"too few benchmarks of {benchmarks} have a kernel that can be timed"
+                )
+            if time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES:
+                save_table(path, races)
+                saved_at = time.monotonic()
+    finally:
+        save_table(path, races)
+    return races
+
+
+def settings_of(graph: Graph, rng: np.random.Generator) -> Iterator[Fused]:
+    """Kernels of a graph, without end. Its images get layouts as they might in a larger model."""
+    grouping = group_nodes(simplified(frozen(graph)), FUSIONS)
+    while grouping.groups:
+        group = grouping.groups[rng.integers(len(grouping.groups))]
+        call, anchor = grouping.call(group, {}), group[0].anchor
+        is_image = anchor and "NCHW" in (
+            anchor.attrs.get("data_layout"),
+            anchor.attrs.get("layout"),
+        )
+        images = [
+            v
+            for v in (*call.arguments, call.result)
+            if v.kind != "constant" and v.shape[1:2] > (3,)
+        ]
+        layout = int(rng.choice([0, 0, 0, *LAYOUTS])) if is_image else 0
+        try:
+            yield grouping.call(group, {value.id: layout for value in images}).kernel
+        except Unviewable:
+            yield call.kernel

@@ -1,0 +1,122 @@
+"""Rules of thumb for a tiling, from a rough count of cycles. Nothing is measured or learned."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from relay_gym.compilers.kernels.stages import Tiling
+from relay_gym.compilers.tuning.tiled import space
+from relay_gym.compilers.tuning.tiled.features import features, imbalance, vector_work
+from relay_gym.compilers.tuning.tiled.profiles import Form, Profile
+from relay_gym.compilers.tuning.tiled.space import Cpu, columns_in, problem_of
+
+_TILE = Tiling._fields.index("rows") + 1
+_FMA_LATENCY = 4
+_LAUNCH = 6000
+"""Cycles to wake the threads and wait for them."""
+
+
+@functools.lru_cache(maxsize=4096)
+def by_rules(profile: Profile, cpu: Cpu, values: tuple[Any, ...] = ()) -> Tiling:
+    """The tiling that starts with `values`: the tile with the fewest cycles, and then the rules."""
+    tile = min(_tiles(profile, cpu, values), key=lambda t: cycles(profile, Tiling(*t), cpu))
+    return finished(profile, cpu, tile)
+
+
+def finished(profile: Profile, cpu: Cpu, tile: Sequence[Any]) -> Tiling:
+    def choose(values: tuple[Any, ...], offered: list[Any]) -> Any:
+        cost = _COSTS[Tiling._fields[len(values)]]
+        return min(offered, key=lambda value: cost(profile, Tiling(*values, value), cpu))
+
+    return space.completed(profile, tile, cpu, choose)
+
+
+def ranked_tiles(profile: Profile, cpu: Cpu) -> list[tuple[Any, ...]]:
+    """The first fields of all tilings, the most promising first."""
+    return sorted(_tiles(profile, cpu, ()), key=lambda t: cycles(profile, Tiling(*t), cpu))
+
+
+def _tiles(profile: Profile, cpu: Cpu, values: tuple[Any, ...]) -> Iterator[tuple[Any, ...]]:
+    if len(values) >= _TILE:
+        yield values
+        return
+    for value in space.options(profile, values, cpu):
+        yield from _tiles(profile, cpu, (*values, value))
+
+
+def cycles(p: Profile, tiling: Tiling, cpu: Cpu) -> float:
+    """Of one thread that does it all. It depends only on the algorithm and the tile."""
+    problem, columns = problem_of(p, tiling), columns_in(p, tiling)
+    f, lanes, vectors = features(p, tiling, cpu), tiling.lanes, tiling.vectors
+    results = p.batch * p.rows * p.columns / lanes * (1 + f.overlap)
+    total = results * (p.steps / 2 + 1 + lanes * (f.result_scattered + f.formula_gathers))
+    if p.form == Form.ROWS:
+        return total * (1 + 0.3 * p.reductions / vectors) * (1 + 0.01 * abs(vectors - 2))
+
+    def step(rows: int) -> float:
+        loads = (
+            rows * vectors * (lanes if f.image_gathered else 0.6)
+            if p.form == Form.SWEEP
+            else rows + vectors
+        )
+        return max(rows * vectors / 2, loads / 2, _FMA_LATENCY) + 0.12 * loads + 0.3
+
+    def tile(rows: int) -> float:
+        return (problem.terms * step(rows) * (1.5 if f.spills else 1) + 14 + rows * vectors) * bool(
+            rows
+        )
+
+    along = p.width if p.form == Form.SWEEP else problem.rows
+    whole, rest = divmod(along, tiling.rows)
+    lines = problem.batch * problem.products * columns.tiles * problem.rows / along
+    total += (
+        lines * (whole * tile(tiling.rows) + tile(rest)) * (1 + 0.04 * max(f.row_pointers - 1.5, 0))
+    )
+    work = vector_work(p, cpu)
+    if tiling.winograd:
+        gathered = problem.rows * problem.products * problem.terms * f.image_gathered
+        total += 3 * work * 2**f.transformed + gathered
+    right = work * 2**f.weight_density * lanes
+    if space.packs_at_run_time(p, tiling):
+        total += (
+            right
+            * (1.2 if f.right_gathered else 0.3)
+            * (problem.rows > tiling.rows or f.right_gathered)
+        )
+    cold = p.footprint > cpu.last_cache / 2
+    memory = 4 * right / (5 if cold else 16) * (cold or f.weights > 0)
+    return max(total, memory) + 0.25 * min(total, memory)
+
+
+def _split(p: Profile, tiling: Tiling, cpu: Cpu) -> float:
+    """Share out the larger operand, so that each thread reads only its part of it."""
+    problem, alone = problem_of(p, tiling), cycles(p, tiling, cpu)
+    if tiling.split == "none":
+        return alone
+    by_columns = problem.columns > problem.rows and p.multiplies
+    against = (tiling.split == "rows") == by_columns
+    return alone * imbalance(p, tiling, cpu) / cpu.threads * (1 + 0.06 * against) + _LAUNCH
+
+
+def _block(p: Profile, tiling: Tiling, cpu: Cpu) -> float:
+    """The largest block that leaves room in the second cache."""
+    f = features(p, tiling, cpu)
+    if p.form == Form.PRODUCT_SWEEP:
+        return f.halo + 0.02 * max(f.block_results - 1, 0) + 0.02 * max(f.block + 1, 0)
+    if p.form == Form.SWEEP:
+        return tiling.block != (1 if p.channel_run >= p.columns else 0)
+    return abs(f.block + (1 if f.weights > 0 else 2.5))
+
+
+_COSTS: dict[str, Callable[[Profile, Tiling, Cpu], float]] = {
+    "split": _split,
+    "block": _block,
+    "pieces": lambda p, tiling, cpu: (
+        max(features(p, tiling, cpu).panel - 3, 0) + 0.1 * tiling.pieces
+    ),
+    "unroll": lambda p, tiling, cpu: abs(tiling.unroll - 2.1) if tiling.unroll in (1, 2) else 9,
+    "prefetch": lambda p, tiling, cpu: tiling.prefetch != (features(p, tiling, cpu).weights > 0),
+    "pack": lambda p, tiling, cpu: tiling.pack != (problem_of(p, tiling).rows > 2 * tiling.rows),
+}
