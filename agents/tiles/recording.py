@@ -12,7 +12,7 @@ import numpy as np
 
 from relay_gym.agents.tiles import drafts
 from relay_gym.agents.tiles.ranker import Ranker
-from relay_gym.benchmarks import get_dataset
+from relay_gym.benchmarks import Benchmark, get_dataset
 from relay_gym.compilers.backends.plans import Machine
 from relay_gym.compilers.kernels.stages import Fused
 from relay_gym.compilers.kernels.views import Unviewable
@@ -29,9 +29,10 @@ from relay_gym.core.storage import PathLike
 from relay_gym.graph.ir import Graph
 
 BENCHMARKS = "benchmark://kernels-v1/train"
+FOOTPRINTS = (0, 0, 4 << 20), (16 << 20, 64 << 20, 64 << 20)
+"""Bytes of weights in small programs, and in large ones."""
 
-_FOOTPRINTS = (0, 0, 4 << 20, 16 << 20, 64 << 20)
-_RACES_BETWEEN_FITS = 120
+_RACES_BETWEEN_FITS = 200
 _SECONDS_BETWEEN_SAVES = 30
 _MOST_FAILURES = 20
 
@@ -53,7 +54,7 @@ def record(
     path = Path(path).expanduser()
     races = load_table(path) if path.exists() else []
     save_table(path, races)
-    suite, cpu = get_dataset(benchmarks), cpu_of(machine)
+    suite = get_dataset(benchmarks)
     if not (names := list(itertools.islice(suite.benchmark_uris(), 100_000))):
         raise UsageError(f"{benchmarks} has no benchmarks")
     ranker, fitted_on, saved_at, failures = Ranker(), 0, time.monotonic(), 0
@@ -63,35 +64,36 @@ def record(
             if len(races) >= max(fitted_on + _RACES_BETWEEN_FITS, 1.25 * fitted_on):
                 ranker, fitted_on = Ranker.fit(races, trees=200), len(races)
             rng = np.random.default_rng([len(races), failures])
-            name = names[(len(races) + failures) % len(names)]
-            kernel = next(settings_of(suite.benchmark(name).graph, rng), None)
-            times = {}
-            if kernel:
-                footprint = int(rng.choice(_FOOTPRINTS)) * any(kernel.constant)
-                profile = profile_of(kernel, footprint)
-                scores = drafts.climb(profile, cpu, ranker, drafts.by_rules(profile, cpu))
-                liked = drafts.pick(scores, (), 4, 0.04, rng) + drafts.pick(
-                    scores, (), 3, 0.25, rng
-                )
-                around = drafts.neighbours(profile, liked[0], cpu)
-                near = [around[i] for i in rng.permutation(len(around))[:3]]
-                others = [rules.by_rules(profile, cpu), space.random_tiling(profile, cpu, rng)]
-                tilings = list(dict.fromkeys(liked + near + others))
-                times = dict(
-                    zip(tilings, time_tilings(kernel, tilings, machine, footprint), strict=True)
-                )
-            if times and math.inf not in times.values():
-                races.append(Race(name, cpu_name(), cpu, profile, times))
-            elif (failures := failures + 1) > _MOST_FAILURES + len(races):
-                raise UsageError(
-                    f"too few benchmarks of {benchmarks} have a kernel that can be timed"
-                )
+            benchmark = suite.benchmark(names[rng.integers(len(names))])
+            races += (new := _races(benchmark, machine, ranker, rng))
+            if (failures := failures + (not new)) > _MOST_FAILURES + len(races):
+                raise UsageError(f"too few benchmarks of {benchmarks} have a tiled kernel")
             if time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES:
                 save_table(path, races)
                 saved_at = time.monotonic()
     finally:
         save_table(path, races)
     return races
+
+
+def _races(
+    benchmark: Benchmark, machine: Machine, ranker: Ranker, rng: np.random.Generator
+) -> list[Race]:
+    """Compiling takes longest. So a kernel with weights runs as part of two sizes of program."""
+    if (kernel := next(settings_of(benchmark.graph, rng), None)) is None:
+        return []
+    footprints = [int(rng.choice(sizes)) for sizes in FOOTPRINTS] if any(kernel.constant) else [0]
+    cpu, profile = cpu_of(machine), profile_of(kernel, int(rng.choice(footprints)))
+    scores = drafts.climb(profile, cpu, ranker, drafts.by_rules(profile, cpu))
+    liked = drafts.pick(scores, (), 4, 0.04, rng) + drafts.pick(scores, (), 3, 0.25, rng)
+    around = drafts.neighbours(profile, liked[0], cpu)
+    near = [around[i] for i in rng.permutation(len(around))[:3]]
+    others = [rules.by_rules(profile, cpu), space.random_tiling(profile, cpu, rng)]
+    tilings, races = list(dict.fromkeys(liked + near + others)), []
+    for footprint in footprints:
+        times = dict(zip(tilings, time_tilings(kernel, tilings, machine, footprint), strict=True))
+        races.append(Race(benchmark.uri, cpu_name(), cpu, profile_of(kernel, footprint), times))
+    return [race for race in races if math.inf not in race.times.values()]
 
 
 def settings_of(graph: Graph, rng: np.random.Generator) -> Iterator[Fused]:
