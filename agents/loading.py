@@ -27,6 +27,9 @@ FACTORIES = {
     ("relay_gym/GraphBuild-v1", "pretrained"): "goals.pretrained:agent",
     ("relay_gym/Optimize-v0", "heuristic"): "baselines:advised",
     ("relay_gym/Optimize-v0", "search"): "baselines:advised_climber",
+    ("relay_gym/Optimize-v1", "heuristic"): "tiles.players:heuristic",
+    ("relay_gym/Optimize-v1", "search"): "tiles.players:search",
+    ("relay_gym/Optimize-v1", "pretrained"): "tiles.model:pretrained",
 }
 """For an environment and a name: a function in `relay_gym.agents`, from (env, seed) to an agent."""
 
@@ -48,6 +51,8 @@ def load_agent(name: PathLike, env: Env, seed: int = 0) -> Agent:
         raise UsageError(f"{_id(env)} has no {name!r} agent. It has: {', '.join(offered)}")
     if file.endswith(".py"):
         return _from_file(Path(file).expanduser(), attribute)
+    if (path / "model.json").is_file() and _id(env) == "relay_gym/Optimize-v1":
+        return _make("tiles.model:pretrained", env, seed, path)
     if path.is_dir():
         return _make("trained:from_run", path, env, seed)
     if path.suffix == ".zip":

@@ -19,6 +19,7 @@ RECIPES = {
     "relay_gym/GraphBuild-v0": "relay_gym.agents.build:RECIPE",
     "relay_gym/GraphBuild-v1": "relay_gym.agents.goals.learning:RECIPE",
     "relay_gym/Optimize-v0": "relay_gym.agents.optimize:RECIPE",
+    "relay_gym/Optimize-v1": "relay_gym.agents.tiles.network:RECIPE",
     "relay_gym/Layout-v0": "relay_gym.agents.layout:RECIPE",
 }
 """Where the recipe for each environment stands."""

@@ -26,6 +26,7 @@ from relay_gym.envs.base import MaskedEnv
 
 DATASETS = {
     "relay_gym/Optimize-v0": "benchmark://kernels-v0",
+    "relay_gym/Optimize-v1": "benchmark://kernels-v1",
     "relay_gym/Layout-v0": f"tpugraphs://{SHIPPED}",
 }
 """Where the episodes' benchmarks come from, unless a dataset or a benchmark is named."""

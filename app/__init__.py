@@ -81,6 +81,7 @@ for _name, _entry in {
     "GraphBuild-v0": "build:GraphBuildEnv",
     "GraphBuild-v1": "build:GoalBuildEnv",
     "Optimize-v0": "optimize:OptimizeEnv",
+    "Optimize-v1": "optimize:TiledOptimizeEnv",
     "Layout-v0": "layout:LayoutEnv",
 }.items():
     # The environments check the order of calls themselves. With no wrapper in between,

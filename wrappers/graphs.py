@@ -78,7 +78,7 @@ class GraphObservation(Wrapper):
         if isinstance(inner, LayoutEnv):
             graph = _recorded(inner.observe("graph"), len(self.columns))
         elif isinstance(inner, OptimizeEnv):
-            graph = _program(inner.draft.measurer.graph, {})
+            graph = _program(inner.graph, {})
         else:
             graph = _program(self.observe("graph"), self.action_meanings())
         return {**observation, "graph": graph}

@@ -15,8 +15,7 @@ from relay_gym.compilers.tuning.tiled.space import Cpu
 
 _TILES = 24
 """How many tiles of each algorithm the rules draft."""
-_PARENTS = 5
-_GENERATIONS = 3
+_GENERATIONS = 4
 
 
 def neighbours(profile: Profile, tiling: Tiling, cpu: Cpu) -> list[Tiling]:
@@ -46,21 +45,19 @@ def by_rules(profile: Profile, cpu: Cpu) -> list[Tiling]:
 
 
 def climb(
-    profile: Profile, cpu: Cpu, ranker: Ranker, starts: Sequence[Tiling]
+    profile: Profile, cpu: Cpu, ranker: Ranker, starts: Sequence[Tiling], parents: int = 5
 ) -> dict[Tiling, float]:
-    """The scores of the starts and of what lies around the best of them, the best first."""
+    """The scores of the starts and of what lies around the best few, the best first."""
     scores: dict[Tiling, float] = {}
-    new, explored = list(dict.fromkeys(starts)), set()
-    for generation in range(_GENERATIONS + 1):
+    drafted, explored = starts, set()
+    for _ in range(_GENERATIONS):
+        if not (new := [tiling for tiling in dict.fromkeys(drafted) if tiling not in scores]):
+            break
         scores.update(zip(new, ranker.scores(profile, new, cpu).tolist(), strict=True))
         scores = dict(sorted(scores.items(), key=lambda item: item[1]))
-        parents = [tiling for tiling in list(scores)[:_PARENTS] if tiling not in explored]
-        explored.update(parents)
-        around = (each for parent in parents for each in neighbours(profile, parent, cpu))
-        if generation == _GENERATIONS or not (
-            new := list(dict.fromkeys(t for t in around if t not in scores))
-        ):
-            break
+        best = [tiling for tiling in list(scores)[:parents] if tiling not in explored]
+        explored.update(best)
+        drafted = [each for parent in best for each in neighbours(profile, parent, cpu)]
     return scores
 
 

@@ -21,8 +21,6 @@ from relay_gym.compilers.tuning.tiled.table import Race
 from relay_gym.core.storage import PathLike, write_file
 from relay_gym.graph.ir import Array
 
-SHIPPED = Path(__file__).with_name("ranker.txt.gz")
-
 _TREES = {"num_leaves": 31, "learning_rate": 0.06, "min_data_in_leaf": 15, "feature_fraction": 0.6}
 _CORRECTIONS = {"num_leaves": 6, "learning_rate": 0.08, "min_data_in_leaf": 3, "lambda_l2": 3.0}
 _ALWAYS = {"num_threads": 1, "verbosity": -1, "deterministic": True, "min_data_in_bin": 1}
@@ -38,9 +36,8 @@ class Ranker:
         self._boosters = tuple(boosters)
 
     @staticmethod
-    @functools.cache
-    def shipped() -> Ranker:
-        text = gzip.decompress(SHIPPED.read_bytes()).decode()
+    def load(path: Path) -> Ranker:
+        text = gzip.decompress(path.read_bytes()).decode()
         return Ranker([lightgbm.Booster(model_str=text)])
 
     @staticmethod

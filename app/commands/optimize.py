@@ -16,7 +16,7 @@ from relay_gym.commands import _shared
 from relay_gym.commands._data import Data, Dims, RunPython
 from relay_gym.commands._shared import BackendName, Json, Ray, Seed, Workers, emit, say
 from relay_gym.commands._stopping import gentle_stop
-from relay_gym.core.errors import UsageError
+from relay_gym.core.errors import UsageError, look_up
 from relay_gym.core.ownership import begins_with, claim_folder
 
 if TYPE_CHECKING:
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from relay_gym.graph.ir import Graph
 
 _SECONDS_TO_CONFIRM = 2.0
+_LEAST_SHARE_FOR_V1 = 0.4
 _ACTIONS, _PLAN, _LIBRARY = _FILES = "actions.jsonl", "plan.txt", "library.so"
 
 
@@ -51,7 +52,8 @@ def optimize(
         Path | None, typer.Option(help="A folder for the library and the replayable actions.")
     ] = None,
     policy: Annotated[
-        Path | None, typer.Option(help="A run of `train --env optimize` that guides the search.")
+        Path | None,
+        typer.Option(help="A run of `train`, or a model of `tilings fit`, that guides the search."),
     ] = None,
     search: Annotated[Search, typer.Option(help="How to search.")] = Search.GUIDED,
     backend: BackendName = "relax",
@@ -62,28 +64,32 @@ def optimize(
     count: Workers = None,
     ray: Ray = None,
     as_json: Json = False,
+    env_id: Annotated[
+        str | None,
+        typer.Option("--env", help="Optimize-v1 or Optimize-v0; by default the one that fits."),
+    ] = None,
 ) -> None:
     """Search for the fastest way to compile a graph, and compare it with TVM's default."""
+    from relay_gym.compilers.backends import get_backend
     from relay_gym.compilers.backends.plans import Plan
-    from relay_gym.envs.optimize import OptimizeEnv
+    from relay_gym.compilers.runtime.pool import LocalPool, current_pool
 
     if not math.isfinite(seconds):
         raise UsageError(f"--seconds must be a finite number, not {seconds}")
-    dense = search in (Search.GREEDY, Search.BEAM)
-    options: dict[str, Any] = {"backend": backend, "target": target, "threads": threads}
+    options: dict[str, Any] = {"target": target, "threads": threads}
+    options["dense"] = search in (Search.GREEDY, Search.BEAM)
     data = Data.from_options(dim, None, run_python)
     program = _read(benchmark, data, out) if dim or run_python else benchmark
-    env = OptimizeEnv(program, dense=dense, **options)
-    if policy:
-        from relay_gym.agents.optimize import PolicyGuide
-
-        if (passes := PolicyGuide(policy, env).passes) != env.passes:
-            env = OptimizeEnv(program, dense=dense, passes=passes, **options)
+    env = _environment(program, env_id, backend, search, policy, options)
     with (
         claim_folder(out, _FILES, _is_ours) if out else contextlib.nullcontext(),
         _shared.workers(ray, count),
         gentle_stop() as stop,
     ):
+        if isinstance(pool := current_pool(), LocalPool):
+            pool.start(get_backend("relax"))  # TVM loads while the benchmark does.
+        if not (env_id or policy):
+            env = _fitting(env, options)
         best = _search(env, search, seconds, policy, seed, stop)
         say("Measuring the winner again, in turns with the default pipeline's program.")
         best, result = _confirm(env, best)
@@ -99,6 +105,7 @@ def optimize(
             "default_verdict": default.verdict,
             "spread": result.spread,
             "threads": env.settings["threads"],
+            "env": env.env_id,
         }
         if out and result.passed:
             record |= _write(best, out)
@@ -123,6 +130,61 @@ def _read(file: str, data: Data, out: Path | None) -> Graph | Path:
     return saved
 
 
+def _environment(
+    program: object,
+    env_id: str | None,
+    backend: str,
+    search: Search,
+    policy: Path | None,
+    options: dict[str, Any],
+) -> OptimizeEnv:
+    """That of `--env` or of the policy. Otherwise v1, for Relax and the guided search."""
+    from relay_gym.envs.optimize import OptimizeEnv, TiledOptimizeEnv
+
+    kinds = {"Optimize-v0": OptimizeEnv, "Optimize-v1": TiledOptimizeEnv}
+    name = "Optimize-v1" if (backend, search) == ("relax", Search.GUIDED) else "Optimize-v0"
+    passes = None
+    if policy and _is_model(policy):
+        name = "Optimize-v1"
+    elif policy:
+        from relay_gym.agents.runs import Settings
+
+        settings = Settings.load(policy)
+        name, passes = settings.env_id.removeprefix("relay_gym/"), settings.passes
+        if name not in kinds:
+            raise UsageError(f"{policy} holds a policy for {settings.env}, not for optimize")
+    kind = look_up("environment", (env_id or name).removeprefix("relay_gym/"), kinds)
+    if policy and kind is not kinds[name]:
+        raise UsageError(f"{policy} holds a policy for {name}, not for {env_id}")
+    if kind is OptimizeEnv:
+        options = {**options, "backend": backend}
+    elif backend != "relax":
+        raise UsageError(f"Optimize-v1 compiles with relax, not with {backend}")
+    elif policy and search is not Search.GUIDED:
+        raise UsageError("a policy for Optimize-v1 guides only --search guided")
+    env: OptimizeEnv = kind(program, **options)
+    if policy and kind is OptimizeEnv:
+        from relay_gym.agents.optimize import PolicyGuide
+
+        PolicyGuide(policy, env)  # It refuses one for another back end.
+    return env if passes in (None, env.passes) else kind(program, passes=passes, **options)
+
+
+def _is_model(policy: Path) -> bool:
+    return (policy / "model.json").is_file()
+
+
+def _fitting(env: OptimizeEnv, options: dict[str, Any]) -> OptimizeEnv:
+    """v0 can tune every kernel of TVM's, so it takes a graph that is mostly not for tiled ones."""
+    from relay_gym.agents.tiles.tuning import covers
+    from relay_gym.envs.optimize import OptimizeEnv, TiledOptimizeEnv
+
+    if not isinstance(env, TiledOptimizeEnv):
+        return env
+    env.reset()
+    return env if covers(env) >= _LEAST_SHARE_FOR_V1 else OptimizeEnv(env.benchmark, **options)
+
+
 def _search(
     env: OptimizeEnv,
     search: Search,
@@ -131,33 +193,41 @@ def _search(
     seed: int,
     stop: Callable[[], bool],
 ) -> OptimizeEnv:
+    from relay_gym.agents import load_agent, tuning
     from relay_gym.agents import search as searches
-    from relay_gym.agents import tuning
+    from relay_gym.agents.tiles import model
+    from relay_gym.agents.tiles import tuning as tiled
     from relay_gym.compilers.tuning.state import ScheduleState
+    from relay_gym.envs.optimize import TiledOptimizeEnv
 
     guide: Any = ScheduleState.heuristic
     limits: dict[str, Any] = {"seconds": seconds, "seed": seed, "stop": stop}
-    if policy:
+    if policy and not isinstance(env, TiledOptimizeEnv):
         from relay_gym.agents.optimize import PolicyGuide
 
         guide = PolicyGuide(policy, env)
         limits["prior"] = lambda observation, mask: guide.policy.logits([observation])[0]
     with _shared.progress("searching", seconds or None) as update:
         update(0, "starting TVM")
-        limits["observation"], _ = env.reset(seed=seed)
+        observation, _ = env.reset(seed=seed)
         _warn_of_missing_weights(env)
         start = time.monotonic()
-        if search is Search.GUIDED:
+
+        def report(status: str) -> None:
+            update(time.monotonic() - start, status)
+
+        if search is not Search.GUIDED:
+            method = getattr(searches, f"{search}_search")
+            return tuning.finished(method(env, observation=observation, **limits).env)
+        if not isinstance(env, TiledOptimizeEnv):
             return tuning.tune(
-                env,
-                seconds,
-                guide,
-                seed,
-                lambda status: update(time.monotonic() - start, status),
-                stop,
+                env, guide=guide, report=report, seconds=seconds, seed=seed, stop=stop
             )
-        found: Any = getattr(searches, f"{search}_search")(env, **limits).env
-        return tuning.finished(found)
+        if policy and _is_model(policy):
+            limits["model"] = model.Model.load(policy)
+        elif policy:
+            limits["agent"] = load_agent(policy, env)
+        return tiled.tune(env, report=report, **limits)
 
 
 def _warn_of_missing_weights(env: OptimizeEnv) -> None:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import math
+import numbers
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
@@ -20,7 +21,9 @@ from relay_gym.compilers.runtime.pool import usable_cores
 from relay_gym.compilers.runtime.tasks import Verdict
 from relay_gym.compilers.tuning.measurer import (
     NATIVE,
+    AnyPlan,
     Measurement,
+    Measurer,
     find_machine,
     get_measurer,
     pass_names,
@@ -33,6 +36,7 @@ from relay_gym.envs.optimize.observation import observation_space, observe
 from relay_gym.envs.passes import listed_passes
 from relay_gym.envs.reward_mix import weighted_terms
 from relay_gym.envs.scene import Option, Scene
+from relay_gym.graph.ir import Graph
 from relay_gym.graph.networks import to_networkx
 from relay_gym.graph.text import save, to_relay
 from relay_gym.graph.text.printer import listing
@@ -52,6 +56,20 @@ REWARDS: dict[str, Callable[[Measurement, Measurement], float]] = {
 """How many times better a program is than the default pipeline's. The reward is log2 of that."""
 
 
+class Version(NamedTuple):
+    """What sets one version of the environment apart."""
+
+    state: Callable[[Any], Any]
+    measurer: type[Measurer]
+    passes: Callable[[str], tuple[str, ...]]
+    """Those on offer, for a back end."""
+    actions: Callable[[tuple[str, ...]], dict[Action, int]]
+    observation_space: Callable[[int], spaces.Dict]
+    observe: Callable[[Any, Mapping[Action, int]], Observation]
+    takes_functions: bool = False
+    """As terms of the reward."""
+
+
 class OptimizeEnv(MaskedEnv):
     """Choose graph passes, a layout and a schedule for each kernel. Action 0 changes nothing.
 
@@ -62,16 +80,21 @@ class OptimizeEnv(MaskedEnv):
     """
 
     env_id = "relay_gym/Optimize-v0"
+    version: ClassVar[Version] = Version(
+        ScheduleState, Measurer, pass_names, all_actions, observation_space, observe
+    )
     metadata = {"render_modes": ["ansi", "rgb_array"], "render_fps": 1}  # noqa: RUF012
     views: ClassVar[Mapping[str, Callable[[OptimizeEnv], Any]]] = {
-        "relay": lambda env: to_relay(env.draft.measurer.graph),
-        "networkx": lambda env: to_networkx(env.draft.measurer.graph),
+        "relay": lambda env: to_relay(env.graph),
+        "networkx": lambda env: to_networkx(env.graph),
         "ir": lambda env: env.draft.measurer.text(env.draft.completed()),
         "relax": lambda env: env._relax_text(),
         "tir": lambda env: env._kernel_text(),
         "kernel": lambda env: env.draft.kernel,
         "plan": lambda env: env.draft.plan,
-        "measurement": lambda env: env.draft.measurer.measure(env.draft.completed()),
+        "measurement": lambda env: env.draft.measurer.measure(
+            env.draft.completed(), env._baseline()
+        ),
     }
 
     def __init__(
@@ -91,7 +114,8 @@ class OptimizeEnv(MaskedEnv):
         self._refuse(unexpected)
         self._weights = weighted_terms(reward, REWARDS)
         for name in self._weights:
-            look_up("reward", name, REWARDS)
+            if not (callable(name) and self.version.takes_functions):
+                look_up("reward", name, REWARDS)
         threads = whole_number(
             "threads", usable_cores() if threads is None else threads, 1, MAX_THREADS
         )
@@ -99,8 +123,11 @@ class OptimizeEnv(MaskedEnv):
             target_config(target, 3)
         for capability in PlanRunner, Checker:
             get_backend(backend).require(capability)
-        self.passes = pass_names(backend) if passes is None else listed_passes(backend, passes)
-        self._numbers = all_actions(self.passes)
+        self._backend = backend
+        self.passes = (
+            self.version.passes(backend) if passes is None else listed_passes(backend, passes)
+        )
+        self._numbers = self.version.actions(self.passes)
         self._choices = list(self._numbers)
         settings: dict[str, Any] = {
             "reward": reward,
@@ -115,8 +142,8 @@ class OptimizeEnv(MaskedEnv):
         self.fault_dir = fault_dir
         self.action_names = tuple(map(str, self._choices))
         self.action_space: Any = spaces.Discrete(len(self._choices))
-        self.observation_space: Any = observation_space(len(self._choices))
-        timed = abs(self._weights.get("speedup", 0.0))
+        self.observation_space: Any = self.version.observation_space(len(self._choices))
+        timed = sum(abs(w) for term, w in self._weights.items() if _takes_time(term))
         self.reward_tolerance, self.reward_margin = 0.1 * bool(timed), 0.4 * timed
         self._paid = 0.0
 
@@ -125,6 +152,11 @@ class OptimizeEnv(MaskedEnv):
         """The choices so far, as an immutable value."""
         self._require_episode()
         return self._draft
+
+    @property
+    def graph(self) -> Graph:
+        """The graph that the observation shows."""
+        return self.draft.measurer.graph
 
     def advice(self) -> np.ndarray[Any, np.dtype[np.float64]]:
         """A logit for each action by rules of thumb, and minus infinity for a masked one."""
@@ -142,11 +174,11 @@ class OptimizeEnv(MaskedEnv):
 
     def _start(self, seed: int) -> Info:
         if self.benchmark is None:
-            raise UsageError("Optimize-v0 needs a benchmark")
+            raise UsageError(f"{self.env_id.removeprefix('relay_gym/')} needs a benchmark")
         machine = find_machine(self.settings["target"], self.settings["threads"])
-        self._draft = ScheduleState(
-            get_measurer(self.benchmark.graph, self.settings["backend"], machine, self.passes)
-        )
+        graph, kind = self.benchmark.graph, self.version.measurer
+        measurer = get_measurer(graph, self._backend, machine, self.passes, kind)
+        self._draft: ScheduleState = self.version.state(measurer)
         self._paid = 0.0
         return {}
 
@@ -163,22 +195,27 @@ class OptimizeEnv(MaskedEnv):
         return reward, done, info
 
     def _observation(self) -> Observation:
-        return observe(self._draft, self._numbers)
+        return self.version.observe(self._draft, self._numbers)
 
     def _scene(self) -> Scene:
-        draft, aims = self._draft, " and ".join(self._weights)
+        aims = " and ".join(getattr(term, "__name__", str(term)) for term in self._weights)
+        rival = "TVM's default" if self._baseline() == Plan() else "the rules of thumb"
+        return Scene(
+            f"Choose passes, a layout and schedules that beat {rival} in {aims}."
+            " The action keep leaves a thing as TVM has it.",
+            f"{listing(self.graph)[0]}\n{self._draft.describe()}",
+            self._question(),
+            tuple(Option(*each) for each in self.action_meanings().items()),
+        )
+
+    def _question(self) -> str:
+        draft = self._draft
         asked = {"pass": "a pass to run, or keep to go on", "channels": "a layout of channels"}
         question = f"Choose {asked.get(draft.decision, draft.decision)}."
         if draft.kernel:
             loops = ", ".join(f"{i} is {loop.name}" for i, loop in enumerate(draft.kernel.loops))
             question = f"You are scheduling {draft.kernel.name}, whose axis {loops}. {question}"
-        return Scene(
-            f"Choose passes, a layout and schedules that beat TVM's default in {aims}."
-            " The action keep leaves a thing as TVM has it.",
-            f"{listing(draft.measurer.graph)[0]}\n{draft.describe()}",
-            question,
-            tuple(Option(*each) for each in self.action_meanings().items()),
-        )
+        return question
 
     def _mask(self) -> Mask:
         mask = np.zeros(len(self._choices), dtype=bool)
@@ -186,15 +223,17 @@ class OptimizeEnv(MaskedEnv):
         return mask
 
     def _toolchain(self) -> str:
-        return (
-            f"{toolchain_version(self.settings['backend'])}, {self._draft.measurer.machine.target}"
-        )
+        return f"{toolchain_version(self._backend)}, {self._draft.measurer.machine.target}"
+
+    def _baseline(self) -> AnyPlan:
+        return Plan()
 
     def _score(self, schedule: ScheduleState, action: int) -> tuple[float, Info]:
-        """What the choices are worth. Nothing is paid or charged where the default itself fails."""
+        """What the choices are worth. Nothing is paid or charged where the baseline fails."""
         measurer, plan = schedule.measurer, schedule.completed()
-        default = measurer.check(Plan())
-        result = measurer.measure(plan) if "speedup" in self._weights else measurer.check(plan)
+        default = measurer.check(baseline := self._baseline())
+        is_timed = any(map(_takes_time, self._weights))
+        result = measurer.measure(plan, baseline) if is_timed else measurer.check(plan)
         info = _figures(result)
         if result.verdict.is_fault:
             info["fault"] = str(self._save_fault(schedule, action, result))
@@ -202,8 +241,7 @@ class OptimizeEnv(MaskedEnv):
             return 0.0, info | {"default_verdict": default.verdict}
         if result.verdict is not Verdict.OK:
             return FAULT_REWARD * (result.verdict is not Verdict.INCONCLUSIVE), info
-        gains = (w * math.log2(REWARDS[name](default, result)) for name, w in self._weights.items())
-        return sum(gains), info
+        return sum(w * _worth(term, default, result) for term, w in self._weights.items()), info
 
     def _save_fault(self, schedule: ScheduleState, action: int, result: Measurement) -> Path:
         graph, plan = schedule.measurer.graph, schedule.completed()
@@ -227,7 +265,7 @@ class OptimizeEnv(MaskedEnv):
         return folder
 
     def _relax_text(self) -> str:
-        if not isinstance(get_backend(self.settings["backend"]), RelaxBackend):
+        if not isinstance(get_backend(self._backend), RelaxBackend):
             raise UsageError("this environment compiles with Relay: observe 'ir'")
         return str(self.observe("ir"))
 
@@ -237,6 +275,18 @@ class OptimizeEnv(MaskedEnv):
         return self.draft.measurer.kernel_text(
             kernel, dict(self.draft.completed().schedules).get(kernel.key)
         )
+
+
+def _takes_time(term: Any) -> bool:
+    return callable(term) or term == "speedup"
+
+
+def _worth(term: Any, baseline: Measurement, result: Measurement) -> float:
+    if not callable(term):
+        return math.log2(REWARDS[term](baseline, result))
+    if not isinstance(value := term(result), numbers.Real) or not math.isfinite(value):
+        raise UsageError(f"a reward function must return a finite number, not {value!r:.80}")
+    return float(value)
 
 
 def _effect(schedule: ScheduleState, choice: Action) -> Info:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 from gymnasium import spaces
@@ -17,7 +17,7 @@ from relay_gym.compilers.tuning import heuristic
 from relay_gym.compilers.tuning.space import MAX_LOOPS, unrolled
 from relay_gym.compilers.tuning.state import DECISIONS, KEEP, Action, ScheduleState
 from relay_gym.envs.base import Observation
-from relay_gym.graph.ir import Array, Graph
+from relay_gym.graph.ir import Array, Graph, Node
 from relay_gym.graph.operators import OPERATORS
 from relay_gym.graph.operators.sets import V0_OPERATORS
 
@@ -99,9 +99,13 @@ def _log(number: float) -> float:
 
 @functools.lru_cache(maxsize=64)
 def _graph(graph: Graph) -> dict[str, Array]:
-    """The first nodes. Operators and nodes are numbered from 1, and 0 stands for none."""
-    nodes = graph.nodes[:MAX_NODES]
     names = list(dict.fromkeys([*V0_OPERATORS, *OPERATORS.users]))[:MAX_OPERATORS]
+    return node_arrays(graph.nodes, names)
+
+
+def node_arrays(nodes: Sequence[Node], names: Sequence[str]) -> dict[str, Array]:
+    """The first nodes. Operators and nodes are numbered from 1, and 0 stands for none."""
+    nodes = nodes[:MAX_NODES]
     makers = {value.id: i for i, node in enumerate(nodes, 1) for value in node.outputs}
     operators, sizes = np.zeros(MAX_NODES, np.int32), np.zeros(MAX_NODES, np.float32)
     edges = np.zeros((MAX_NODES, MAX_OPERANDS), np.int32)

@@ -71,6 +71,13 @@ class Profile(NamedTuple):
     """The lines of the sweep that follows, or the columns of the second product."""
 
     @property
+    def sizes(self) -> str:
+        names = "batch", "rows", "columns", "terms"
+        return " ".join(
+            f"{name}={getattr(self, name)}" for name in names if getattr(self, name) > 1
+        )
+
+    @property
     def sweeps(self) -> bool:
         return self.form in (Form.SWEEP, Form.PRODUCT_SWEEP)
 

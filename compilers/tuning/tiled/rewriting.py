@@ -15,6 +15,7 @@ from relay_gym.compilers.tuning.tiled.describing import POOLS, Call, image_layou
 from relay_gym.compilers.tuning.tiled.grouping import Group, Grouping
 from relay_gym.graph.builder import GraphBuilder
 from relay_gym.graph.ir import Array, Graph, Node, Value
+from relay_gym.graph.operators import get_operator
 
 LAYOUTS = (CHANNELS_LAST, 8, 16, 32)
 
@@ -43,6 +44,11 @@ class Partition:
                 needed.update(value.id for value in node.inputs)
         self.plain = dict(sorted(self.plain.items()))
         self.keys = {id_: call.kernel.key for id_, call in self.plain.items()}
+
+    @property
+    def work_of_rest(self) -> int:
+        """Roughly, in multiply-adds."""
+        return sum(get_operator(n.op).effort(n).steps + 4 * n.outputs[0].size for n in self.rest)
 
     @functools.cached_property
     def possible_layouts(self) -> dict[int, list[int]]:
