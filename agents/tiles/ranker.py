@@ -85,5 +85,5 @@ class Ranker:
 def _inputs(profile: Profile, tiling: Tiling, cpu: Cpu) -> Array:
     """The trees start from the first, the rules' count of cycles."""
     facts = features(profile, tiling, cpu)
-    estimate = math.log(cycles(profile, tiling, cpu) / vector_work(profile, cpu))
+    estimate = math.log(cycles(profile, tiling, cpu, facts) / vector_work(profile, cpu))
     return np.array([estimate + facts.imbalance * math.log(2), *facts], np.float32)

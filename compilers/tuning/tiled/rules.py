@@ -8,12 +8,14 @@ from typing import Any
 
 from relay_gym.compilers.kernels.stages import Tiling
 from relay_gym.compilers.tuning.tiled import space
-from relay_gym.compilers.tuning.tiled.features import features, imbalance, vector_work
+from relay_gym.compilers.tuning.tiled.features import Features, features, imbalance, vector_work
 from relay_gym.compilers.tuning.tiled.profiles import Form, Profile
 from relay_gym.compilers.tuning.tiled.space import Cpu, columns_in, problem_of
 
 _TILE = Tiling._fields.index("rows") + 1
-_FMA_LATENCY = 4
+_LINE = 16
+import types
+C=types.SimpleNamespace(scatter=1,latency=4,load=.12,step=.3,tile=14,keep=1,spill=.5,pointers=.04,short=.1,wide=.05,narrow=.1,narrow_sweep=.5,swap=.05,transform=2,larger=.25,gather=1.2,copy=.3,cold=.2,warm=.06,overlap=.25)
 _LAUNCH = 6000
 """Cycles to wake the threads and wait for them."""
 
@@ -46,48 +48,48 @@ def _tiles(profile: Profile, cpu: Cpu, values: tuple[Any, ...]) -> Iterator[tupl
         yield from _tiles(profile, cpu, (*values, value))
 
 
-def cycles(p: Profile, tiling: Tiling, cpu: Cpu) -> float:
+def cycles(p: Profile, tiling: Tiling, cpu: Cpu, known: Features | None = None) -> float:
     """Of one thread that does it all. It depends only on the algorithm and the tile."""
     problem, columns = problem_of(p, tiling), columns_in(p, tiling)
-    f, lanes, vectors = features(p, tiling, cpu), tiling.lanes, tiling.vectors
+    f, lanes, vectors = known or features(p, tiling, cpu), tiling.lanes, tiling.vectors
     results = p.batch * p.rows * p.columns / lanes * (1 + f.overlap)
-    total = results * (p.steps / 2 + 1 + lanes * (f.result_scattered + f.formula_gathers))
+    scattered = f.result_scattered + f.formula_gathers
+    total = results * (p.steps / 2 + 1 + C.scatter * lanes * scattered)
     if p.form == Form.ROWS:
         return total * (1 + 0.3 * p.reductions / vectors) * (1 + 0.01 * abs(vectors - 2))
 
-    def step(rows: int) -> float:
-        loads = (
-            rows * vectors * (lanes if f.image_gathered else 0.6)
-            if p.form == Form.SWEEP
-            else rows + vectors
-        )
-        return max(rows * vectors / 2, loads / 2, _FMA_LATENCY) + 0.12 * loads + 0.3
-
     def tile(rows: int) -> float:
-        return (problem.terms * step(rows) * (1.5 if f.spills else 1) + 14 + rows * vectors) * bool(
-            rows
-        )
+        sums = rows * vectors
+        loads = rows + vectors
+        if p.form == Form.SWEEP:
+            loads = sums * (lanes if f.image_gathered else 1)
+        step = max(sums / 2, loads / 2, C.latency) + C.load * loads + C.step
+        return (problem.terms * step + C.tile + C.keep * sums) * bool(rows)
 
     along = p.width if p.form == Form.SWEEP else problem.rows
     whole, rest = divmod(along, tiling.rows)
     lines = problem.batch * problem.products * columns.tiles * problem.rows / along
-    total += (
-        lines * (whole * tile(tiling.rows) + tile(rest)) * (1 + 0.04 * max(f.row_pointers - 1.5, 0))
-    )
+    sums = lines * (whole * tile(tiling.rows) + tile(rest))
+    sums *= 1 + C.spill * bool(f.spills) + C.pointers * max(f.row_pointers - 1.5, 0)
+    if f.registers > 0.9:  # LLVM unrolls a short loop, and then has no register to spare.
+        sums *= 1 + C.short * (f.run < 4 or p.sweeps) + C.wide * (vectors > tiling.rows)
+    if columns.width < min(_LINE, problem.columns):
+        sums *= 1 + C.narrow + C.narrow_sweep * p.sweeps
+    total += sums * (1 + C.swap * f.transposed)
     work = vector_work(p, cpu)
     if tiling.winograd:
         gathered = problem.rows * problem.products * problem.terms * f.image_gathered
-        total += 3 * work * 2**f.transformed + gathered
+        total += (C.transform + C.larger * tiling.winograd) * work * 2**f.transformed + C.gather * gathered
     right = work * 2**f.weight_density * lanes
     if space.packs_at_run_time(p, tiling):
-        total += (
-            right
-            * (1.2 if f.right_gathered else 0.3)
-            * (problem.rows > tiling.rows or f.right_gathered)
-        )
-    cold = p.footprint > cpu.last_cache / 2
-    memory = 4 * right / (5 if cold else 16) * (cold or f.weights > 0)
-    return max(total, memory) + 0.25 * min(total, memory)
+        total += right * (C.gather if f.right_gathered else C.copy * (problem.rows > tiling.rows))
+    memory = 4 * right * (C.cold if _is_cold(p, cpu) else C.warm * (f.weights > 0))
+    return max(total, memory) + C.overlap * min(total, memory)
+
+
+def _is_cold(p: Profile, cpu: Cpu) -> bool:
+    """Whether the weights come from memory at each run."""
+    return p.footprint > cpu.last_cache / 4
 
 
 def _split(p: Profile, tiling: Tiling, cpu: Cpu) -> float:
@@ -117,6 +119,6 @@ _COSTS: dict[str, Callable[[Profile, Tiling, Cpu], float]] = {
         max(features(p, tiling, cpu).panel - 3, 0) + 0.1 * tiling.pieces
     ),
     "unroll": lambda p, tiling, cpu: abs(tiling.unroll - 2.1) if tiling.unroll in (1, 2) else 9,
-    "prefetch": lambda p, tiling, cpu: tiling.prefetch != (features(p, tiling, cpu).weights > 0),
+    "prefetch": lambda p, tiling, cpu: tiling.prefetch != (_is_cold(p, cpu) and features(p, tiling, cpu).weights > -2),
     "pack": lambda p, tiling, cpu: tiling.pack != (problem_of(p, tiling).rows > 2 * tiling.rows),
 }
