@@ -19,6 +19,9 @@ STABLE_SPREAD = 0.02
 _AGREEING_SAMPLES = 3
 _SHORTEST_SAMPLE = 0.001
 _SHARE_ALWAYS_SPENT = 0.2
+_SPINS = "5000"
+"""An idle helper of TVM's spins for some milliseconds. By default it goes on for a fifth of a
+second even after its pool has ended, on the core that the next pool's helper needs."""
 
 
 class Timing(NamedTuple):
@@ -62,7 +65,9 @@ def with_threads(count: int, start_pool: Callable[[], object], work: Callable[[]
             os.sched_setaffinity(0, cores[:1])
         return work()
 
-    os.environ.update(TVM_NUM_THREADS=str(count), TVM_BIND_THREADS="0")
+    os.environ.update(
+        TVM_NUM_THREADS=str(count), TVM_BIND_THREADS="0", TVM_THREAD_POOL_SPIN_COUNT=_SPINS
+    )
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(run).result()
 

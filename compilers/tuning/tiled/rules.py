@@ -1,4 +1,4 @@
-"""Rules of thumb for a tiling, from a rough count of cycles. Nothing is measured or learned."""
+"""Rules of thumb for a tiling, from a rough count of cycles. Nothing is measured."""
 
 from __future__ import annotations
 
@@ -14,10 +14,38 @@ from relay_gym.compilers.tuning.tiled.space import Cpu, columns_in, problem_of
 
 _TILE = Tiling._fields.index("rows") + 1
 _LINE = 16
-import types
-C=types.SimpleNamespace(scatter=1,latency=4,load=.12,step=.3,tile=14,keep=1,spill=.5,pointers=.04,short=.1,wide=.05,narrow=.1,narrow_sweep=.5,swap=.05,transform=2,larger=.25,gather=1.2,copy=.3,cold=.2,warm=.06,overlap=.25)
 _LAUNCH = 6000
 """Cycles to wake the threads and wait for them."""
+
+
+class _Cycles:
+    """What each thing costs."""
+
+    latency = 4.8  # the least for a term of a tile, since a multiply-add waits for the last one
+    load = 0.3
+    term = 0.6
+    tile = 36.0
+    store = 1.0
+    scatter = 1.0  # for each element
+    gather = 1.2
+    copy = 0.3
+    transform = 1.0  # for each vector of Winograd's method
+    transform_by_side = 0.25
+    cold_byte = 0.2
+    warm_byte = 0.06
+
+
+class _Shares:
+    """How much longer the sums take."""
+
+    spills = 0.5
+    row_pointer = 0.04
+    short_loop = 0.1
+    wide_tile = 0.025
+    part_of_a_line = 0.2
+    sweep_of_part_of_a_line = 0.5
+    transposed = 0.05
+    not_hidden = 0.25  # of the lesser of arithmetic and waiting for weights
 
 
 @functools.lru_cache(maxsize=4096)
@@ -54,7 +82,7 @@ def cycles(p: Profile, tiling: Tiling, cpu: Cpu, known: Features | None = None) 
     f, lanes, vectors = known or features(p, tiling, cpu), tiling.lanes, tiling.vectors
     results = p.batch * p.rows * p.columns / lanes * (1 + f.overlap)
     scattered = f.result_scattered + f.formula_gathers
-    total = results * (p.steps / 2 + 1 + C.scatter * lanes * scattered)
+    total = results * (p.steps / 2 + 1 + _Cycles.scatter * lanes * scattered)
     if p.form == Form.ROWS:
         return total * (1 + 0.3 * p.reductions / vectors) * (1 + 0.01 * abs(vectors - 2))
 
@@ -63,28 +91,28 @@ def cycles(p: Profile, tiling: Tiling, cpu: Cpu, known: Features | None = None) 
         loads = rows + vectors
         if p.form == Form.SWEEP:
             loads = sums * (lanes if f.image_gathered else 1)
-        step = max(sums / 2, loads / 2, C.latency) + C.load * loads + C.step
-        return (problem.terms * step + C.tile + C.keep * sums) * bool(rows)
+        step = max(sums / 2, loads / 2, _Cycles.latency) + _Cycles.load * loads + _Cycles.term
+        return (problem.terms * step + _Cycles.tile + _Cycles.store * sums) * bool(rows)
 
     along = p.width if p.form == Form.SWEEP else problem.rows
     whole, rest = divmod(along, tiling.rows)
     lines = problem.batch * problem.products * columns.tiles * problem.rows / along
     sums = lines * (whole * tile(tiling.rows) + tile(rest))
-    sums *= 1 + C.spill * bool(f.spills) + C.pointers * max(f.row_pointers - 1.5, 0)
+    sums *= 1 + _Shares.spills * bool(f.spills) + _Shares.row_pointer * max(f.row_pointers - 1.5, 0)
     if f.registers > 0.9:  # LLVM unrolls a short loop, and then has no register to spare.
-        sums *= 1 + C.short * (f.run < 4 or p.sweeps) + C.wide * (vectors > tiling.rows)
+        sums *= 1 + _Shares.short_loop * (f.run < 4 or p.sweeps) + _Shares.wide_tile * (vectors > tiling.rows)
     if columns.width < min(_LINE, problem.columns):
-        sums *= 1 + C.narrow + C.narrow_sweep * p.sweeps
-    total += sums * (1 + C.swap * f.transposed)
+        sums *= 1 + _Shares.part_of_a_line + _Shares.sweep_of_part_of_a_line * p.sweeps
+    total += sums * (1 + _Shares.transposed * f.transposed)
     work = vector_work(p, cpu)
     if tiling.winograd:
         gathered = problem.rows * problem.products * problem.terms * f.image_gathered
-        total += (C.transform + C.larger * tiling.winograd) * work * 2**f.transformed + C.gather * gathered
+        total += (_Cycles.transform + _Cycles.transform_by_side * tiling.winograd) * work * 2**f.transformed + _Cycles.gather * gathered
     right = work * 2**f.weight_density * lanes
     if space.packs_at_run_time(p, tiling):
-        total += right * (C.gather if f.right_gathered else C.copy * (problem.rows > tiling.rows))
-    memory = 4 * right * (C.cold if _is_cold(p, cpu) else C.warm * (f.weights > 0))
-    return max(total, memory) + C.overlap * min(total, memory)
+        total += right * (_Cycles.gather if f.right_gathered else _Cycles.copy * (problem.rows > tiling.rows))
+    memory = 4 * right * (_Cycles.cold_byte if _is_cold(p, cpu) else _Cycles.warm_byte * (f.weights > 0))
+    return max(total, memory) + _Shares.not_hidden * min(total, memory)
 
 
 def _is_cold(p: Profile, cpu: Cpu) -> bool:
