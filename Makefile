@@ -9,11 +9,13 @@ INSTALL := $(PIP) install --constraint constraints.txt
 EDITABLE := --config-settings editable_mode=strict --editable
 BYTECODE := $(BIN)/python -m compileall -q build
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile
+RECORD := $(BIN)/relay-gym tilings record --out runs/tilings.csv.gz
 LAYERS := app fuzz agents wrappers envs benchmarks compilers graph core
 FILES := $(shell find -L $(LAYERS) -type f -not -name '*.pyc' | sort | cksum | cut -d' ' -f1)
 # CompilerGym has no wheel for other processors, such as aarch64. Its tests are skipped there.
 HAS_COMPILERGYM := $(filter x86_64,$(shell uname -m))
 
+.PHONY: tilings tiling-weights
 .PHONY: help install train weights witnesses test test-slow lint perf compilergym relay check-install constraints
 
 help: ## List the targets
@@ -28,6 +30,16 @@ weights: install ## Train the shipped agent of GraphBuild-v1 again; it resumes i
 	$(BIN)/relay-gym train --env GraphBuild-v1 --steps 1600000 --out runs/weights
 	$(BIN)/python -c "from relay_gym.agents.goals.pretrained import export; \
 		export('runs/weights', 'agents/goals/weights.npz')"
+
+tilings: install ## Record the table of Optimize-v1 into runs/, on an idle machine; it resumes
+	mkdir -p runs
+	$(RECORD) --threads 2 --rows 11000
+	$(RECORD) --threads 2 --rows 17000 --target 'llvm -mcpu=haswell'
+	$(RECORD) --threads 1 --rows 20000
+	$(RECORD) --threads 1 --rows 22000 --target 'llvm -mcpu=haswell'
+
+tiling-weights: install ## Fit the shipped ranker and policy of Optimize-v1 to the shipped table
+	$(BIN)/relay-gym tilings fit agents/tiles/shipped/tilings.csv.gz --out agents/tiles/shipped
 
 witnesses: install ## Mine the witnesses of GraphBuild-v1 into runs/; it resumes too
 	$(BIN)/python -c "from relay_gym.envs.build.mining import mine; \

@@ -13,6 +13,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from relay_gym.core.csv_text import csv_rows
 from relay_gym.core.errors import FormatError, UsageError
 from relay_gym.core.storage import PathLike, read_text, write_file
 
@@ -208,20 +209,7 @@ def _from_cell(name: str, cell: str) -> Any:
 
 
 def _csv_records(text: str) -> Iterator[dict[str, Any]]:
-    """CSV as spreadsheets save it: any usual separator, a title above, empty rows, more columns."""
-    if not text.strip():
-        return
-    header = next((line for line in text.split("\n") if "env_id" in line.lower()), None)
-    if header is None:
+    if text.strip() and "env_id" not in text.lower():
         raise FormatError("this is neither JSON Lines nor CSV with an env_id column")
-    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    rows = csv.reader(
-        io.StringIO(text[text.index(header) :]),
-        delimiter=max(",;\t|", key=header.count),
-        skipinitialspace=True,
-    )
-    names = [name.strip().lower() for name in next(rows)]
-    for row in rows:
-        if any(cell.strip() for cell in row):
-            cells = zip(names, row, strict=False)
-            yield {name: _from_cell(name, cell.strip()) for name, cell in cells if name in _FIELDS}
+    for row in csv_rows(text, "env_id"):
+        yield {name: _from_cell(name, cell) for name, cell in row.items() if name in _FIELDS}

@@ -1,283 +1,278 @@
-"""The targets of `Optimize-v0`. Each part also runs by itself: python perf/optimize.py resnet
+"""Optimize-v1 beside other runtimes, searches and agents.
 
-In full, `kernels` takes about 30 minutes, `policy` 25, `resnet` 13 and `noise` 1. `policy`
-first trains one, unless OPTIMIZE_RUN names the folder of a run. Every program gets all cores.
-The MetaSchedule peer needs the packages xgboost-cpu, psutil and tornado.
+Every program gets all cores, and has passed the check against the reference. The programs of a row
+are timed in turns, and the fastest sample counts. A mean of ratios is geometric. Each search starts
+with an empty cache.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
-import math
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
+import numpy as np
+import optimize_peers as runtimes
+from optimize_peers import THREADS, side_by_side
+from optimize_profile import profile
 from peers import report, run_parts
 
-from relay_gym.agents.search import random_search
-from relay_gym.agents.tuning import tune
-from relay_gym.benchmarks import get_benchmark, get_dataset
-from relay_gym.compilers.backends import PlanRunner
-from relay_gym.compilers.backends.plans import Plan
-from relay_gym.compilers.backends.relay.backend import BACKEND as RELAY
-from relay_gym.compilers.backends.relay.toolchain import relay_installed
-from relay_gym.compilers.runtime.pool import current_pool, usable_cores
-from relay_gym.compilers.runtime.tasks import Limits, Task
-from relay_gym.compilers.runtime.worker.timing import time_calls, with_threads
-from relay_gym.compilers.tuning.measurer import get_measurer
-from relay_gym.envs.optimize import OptimizeEnv
+import relay_gym
+from relay_gym.agents import tuning as v0
+from relay_gym.agents.tiles import tuning
+from relay_gym.agents.tiles.model import Model, shipped
+from relay_gym.agents.tiles.players import player
+from relay_gym.agents.tiles.ranker import Ranker
+from relay_gym.benchmarks import Benchmark, get_dataset
+from relay_gym.compilers.runtime.pool import LocalPool, use_pool
+from relay_gym.compilers.tuning.measurer import Measurer
+from relay_gym.compilers.tuning.tiled import rules
+from relay_gym.compilers.tuning.tiled.measurer import DesignMeasurer
+from relay_gym.compilers.tuning.tiled.state import by_heuristic
+from relay_gym.envs.optimize import OptimizeEnv, TiledOptimizeEnv
 
-THREADS = usable_cores()
-_SECONDS_TO_TIME = 2.0
-
-
-def test_split(quick: bool) -> list:
-    found = list(get_dataset("benchmark://kernels-v0").split("test").benchmarks())
-    return found[1:2] if quick else found
+mean = statistics.geometric_mean
+TARGETS = {"this CPU": "native", "AVX2": "llvm -mcpu=haswell", "SSE": "llvm -mcpu=nehalem"}
+FOR_METASCHEDULE = "resnet50-strided-28", "inception-3x3-35", "convnext-expand-14"
 
 
-def mean(ratios) -> float:
-    return statistics.geometric_mean(ratios) if not any(map(math.isnan, ratios)) else math.nan
+def kernels(quick: bool) -> list[Benchmark]:
+    """OPTIMIZE_SPLIT=valid is for choosing between designs."""
+    found = list(get_dataset("kernels-v1").split(os.environ.get("OPTIMIZE_SPLIT", "test")))
+    return found[:1] if quick else found
 
 
-def eager(graph, arrays):
-    """The graph as PyTorch calls, one for each operator."""
-    import torch
-    from torch.nn import functional as F
-
-    def flip(x, wanted):
-        return x.mT if wanted else x
-
-    calls = {
-        "nn.conv2d": lambda a, x, w: F.conv2d(
-            x, w, None, a["strides"], a["padding"][:2], a["dilation"], a["groups"]
-        ),
-        "nn.batch_norm": lambda a, x, gamma, beta, mu, var: F.batch_norm(
-            x, mu, var, gamma, beta, eps=a["epsilon"]
-        ),
-        "nn.layer_norm": lambda a, x, gamma, beta: F.layer_norm(
-            x, gamma.shape, gamma, beta, a["epsilon"]
-        ),
-        "nn.max_pool2d": lambda a, x: F.max_pool2d(
-            x, a["pool_size"], a["strides"], a["padding"][:2]
-        ),
-        "nn.batch_matmul": lambda a, x, y: flip(x, a["transpose_a"]) @ flip(y, a["transpose_b"]),
-        "nn.softmax": lambda a, x: x.softmax(a["axis"]),
-        "clip": lambda a, x: x.clamp(a["a_min"], a["a_max"]),
-        "transpose": lambda a, x: x.permute(a["axes"]),
-    }
-    plain = {"nn.dense": F.linear, "nn.bias_add": torch.add, "nn.relu": torch.relu}
-    given = {v.id: torch.tensor(v.data) for v in graph.values if v.data is not None}
-    given |= {v.id: torch.tensor(array) for v, array in zip(graph.inputs, arrays, strict=True)}
-    steps = [
-        (
-            functools.partial(calls[n.op], n.attrs)
-            if n.op in calls
-            else plain.get(n.op) or getattr(torch, n.op),
-            [value.id for value in n.inputs],
-            n.outputs[0].id,
-        )
-        for n in graph.nodes
-    ]
-
-    def run():
-        known = dict(given)
-        for function, operands, result in steps:
-            known[result] = function(*[known[operand] for operand in operands])
-
-    return run
+def started(kind: Any, benchmark: Any, **options: Any) -> Any:
+    env = kind(benchmark, threads=THREADS, **options)
+    env.reset()
+    return env
 
 
-def time_torch(call, threads: int) -> float:
-    """The better of two: as the system places the threads, and placed as TVM's are.
+def program_of(draft: Any) -> runtimes.Starter:
+    assert draft.measurer.check(draft.plan).verdict == "ok"
+    return runtimes.library(draft.measurer.library(draft.plan), draft.measurer.arguments)
 
-    The system sometimes leaves them on one core, where they take 50 times as long.
+
+def milliseconds(times: Mapping[str, float], *names: str) -> str:
+    return ", ".join(f"{name} {1e3 * times[name]:.3g} ms" for name in names)
+
+
+@contextlib.contextmanager
+def empty_cache() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ):
+        os.environ["RELAY_GYM_CACHE"] = folder
+        with use_pool(LocalPool()):
+            yield Path(folder)
+
+
+def command(*arguments: object) -> tuple[bytes, float]:
+    """The library that `relay-gym optimize` writes, and the seconds that the command takes."""
+    with empty_cache() as folder:
+        words = [sys.executable, "-m", "relay_gym.cli", "optimize", *arguments, "--json"]
+        start = time.monotonic()
+        done = subprocess.run([*map(str, words), "--out", folder / "out"], capture_output=True)
+        spent = time.monotonic() - start
+        assert not done.returncode, done.stderr.decode()
+        return Path(json.loads(done.stdout)["library"]).read_bytes(), spent
+
+
+def models(quick: bool) -> None:
+    """The library that `relay-gym optimize` writes, beside ONNX Runtime and OpenVINO in float32.
+
+    The four built-in models were used to design the kernels. MiniLM (128 tokens, from its published
+    ONNX file) was read to see what must fuse, and no choice was made on its times.
     """
-    import torch
-
-    def start_pool():
-        torch.set_num_threads(threads)
-        torch.ones(1 << 20).exp()
-
-    with mock.patch.dict(os.environ):  # The settings for TVM must not reach MetaSchedule.
-        timed = torch.inference_mode()(lambda: time_calls([call], _SECONDS_TO_TIME * 2))
-        placed = with_threads(threads, start_pool, timed)
-    start_pool()
-    return min(placed[0].seconds, timed()[0].seconds)
-
-
-def time_relay(measurer) -> float:
-    """`relay.build` at opt level 3, with the same weights, target and threads."""
-    if not relay_installed():
-        return math.nan
-    source = get_measurer(measurer.graph, "relay", measurer.machine).source
-    arguments = {"source": source, "plans": [tuple(Plan())], "arguments": measurer.arguments}
-    arguments |= {"seconds": _SECONDS_TO_TIME, "level": 3}
-    task = Task(RELAY, f"{RELAY.require(PlanRunner)}:time", arguments, Limits(600), exclusive=True)
-    return current_pool().run(task).unwrap()[0].seconds
-
-
-def time_tvm(benchmark, draft, seconds: float) -> dict:
-    """Plain `tvm.compile`, and MetaSchedule after `seconds`."""
-    machine, script = draft.measurer.machine, Path(__file__).with_name("optimize_metaschedule.py")
-    arguments = [
-        benchmark.uri,
-        seconds,
-        machine.threads,
-        machine.target,
-        ",".join(draft.plan.passes),
-    ]
-    output = subprocess.run(
-        [sys.executable, script, *map(str, arguments)], stdout=subprocess.PIPE, check=True
-    )
-    return json.loads(output.stdout.splitlines()[-1])
-
-
-def search(benchmark, seconds: float, peer: bool, call=None) -> dict[str, float]:
-    """One row: the seconds of each program. MetaSchedule gets the wall time that we took."""
-    env = OptimizeEnv("benchmark://kernels-v0/mlp-second", threads=THREADS)
-    env.reset()  # TVM is imported before either clock starts.
-    start = time.monotonic()
-    env.reset(benchmark=benchmark)
-    draft = tune(env, seconds).draft
-    spent, measurer = time.monotonic() - start, draft.measurer
-    ours = measurer.measure_again(draft.plan, _SECONDS_TO_TIME, baseline=False)
-    assert ours.verdict == "ok", ours
-    row = {"ours": ours.seconds, **time_tvm(benchmark, draft, spent * peer)}
-    row |= {"pytorch": time_torch(call or eager(measurer.graph, measurer.arguments), THREADS)}
-    row |= {"relay": time_relay(measurer)}
-    peers = [
-        f"{name} {1e3 * row[name]:.3f} ms"
-        for name in ("default", "metaschedule", "pytorch", "relay")
-        if name in row
-    ]
-    notes = (
-        f" ({spent:.0f} s each; {row['trials']} MetaSchedule trials)"
-        if peer
-        else f" ({spent:.0f} s)"
-    )
-    report(
-        benchmark.uri.rsplit("/")[-1],
-        f"{1e3 * ours.seconds:.3f} ms",
-        "",
-        None,
-        ", ".join(peers) + notes,
-    )
-    return row
-
-
-def kernels(quick: bool) -> None:
-    seconds = 5 if quick else 30
-    rows = [search(each, seconds, peer=True) for each in test_split(quick)]
-    for name, least in {"default": 10, "metaschedule": 1, "pytorch": None, "relay": None}.items():
-        gain = mean([row[name] / row["ours"] for row in rows])
-        target, met = (f"at least {least}", gain >= least) if least else ("", None)
-        report(f"kernels-v0 test: speed over {name}", f"{gain:.2f}x", target, met)
-
-
-def resnet(quick: bool) -> None:
-    from relay_gym.benchmarks.suites import models
-
-    name, seconds = ("mlp", 5) if quick else ("resnet18", 600)
-    module, examples = models.build(name)
-    benchmark = get_benchmark(f"benchmark://models-v0/{name}")
-    row = search(benchmark, seconds, False, lambda: module(*examples))
-    gain, lag = row["default"] / row["ours"], row["ours"] / row["pytorch"]
-    report(f"{name}: speed over default", f"{gain:.1f}x", "at least 15", gain >= 15)
-    report(f"{name}: time over PyTorch eager's", f"{lag:.2f}x", "at most 1.5", lag <= 1.5)
-
-
-def best_random(env, seeds):
-    """The best of one uniform rollout for each seed. They compile side by side."""
-    with ThreadPoolExecutor(current_pool().size) as threads:
-        rollouts = threads.map(lambda seed: random_search(env, 1, seed=seed), seeds)
-        return max(rollouts, key=lambda rollout: rollout.reward).env
-
-
-def policy(quick: bool) -> None:
-    from relay_gym.agents.evaluation import play
-    from relay_gym.agents.runs import Settings, load_checkpoint, load_policy
-    from relay_gym.agents.training import train
-
-    folder = os.environ.get("OPTIMIZE_RUN")
-    if not folder:
-        folder = Path(os.environ["RELAY_GYM_CACHE"], "run")
-        steps, n_envs = (256, 1) if quick else (None, None)
-        train(
-            Settings.of("optimize", steps, options={"threads": THREADS}, n_envs=n_envs),
-            folder,
-        )
-    settings, agent = Settings.load(folder), load_policy(folder)
-    progress, rollouts, rows = load_checkpoint(folder, agent), 2 if quick else 16, []
-    for benchmark in test_split(quick):
-        (ours,) = play(settings, agent, [(0, benchmark)], temperature=0)
-        env, measurer = settings.make_env(), ours.draft.measurer
-        env.reset(benchmark=benchmark)
-        theirs = best_random(env, range(len(rows) * rollouts, (len(rows) + 1) * rollouts))
-        times = [
-            measurer.measure_again(each.draft.plan, _SECONDS_TO_TIME / 2, baseline=False).seconds
-            for each in (ours, theirs, tune(env, seconds=0))
-        ]
-        default = measurer.measure(Plan()).baseline_seconds
-        times = [default if math.isnan(seconds) else seconds for seconds in times]
-        rows.append([seconds / times[0] for seconds in (default, *times[1:])])
-        peers = {
-            f"best of {rollouts} random": times[1],
-            "rules of thumb": times[2],
-            "default": default,
-            "relay": time_relay(measurer),
+    seconds, gains, waits = 2 if quick else 60, {}, {}
+    for name in ("bert-layer",) if quick else (*runtimes.MODELS, "minilm"):
+        path, feed = runtimes.exported(name)
+        sizes = runtimes.sizes_of(feed)
+        source = path if sizes else f"benchmark://models-v0/{name}"
+        dims = [f"--dim={dim}={size}" for dim, size in sizes.items()]
+        made = {t: command(source, *dims, "--seconds", t) for t in (0, seconds)}
+        waits[name] = made[0][1], made[seconds][1]
+        env = started(TiledOptimizeEnv, relay_gym.load(path, dims=sizes) if sizes else source)
+        arguments = [feed.get(v.name, feed.get("x")) for v in env.benchmark.graph.inputs]
+        programs = {
+            "searched": runtimes.library(made[seconds][0], arguments),
+            "pretrained": runtimes.library(made[0][0], arguments),
+            "heuristic": program_of(by_heuristic(env.draft)),
+            "ONNX Runtime": runtimes.onnx_runtime(path, feed),
+            "OpenVINO": runtimes.openvino(path, feed),
         }
-        peers["pytorch"] = time_torch(
-            eager(measurer.graph, measurer.arguments), measurer.machine.threads
+        np.testing.assert_allclose(
+            programs["searched"]()()[0].numpy(), programs["OpenVINO"]()()[0], atol=1e-3
         )
-        text = ", ".join(f"{name} {1e3 * seconds:.3f} ms" for name, seconds in peers.items())
-        report(benchmark.uri.rsplit("/")[-1], f"{1e3 * times[0]:.3f} ms", "", None, text)
-    over_default, over_random, over_rules = (mean(column) for column in zip(*rows, strict=True))
-    training = f"after {len(progress.curve)} episodes in {progress.seconds:.0f} s"
-    report(f"policy {training}: speed over default", f"{over_default:.1f}x", "", None)
-    report("policy: speed over the rules of thumb alone", f"{over_rules:.2f}x", "", None)
-    report(
-        f"policy: speed over the best of {rollouts} random rollouts",
-        f"{over_random:.2f}x",
-        "above 1",
-        over_random > 1,
-    )
+        times = side_by_side(programs)
+        gains[name] = [times[peer] / times["searched"] for peer in ("ONNX Runtime", "OpenVINO")]
+        ours = milliseconds(times, "pretrained", "heuristic")
+        report(
+            f"{name} after {seconds} s",
+            f"{1e3 * times['searched']:.3g} ms; with no search: {ours}",
+            "no slower than ONNX Runtime",
+            gains[name][0] >= 1,
+            milliseconds(times, "ONNX Runtime", "OpenVINO"),
+        )
+    gains.pop("minilm", None)
+    first, second = (mean(column) for column in zip(*gains.values(), strict=True))
+    what = "Speed of the built-in models over"
+    report(f"{what} ONNX Runtime", f"{first:.2f}x", "1.25x", first >= 1.25, runtimes.versions())
+    report(f"{what} OpenVINO", f"{second:.2f}x", "", None)
+    for name, (none, some) in waits.items():
+        target, met = f"the search adds at most {1.2 * seconds:g} s", some - none <= 1.2 * seconds
+        if name == "resnet18":
+            target, met = f"10 s, and {target}", met and none <= 10
+        spent = f"{none:.1f} s with `--seconds 0`, {some:.1f} s with `--seconds {seconds}`"
+        report(f"The command for {name}", spent, target, met)
+
+
+def agents(quick: bool) -> None:
+    """The held-out kernels of `kernels-v1`, with no measurement.
+
+    `pretrained` is the policy's drafts with the ranker's pick. Neither was trained on vectors as
+    narrow as SSE's. All three targets run on this CPU.
+    """
+    model = shipped()
+    players = {
+        "heuristic": player(rules.by_rules),
+        "pretrained": player(model.tiling),
+        "the policy alone": player(model.sample),
+    }
+    for label, target in TARGETS.items():
+        gains: dict[str, list[float]] = {}
+        for benchmark in kernels(quick):
+            env = started(TiledOptimizeEnv, benchmark, target=target)
+            designs = [tuning.design_of(env, agent) for agent in players.values()]
+            measurer, distinct = env.draft.measurer, list(dict.fromkeys(designs))
+            assert all(measurer.check(design).verdict == "ok" for design in distinct)
+            fastest = np.min([measurer.time_plans(distinct) for _ in range(5)], 0)
+            times = [fastest[distinct.index(design)] for design in designs]
+            gains[benchmark.uri.rpartition("/")[2]] = [times[0] / each for each in times[1:]]
+        both, alone = (mean(column) for column in zip(*gains.values(), strict=True))
+        order = sorted(gains, key=gains.__getitem__)
+        ends = " to ".join(f"{gains[name][0]:.2f}x ({name})" for name in (order[0], order[-1]))
+        measured = f"{both:.2f}x, from {ends}; the policy alone {alone:.2f}x"
+        target, met = ("1.1x", both >= 1.1) if target == "native" else ("", None)
+        report(f"Speed of `pretrained`, {label}", measured, target, met, "`heuristic`: 1x")
+        if target:
+            each = ", ".join(f"{name} {pair[0]:.2f}" for name, pair in gains.items())
+            report("The same for each kernel", each, "", None)
+
+
+class Unlearned(Model):
+    """The same search, from the rules' tiling and with their count of cycles for a ranker."""
+
+    def __init__(self) -> None:
+        super().__init__(Ranker(), {})
+
+    def sample(self, profile: Any, cpu: Any, values: Any = (), rng: Any = None) -> Any:
+        return rules.by_rules(profile, cpu, values)
+
+    def tiling(self, profile: Any, cpu: Any, values: Any = ()) -> Any:
+        return self.sample(profile, cpu, values)
+
+
+@contextlib.contextmanager
+def counting() -> Iterator[list[object]]:
+    """The candidates that searches time, each as often as it is timed."""
+    timed: list[object] = []
+
+    def counted(kind: type, name: str, position: int) -> Any:
+        method = getattr(kind, name)
+
+        def call(*arguments: Any) -> Any:
+            timed.extend(arguments[position])
+            return method(*arguments)
+
+        return mock.patch.object(kind, name, call)
+
+    with (
+        counted(Measurer, "time_plans", 1),
+        counted(Measurer, "time_schedules", 2),
+        counted(DesignMeasurer, "time_tilings", 2),
+    ):
+        yield timed
+
+
+def measurements(quick: bool) -> None:
+    """Every fourth held-out kernel. v0's search runs for 20 s, and its measurements are counted.
+
+    v1's search gets a quarter of them. v1 also has the wider space, so a third search shows the
+    model's own part: it has v1's space, the rules in place of the shipped model, and all of them.
+    """
+    gains = []
+    for benchmark in kernels(quick)[::4]:
+        with empty_cache(), counting() as timed:
+            old = v0.tune(started(OptimizeEnv, benchmark), 2 if quick else 20)
+            programs, counts = {"v0": program_of(old.draft)}, {"v0": len(timed)}
+        for name, model, share in ("v1", shipped(), 4), ("rules", Unlearned(), 1):
+            with empty_cache(), counting() as timed:
+                env = started(TiledOptimizeEnv, benchmark, baseline="heuristic")
+                most = counts["v0"] / share - 10  # A race and the last comparison still follow.
+                best = tuning.tune(env, 600, model, stop=functools.partial(_has, timed, most))
+                programs[name], counts[name] = program_of(best.draft), len(timed)
+        times = side_by_side(programs, rounds=4)
+        gains.append([times[name] / times["v1"] for name in ("v0", "rules")])
+        said = {name: f"{1e3 * times[name]:.3g} ms after {counts[name]}" for name in times}
+        peers = f"v0: {said['v0']}; v1 by the rules: {said['rules']}"
+        report(benchmark.uri.rpartition("/")[2], said["v1"], "", None, peers)
+    first, second = (mean(column) for column in zip(*gains, strict=True))
+    what = "With a quarter of the measurements: speed over"
+    report(f"{what} v0's search", f"{first:.2f}x", "1x", first >= 1)
+    report(f"{what} v1's search by the rules", f"{second:.2f}x", "", None)
+
+
+def _has(timed: list[object], most: float) -> bool:
+    return len(timed) >= most
+
+
+def metaschedule(quick: bool) -> None:
+    """30 s of our search beside TVM's MetaSchedule with 1,000 trials, on three test kernels.
+
+    MetaSchedule gets v0's graph passes, weights that are repacked at compile time, and our
+    stopwatch.
+    """
+    seconds, trials = (2, 16) if quick else (30, 1000)
+    for name in FOR_METASCHEDULE[: 1 if quick else None]:
+        uri, script = f"benchmark://kernels-v1/{name}", "optimize_metaschedule.py"
+        ours, _ = command(uri, "--seconds", seconds)
+        with empty_cache() as folder:
+            draft = v0.tune(started(OptimizeEnv, uri), 0).draft
+            options = uri, trials, THREADS, draft.measurer.machine.target, folder / "theirs.so"
+            words = sys.executable, Path(__file__).with_name(script), *options, *draft.plan.passes
+            start = time.monotonic()
+            done = subprocess.check_output([*map(str, words)], text=True).splitlines()[-1]
+            spent, theirs = time.monotonic() - start, (folder / "theirs.so").read_bytes()
+            libraries = {"ours": ours, "MetaSchedule": theirs}
+            arguments = draft.measurer.arguments
+            times = side_by_side({k: runtimes.library(v, arguments) for k, v in libraries.items()})
+        peer = f"{milliseconds(times, 'MetaSchedule')} after {done} trials in {spent:.0f} s"
+        met = times["ours"] <= times["MetaSchedule"]
+        report(name, f"{1e3 * times['ours']:.3g} ms after {seconds} s", "no slower", met, peer)
 
 
 def noise(quick: bool) -> None:
-    """What the policy that changes nothing earns, timed anew each time as an episode is."""
-    speedups = []
-    for benchmark in test_split(quick):
-        env = OptimizeEnv(benchmark, threads=THREADS)
-        env.reset()
-        measurer = env.draft.measurer
-        speedups += [
-            measurer.measure_again(Plan(), 0.25, baseline=False).speedup for _ in range(20)
-        ]
-    low, *_, high = statistics.quantiles(speedups, n=20)
-    deviation = statistics.stdev(map(math.log2, speedups))
-    spread = f"{low:.3f} to {high:.3f} (90%), median {statistics.median(speedups):.3f}"
-    report(
-        f"do-nothing speed-up, {len(speedups)} episodes",
-        f"{spread}; reward deviation {deviation:.3f}",
-        "",
-        None,
-    )
-
-
-def main() -> None:
-    with tempfile.TemporaryDirectory() as cache:
-        os.environ["RELAY_GYM_CACHE"] = cache  # No earlier run has compiled anything for us.
-        run_parts(__doc__, {part.__name__: part for part in (kernels, policy, resnet, noise)})
+    """The reward of one program that is timed anew, as an episode is, on each held-out kernel."""
+    rewards = []
+    for benchmark in kernels(quick):
+        draft = by_heuristic(started(TiledOptimizeEnv, benchmark).draft)
+        times = np.log2([draft.measurer.time_plans([draft.plan])[0] for _ in range(10)])
+        rewards += list(np.median(times) - times)
+    low, high = np.quantile(rewards, [0.05, 0.95])
+    spread = f"{low:.2f} to {high:.2f} in nine of ten; deviation {np.std(rewards):.2f}"
+    report(f"Reward about its median, {len(rewards)} timings", spread, "", None)
 
 
 if __name__ == "__main__":
-    main()
+    with empty_cache():
+        parts = models, profile, agents, measurements, metaschedule, noise
+        run_parts(__doc__, {part.__name__: part for part in parts})

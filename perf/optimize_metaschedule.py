@@ -1,11 +1,9 @@
-"""TVM's default pipeline and MetaSchedule on one benchmark, for `optimize.py`. Prints JSON.
+"""MetaSchedule on one benchmark, for `optimize.py`. It writes a library, and prints its trials.
 
-Usage: optimize_metaschedule.py URI SECONDS THREADS TARGET_JSON PASS,PASS,...
+Usage: optimize_metaschedule.py URI TRIALS THREADS TARGET_JSON LIBRARY [PASS ...]
 
 MetaSchedule's stock builder starts new processes for each batch, and its runner spends 0.1 s on a
-trial; half a minute would go on little else. So it gets what our search has: workers that are
-already up, the same stopwatch, our winner's graph passes, and weights repacked at compile time.
-Its batches are small, so that its cost model starts to learn within the time.
+trial. So it gets what our search has: workers that are already up, and the same stopwatch.
 """
 
 from __future__ import annotations
@@ -18,7 +16,6 @@ import multiprocessing
 import os
 import sys
 import tempfile
-import time
 
 from relay_gym.benchmarks import get_benchmark
 from relay_gym.compilers.oracle.comparison import Expectation, choose_arguments
@@ -26,7 +23,7 @@ from relay_gym.compilers.runtime.worker.timing import time_calls, with_threads
 
 
 def main() -> None:
-    uri, seconds, threads, config, passes = sys.argv[1:]
+    uri, trials, threads, config, library, *passes = sys.argv[1:]
     graph = get_benchmark(uri).graph
     sys.modules.setdefault("torch", None)  # TVM would load it.
     import tvm
@@ -41,20 +38,15 @@ def main() -> None:
     module = relax.transform.BindParams("main", {v.name: v.data for v in graph.parameters})(
         lower(graph)
     )
-    programs, trials = {"default": module}, 0
-    if float(seconds):
-        prepared = apply_passes(module, [name for name in passes.split(",") if name])
-        programs["metaschedule"], trials = tune(prepared, target, float(seconds), int(threads))
+    module, done = tune(apply_passes(module, passes), target, int(trials), int(threads))
     expected = Expectation(graph, choose_arguments(graph), fast_math=True)
     inputs = [tvm.runtime.tensor(expected.arguments[value.name]) for value in graph.inputs]
-    results = {"trials": trials}
-    for name, program in programs.items():
-        machine = relax.VirtualMachine(tvm.compile(program, target), tvm.cpu())
-        call = functools.partial(machine["main"], *inputs)
-        verdict, message = expected.judge([output.numpy() for output in call()])
-        assert not verdict.is_fault, f"{name}: {message}"
-        results[name] = timed(call, int(threads), 2.0)
-    print(json.dumps(results))
+    program = tvm.compile(module, target)
+    outputs = relax.VirtualMachine(program, tvm.cpu())["main"](*inputs)
+    verdict, message = expected.judge([output.numpy() for output in outputs])
+    assert not verdict.is_fault, message
+    program.export_library(library)
+    print(done)
 
 
 def timed(call, threads: int, seconds: float) -> float:
@@ -82,12 +74,11 @@ def build(module, target: str) -> str | None:
     return None
 
 
-def tune(module, target, seconds: float, threads: int):
-    """The tuned module, and the number of trials. As in our search, no batch starts late."""
+def tune(module, target, trials: int, threads: int):
+    """The tuned module, and the number of trials."""
     import numpy as np
     import tvm
     import tvm.s_tir.tensor_intrin
-    import xgboost  # noqa: F401  (loaded before the clock starts)
     from tvm import relax
     from tvm.ir.utils import derived_object
     from tvm.s_tir import meta_schedule as ms
@@ -95,8 +86,6 @@ def tune(module, target, seconds: float, threads: int):
     @derived_object
     class Builder(ms.builder.PyBuilder):
         def build(self, inputs):
-            if time.monotonic() > deadline:
-                raise TimeoutError
             paths = pool.starmap(build, [(each.mod, str(each.target)) for each in inputs], 1)
             return [ms.builder.BuilderResult(path, None if path else "failed") for path in paths]
 
@@ -117,31 +106,22 @@ def tune(module, target, seconds: float, threads: int):
         multiprocessing.get_context("fork").Pool(os.cpu_count()) as pool,
         tempfile.TemporaryDirectory() as folder,
     ):
-        deadline = time.monotonic() + seconds
-        try:
-            ms.relax_integration.tune_relax(
-                module,
-                {},
-                target,
-                folder,
-                max_trials_global=10**6,
-                num_trials_per_iter=8,
-                builder=Builder(),
-                runner=Runner(),
-                database=database,
-                cost_model=ms.cost_model.XGBModel(num_warmup_samples=24, num_tuning_cores=1),
-                measure_callbacks=[
-                    ms.measure_callback.AddToDatabase(),
-                    ms.measure_callback.UpdateCostModel(),
-                ],
-                strategy=ms.search_strategy.EvolutionarySearch(
-                    population_size=32, init_min_unmeasured=16, genetic_num_iters=2
-                ),
-                seed=1,
-            )
-        except Exception:
-            if time.monotonic() < deadline:
-                raise
+        ms.relax_integration.tune_relax(
+            module,
+            {},
+            target,
+            folder,
+            max_trials_global=trials,
+            num_trials_per_iter=min(trials, 50),
+            builder=Builder(),
+            runner=Runner(),
+            database=database,
+            measure_callbacks=[
+                ms.measure_callback.AddToDatabase(),
+                ms.measure_callback.UpdateCostModel(),
+            ],
+            seed=1,
+        )
     with target, database, tvm.transform.PassContext(opt_level=3):
         module = relax.transform.MetaScheduleApplyDatabase()(module)
         module = relax.transform.SplitLayoutRewritePreproc()(module)

@@ -9,6 +9,7 @@ import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from relay_gym.compilers.runtime.worker.timing import time_calls, with_threads
 from relay_gym.core.storage import cache_dir, write_file
 
 THREADS = usable_cores()
+MODELS = "resnet18", "mobilenet-v2", "bert-layer", "vit-block"
 MINILM = "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"
 
 Call = Callable[[], Sequence[Any]]
@@ -29,17 +31,16 @@ _REST = 0.1
 """Seconds in which the last runtime's threads stop spinning."""
 
 
-def side_by_side(programs: Mapping[str, Sequence[Starter]], rounds: int = 6) -> dict[str, float]:
-    """The fastest time of each, over all its ways to start.
+def side_by_side(programs: Mapping[str, Starter], rounds: int = 6) -> dict[str, float]:
+    """The fastest time of each.
 
     Each runs with its threads pinned as TVM's are, and in every other round where the system puts
     them. The system sometimes leaves them on one core.
     """
     best = dict.fromkeys(programs, math.inf)
     for round_ in range(rounds):
-        for name, starters in programs.items():
-            for start in starters:
-                best[name] = min(best[name], _turn(start, pinned=round_ % 2 == 0))
+        for name, start in programs.items():
+            best[name] = min(best[name], _turn(start, pinned=round_ % 2 == 0))
     return best
 
 
@@ -106,6 +107,10 @@ def openvino(path: Path, feed: Mapping[str, np.ndarray]) -> Starter:
     compiled = core.compile_model(model, "CPU", settings | {"INFERENCE_NUM_THREADS": THREADS})
     request = compiled.create_infer_request()
     return lambda: functools.partial(request.infer, feed, share_inputs=True, share_outputs=True)
+
+
+def versions() -> str:
+    return ", ".join(f"{name} {metadata.version(name)}" for name in ("onnxruntime", "openvino"))
 
 
 def sizes_of(feed: Mapping[str, np.ndarray]) -> dict[str, int]:

@@ -104,7 +104,6 @@ def _imitate(scorer: TileScorer, races: Sequence[Race], rng: np.random.Generator
             for race in races
             for tiling, seconds in race.times.items()
             if seconds <= _NEAR_BEST * min(race.times.values())
-            and space.is_tiling_of(race.profile, tiling, race.cpu)
         ]
     )
     count = min(_IMITATION_STEPS, len(steps.taken))

@@ -34,6 +34,8 @@ from relay_gym.graph.ir import Array
 from relay_gym.wrappers.forking import Env
 
 SHIPPED = Path(__file__).with_name("shipped")
+TABLE = SHIPPED / "tilings.csv.gz"
+"""What the shipped model was fitted to."""
 FORMAT, VERSION = "relay-gym tiling model", 1
 RECORD, RANKER, POLICY = FILES = "model.json", "ranker.txt.gz", "policy.npz"
 LAYERS = 3

@@ -53,7 +53,7 @@ def tune(
     with ThreadPoolExecutor(1) as thread:
         if env.settings["baseline"] == "default":
             thread.submit(measurer.check, Plan())
-        first = _agents_design(env, agent) if agent else search.usual()
+        first = design_of(env, agent) if agent else search.usual()
         first = next((d for d in search.fallbacks(first) if _passes_check(env, d)), Design())
     start = time.monotonic()
     # The last program takes about half as long as the first, which also needed the reference.
@@ -104,7 +104,8 @@ def _passes_check(env: TiledOptimizeEnv, design: Design) -> bool:
     return result.passed
 
 
-def _agents_design(env: TiledOptimizeEnv, agent: Agent) -> Design:
+def design_of(env: TiledOptimizeEnv, agent: Agent) -> Design:
+    """What an agent would choose from here on. Nothing is compiled or measured."""
     state: DesignState = env.draft
     numbers = all_actions(env.passes)
     while state.phase != "done":

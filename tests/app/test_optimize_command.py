@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 
+import gymnasium
 import numpy as np
 import optimize_graphs as graphs
 import pytest
@@ -19,12 +20,13 @@ numpy.save("y.npy", machine["main"](tvm.runtime.tensor(numpy.load("x.npy")))[0].
 """
 
 
-def test_it_writes_a_library_that_plain_tvm_runs_and_actions_that_replay(tmp_path):
+@pytest.mark.parametrize(("options", "name"), [([], "v1"), (["--env", "Optimize-v0"], "v0")])
+def test_it_writes_a_library_that_plain_tvm_runs_and_actions_that_replay(options, name, tmp_path):
     graph = graphs.convolutions()
     relay_gym.save(graph, tmp_path / "net.relay")
-    arguments = "net.relay", "--seconds", 1, "--threads", 1, "--out", "out"
+    arguments = "net.relay", "--seconds", 1, "--threads", 1, "--out", "out", *options
     (record,) = cli_json("optimize", *arguments, cwd=tmp_path)
-    assert record["verdict"] == "ok"
+    assert (record["verdict"], record["env"]) == ("ok", f"relay_gym/Optimize-{name}")
     assert record["speedup"] == pytest.approx(record["baseline_ms"] / record["best_ms"])
     x = np.random.default_rng(5).standard_normal(graph.inputs[0].shape, np.float32)
     np.save(tmp_path / "x.npy", x)
@@ -32,7 +34,7 @@ def test_it_writes_a_library_that_plain_tvm_runs_and_actions_that_replay(tmp_pat
     expected = relay_gym.evaluate(graph, {"x": x})[0]
     np.testing.assert_allclose(np.load(tmp_path / "y.npy"), expected, rtol=1e-4, atol=1e-4)
     (state,) = load_states(tmp_path / "out/actions.jsonl")
-    env = relay_gym.envs.optimize.OptimizeEnv(**state.settings)
+    env = gymnasium.make(state.env_id, **state.settings)
     assert env.apply(state)[2]
     assert env.draft.describe() + "\n" == (tmp_path / "out/plan.txt").read_text()
 
@@ -51,6 +53,8 @@ def test_weights_without_values_stay_arguments(tmp_path):
         (["missing.relay"], "missing.relay"),
         (["benchmark://kernels-v0/mlp-frist"], "mlp-first"),
         (["benchmark://kernels-v0/mlp-first", "--seconds", "inf"], "finite"),
+        (["benchmark://kernels-v0/mlp-first", "--env", "Layout-v1"], "Optimize-v1"),
+        (["benchmark://kernels-v0/mlp-first", "--env=Optimize-v1", "--backend=relay"], "relax"),
     ],
 )
 def test_bad_input_is_named(arguments, message):

@@ -1,4 +1,6 @@
 import math
+import subprocess
+import sys
 import time
 
 import pytest
@@ -28,3 +30,20 @@ def test_calls_take_turns():
 def test_a_call_longer_than_the_budget_is_sampled_once(seconds):
     (timing,) = time_calls([lambda: time.sleep(0.01)], seconds)
     assert (timing.samples, timing.spread) == (1, math.inf)
+
+
+AFTER_A_POOL = """
+import sys, time
+sys.modules["torch"] = None
+import tvm
+from relay_gym.compilers.runtime.worker.timing import with_threads
+start = time.process_time()
+for _ in range(5):
+    with_threads(2, tvm.runtime.num_threads, lambda: None)
+time.sleep(0.5)
+print(time.process_time() - start)
+"""
+
+
+def test_an_ended_pool_leaves_no_helper_spinning():
+    assert float(subprocess.check_output([sys.executable, "-c", AFTER_A_POOL])) < 0.2

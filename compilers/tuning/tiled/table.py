@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import csv
+import functools
 import gzip
 import io
-import itertools
+import math
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from relay_gym.compilers.kernels.stages import Tiling
 from relay_gym.compilers.tuning.tiled.profiles import Profile
-from relay_gym.compilers.tuning.tiled.space import Cpu
+from relay_gym.compilers.tuning.tiled.space import Cpu, is_tiling_of
+from relay_gym.core.csv_text import csv_rows
 from relay_gym.core.errors import FormatError
 from relay_gym.core.storage import PathLike, read_text, storage_errors, write_file
 
@@ -25,6 +27,7 @@ _COLUMNS = (
     *(f"{part}_{field}" for part, kind in _PARTS.items() for field in kind._fields),
     "seconds",
 )
+_MARK = "tiling_algorithm"
 
 
 class Race(NamedTuple):
@@ -34,7 +37,7 @@ class Race(NamedTuple):
     processor: str
     cpu: Cpu
     profile: Profile
-    times: Mapping[Tiling, float]
+    times: dict[Tiling, float]
     """Seconds."""
 
 
@@ -51,33 +54,46 @@ def save_table(path: PathLike, races: Iterable[Race]) -> None:
 
 
 def load_table(path: PathLike) -> list[Race]:
+    """The rows may be in any order."""
+    races: dict[str, Race] = {}
+    place = ""
     try:
         if Path(path).suffix == ".gz":
             with storage_errors("read", path):
                 text = gzip.decompress(Path(path).read_bytes()).decode()
         else:
             text = read_text(path)
-        rows = csv.DictReader(io.StringIO(text.strip()))
-        if missing := [name for name in _COLUMNS if name not in (rows.fieldnames or ())]:
-            raise ValueError(f"it has no column {missing[0]}")
-        return [_race(list(group)) for _, group in itertools.groupby(rows, lambda r: r["race"])]
-    except (ValueError, AttributeError, EOFError, csv.Error, zlib.error) as error:
-        raise FormatError(f"{path} is not a table of tilings: {error}") from None
+        if _MARK not in text.lower():
+            raise KeyError(_MARK)
+        for number, row in enumerate(csv_rows(text, _MARK), 1):
+            place, new = f", in row {number}", _race(row)
+            if (race := races.setdefault(row["race"], new))[:-1] != new[:-1]:
+                raise ValueError(f"race {row['race']} has two kernels or CPUs")
+            race.times.update(new.times)
+    except KeyError as error:
+        raise FormatError(f"{path} is not a table of tilings: {error} is missing{place}") from None
+    except (ValueError, EOFError, csv.Error, zlib.error) as error:
+        raise FormatError(f"{path} is not a table of tilings: {error}{place}") from None
+    return list(races.values())
 
 
-def _race(rows: list[dict[str, str]]) -> Race:
-    def part(row: dict[str, str], name: str) -> Any:
-        kind = _PARTS[name]
-        types = ((field, type(kind._field_defaults.get(field, 0))) for field in kind._fields)
-        cells = ((row[f"{name}_{field}"].strip(), of) for field, of in types)
-        return kind(*(cell if of is str else of(int(cell)) for cell, of in cells))
-
-    if (version := int(rows[0]["version"])) != VERSION:
+def _race(row: dict[str, str]) -> Race:
+    if (version := int(row["version"])) != VERSION:
         raise ValueError(f"it has version {version}, and this relay-gym reads version {VERSION}")
-    times = {part(row, "tiling"): float(row["seconds"]) for row in rows}
-    if not all(0 < seconds < float("inf") for seconds in times.values()):
-        raise ValueError(f"a time in race {rows[0]['race']} is not above 0")
-    first = rows[0]
-    return Race(
-        first["benchmark"], first["processor"], part(first, "cpu"), part(first, "kernel"), times
+    cpu, profile, tiling = (
+        _part(kind, tuple(row[f"{name}_{field}"] for field in kind._fields))
+        for name, kind in _PARTS.items()
     )
+    if not 0 < (seconds := float(row["seconds"].replace(",", "."))) < math.inf:
+        raise ValueError(f"{row['seconds']} is no time")
+    if min(*cpu, profile.batch, profile.rows, profile.columns) < 1 or min(profile) < 0:
+        raise ValueError("a size is too small")
+    if not is_tiling_of(profile, tiling, cpu):
+        raise ValueError(f"the kernel has no {tiling}")
+    return Race(row["benchmark"], row["processor"], cpu, profile, {tiling: seconds})
+
+
+@functools.lru_cache(maxsize=256)
+def _part(kind: Any, cells: tuple[str, ...]) -> Any:
+    types = (type(kind._field_defaults.get(field, 0)) for field in kind._fields)
+    return kind(*(c if of is str else of(int(c)) for c, of in zip(cells, types, strict=True)))
