@@ -102,7 +102,7 @@ class Model:
 
 
 def policy_inputs(profile: Profile, values: tuple[Any, ...], cpu: Cpu) -> Array:
-    """A row for each option: its `candidates` in the observation, the `decision` and the `cpu`."""
+    """A row for each option: its `candidates` in the observation, the `decision` and the CPU."""
     rows = candidate_rows(profile, values, cpu)
     context = _context(len(values), cpu)
     return np.hstack([rows, np.broadcast_to(context, (len(rows), len(context)))])

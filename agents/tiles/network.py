@@ -60,14 +60,14 @@ class TileNetwork(nn.Module):
         seen = {name: part.float() for name, part in seen.items()}
         candidates = seen["candidates"]
         offered = candidates.any(2)
-        context = torch.cat([seen["decision"], seen["cpu"]], 1)[offered.nonzero()[:, 0]]
+        context = torch.cat([seen["decision"], seen["processor"]], 1)[offered.nonzero()[:, 0]]
         scores = self.scorer(torch.cat([candidates[offered], context], 1))
         tiles = offered.any(1, keepdim=True)
         logits = torch.where(tiles, _NEVER, self.habits).masked_scatter(offered, scores)
         return logits, self.value(torch.cat([seen[name] for name in _FOR_VALUES], 1))[:, 0]
 
 
-_FOR_VALUES = ("decision", "chosen", "kernel", "cpu")
+_FOR_VALUES = ("decision", "chosen", "kernel", "processor")
 _NEVER = -50.0
 """For `keep` in the middle of a tiling."""
 

@@ -39,7 +39,7 @@ def observation_space(actions: int) -> spaces.Dict:
         edges=spaces.Box(0, MAX_NODES, (MAX_NODES, MAX_OPERANDS), np.int32),
         groups=spaces.Box(0, MAX_NODES, (MAX_NODES,), np.int32),
         nodes_left_out=box(1),
-        cpu=box(len(Cpu._fields), dtype=np.float64),
+        processor=box(len(Cpu._fields), dtype=np.float64),
         decision=box(len(DECISIONS)),
         chosen=box(actions),
         kernel=box(len(Profile._fields), dtype=np.float64),
@@ -65,7 +65,7 @@ def observe(state: DesignState, actions: Mapping[Action, int]) -> Observation:
     graph = _graph(state.measurer.partition(plan))
     return {
         **{name: array.copy() for name, array in graph.items()},
-        "cpu": as_logs(cpu),
+        "processor": as_logs(cpu),
         "decision": np.array([name == state.decision for name in DECISIONS], np.float32),
         "chosen": flags,
         "kernel": as_logs(job.profile if job else [0] * len(Profile._fields)),
@@ -91,7 +91,7 @@ def as_logs(counts: Sequence[int]) -> Array:
 def read(observation: Observation) -> tuple[Profile, tuple[Any, ...], Cpu]:
     """The kernel, the first fields of its tiling, and the CPU, exactly."""
     kernel, cpu = (
-        np.rint(2 ** (10 * observation[key].astype(float)) - 1) for key in ("kernel", "cpu")
+        np.rint(2 ** (10 * observation[key].astype(float)) - 1) for key in ("kernel", "processor")
     )
     actions = list(all_actions(()))
     chosen = (actions[i] for i in np.flatnonzero(observation["chosen"][: len(actions)]))

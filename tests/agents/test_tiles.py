@@ -84,7 +84,9 @@ def test_the_search_improves_a_poor_start_and_a_second_model_starts_from_its_res
     env, races = started(graphs.dense(48, 96, 80)), []
 
     def plainest(observation, mask):
-        return int(np.flatnonzero(mask)[1]) if mask[1] or observation["decision"][0] * mask[2] else 0
+        return (
+            int(np.flatnonzero(mask)[1]) if mask[1] or observation["decision"][0] * mask[2] else 0
+        )
 
     [(_, poor)] = tuning.design_of(env, plainest).tilings
     best = tuning.tune(env, 600, agent=plainest, report=races.append, stop=lambda: len(races) > 1)

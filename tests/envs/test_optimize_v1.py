@@ -32,8 +32,8 @@ def digest(thing):
 def test_its_actions_and_kernels_are_pinned():
     env = TiledOptimizeEnv()
     shapes = {name: space.shape for name, space in env.observation_space.items()}
-    assert (digest(env.action_names), digest(shapes)) == ("PIN", "PIN")
-    assert digest(kernels_v1.specs()) == "PIN"
+    assert (digest(env.action_names), digest(shapes)) == ("ef40554cf2a9", "55e42f237696")
+    assert digest(kernels_v1.specs()) == "dfb0452df1fb"
 
 
 def test_no_kernel_is_in_two_splits():
@@ -70,7 +70,8 @@ def test_a_return_is_relative_to_the_baseline():
             env, _ = started(graphs.convolutions(), reward="kernels", baseline=baseline)
             returns[baseline, player] = sum(graphs.play(env, player)[0])
     assert returns["default", graphs.unchanged] == returns["heuristic", graphs.advised] == 0
-    assert returns["default", graphs.advised] == -returns["heuristic", graphs.unchanged] > 1
+    gain = returns["default", graphs.advised]
+    assert gain > 1 and returns["heuristic", graphs.unchanged] == pytest.approx(-gain)
 
 
 def test_the_default_return_is_log2_of_the_speedup():

@@ -24,7 +24,10 @@ CASES = {
         "benchmark://kernels-v0/resnet18-shortcut-14",
         {"reward": "kernels", "threads": 1},
     ),
-    "Optimize-v1": ("benchmark://kernels-v1/densenet-growth-7", {"reward": "kernels", "threads": 1}),
+    "Optimize-v1": (
+        "benchmark://kernels-v1/densenet-growth-7",
+        {"reward": "kernels", "threads": 1},
+    ),
     "Layout-v0": (get_dataset("tpugraphs://layout-cpu-shipped/test")[0].uri, {"sample": 6}),
 }
 

@@ -40,12 +40,14 @@ def time_calls(
 ) -> list[Timing]:
     """Warm each call up, then sample them in turn, so that all meet the same disturbances.
 
-    Each gets between a fifth of `seconds` and all of it, and at least one sample.
+    Each gets between a fifth of `seconds` and all of it, and at least one sample. One that is stable
+    goes on while another is not, or that one alone would meet a quieter moment.
     """
     watches = [_Watch(call, clock) for call in calls]
-    while running := [watch for watch in watches if not watch.done(seconds)]:
-        for watch in running:
-            watch.sample()
+    while not all(watch.done(seconds) for watch in watches):
+        for watch in watches:
+            if not watch.is_spent(seconds):
+                watch.sample()
     return [watch.timing for watch in watches]
 
 
@@ -87,6 +89,9 @@ class _Watch:
         self._spent += elapsed
         self._samples.append(elapsed / self._repeats)
         self._repeats = math.ceil(_SHORTEST_SAMPLE / self._samples[-1])
+
+    def is_spent(self, seconds: float) -> bool:
+        return bool(self._samples) and self._spent >= seconds
 
     def done(self, seconds: float) -> bool:
         if not self._samples or self._spent < seconds * _SHARE_ALWAYS_SPENT:

@@ -14,6 +14,7 @@ from relay_gym.compilers.tuning.tiled.space import Cpu, columns_in, problem_of
 
 _TILE = Tiling._fields.index("rows") + 1
 _LINE = 16
+_SHORT_SUM = 32
 _LAUNCH = 6000
 """Cycles to wake the threads and wait for them."""
 
@@ -22,16 +23,16 @@ class _Cycles:
     """What each thing costs."""
 
     latency = 4.8  # the least for a term of a tile, since a multiply-add waits for the last one
-    load = 0.3
+    load = 0.45
     term = 0.6
-    tile = 36.0
+    tile = 24.0
     store = 1.0
-    scatter = 1.0  # for each element
+    scatter = 1.6  # for each element
     gather = 1.2
     copy = 0.3
     transform = 1.0  # for each vector of Winograd's method
     transform_by_side = 0.25
-    cold_byte = 0.2
+    cold_byte = 0.14
     warm_byte = 0.06
 
 
@@ -39,11 +40,13 @@ class _Shares:
     """How much longer the sums take."""
 
     spills = 0.5
-    row_pointer = 0.04
-    short_loop = 0.1
+    row_pointer = 0.2
+    short_loop = 0.05
     wide_tile = 0.025
     part_of_a_line = 0.2
     sweep_of_part_of_a_line = 0.5
+    large_tile = 0.005  # for each vector of it, where the sum is short
+    wide_sweep = 0.04
     transposed = 0.05
     not_hidden = 0.25  # of the lesser of arithmetic and waiting for weights
 
@@ -100,18 +103,33 @@ def cycles(p: Profile, tiling: Tiling, cpu: Cpu, known: Features | None = None) 
     sums = lines * (whole * tile(tiling.rows) + tile(rest))
     sums *= 1 + _Shares.spills * bool(f.spills) + _Shares.row_pointer * max(f.row_pointers - 1.5, 0)
     if f.registers > 0.9:  # LLVM unrolls a short loop, and then has no register to spare.
-        sums *= 1 + _Shares.short_loop * (f.run < 4 or p.sweeps) + _Shares.wide_tile * (vectors > tiling.rows)
+        sums *= (
+            1
+            + _Shares.short_loop * (f.run < 4 or p.sweeps)
+            + _Shares.wide_tile * (vectors > tiling.rows)
+        )
+    sums *= 1 + _Shares.large_tile * tiling.rows * vectors * _SHORT_SUM / (
+        problem.terms + _SHORT_SUM
+    )
+    if p.form == Form.SWEEP:  # A wide tile reads many blocks of channels, and a low one more edges.
+        sums *= 1 + _Shares.wide_sweep * vectors * (1 + 3 * (columns.width > p.channel_run))
     if columns.width < min(_LINE, problem.columns):
         sums *= 1 + _Shares.part_of_a_line + _Shares.sweep_of_part_of_a_line * p.sweeps
     total += sums * (1 + _Shares.transposed * f.transposed)
     work = vector_work(p, cpu)
     if tiling.winograd:
         gathered = problem.rows * problem.products * problem.terms * f.image_gathered
-        total += (_Cycles.transform + _Cycles.transform_by_side * tiling.winograd) * work * 2**f.transformed + _Cycles.gather * gathered
+        total += (
+            _Cycles.transform + _Cycles.transform_by_side * tiling.winograd
+        ) * work * 2**f.transformed + _Cycles.gather * gathered
     right = work * 2**f.weight_density * lanes
     if space.packs_at_run_time(p, tiling):
-        total += right * (_Cycles.gather if f.right_gathered else _Cycles.copy * (problem.rows > tiling.rows))
-    memory = 4 * right * (_Cycles.cold_byte if _is_cold(p, cpu) else _Cycles.warm_byte * (f.weights > 0))
+        total += right * (
+            _Cycles.gather if f.right_gathered else _Cycles.copy * (problem.rows > tiling.rows)
+        )
+    memory = (
+        4 * right * (_Cycles.cold_byte if _is_cold(p, cpu) else _Cycles.warm_byte * (f.weights > 0))
+    )
     return max(total, memory) + _Shares.not_hidden * min(total, memory)
 
 
@@ -147,6 +165,8 @@ _COSTS: dict[str, Callable[[Profile, Tiling, Cpu], float]] = {
         max(features(p, tiling, cpu).panel - 3, 0) + 0.1 * tiling.pieces
     ),
     "unroll": lambda p, tiling, cpu: abs(tiling.unroll - 2.1) if tiling.unroll in (1, 2) else 9,
-    "prefetch": lambda p, tiling, cpu: tiling.prefetch != (_is_cold(p, cpu) and features(p, tiling, cpu).weights > -2),
+    "prefetch": lambda p, tiling, cpu: (
+        tiling.prefetch != (_is_cold(p, cpu) and features(p, tiling, cpu).weights > -2)
+    ),
     "pack": lambda p, tiling, cpu: tiling.pack != (problem_of(p, tiling).rows > 2 * tiling.rows),
 }
