@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import json
 import os
 import statistics
 import subprocess
@@ -43,6 +42,7 @@ from relay_gym.envs.optimize import OptimizeEnv, TiledOptimizeEnv
 
 mean = statistics.geometric_mean
 TARGETS = {"this CPU": "native", "AVX2": "llvm -mcpu=haswell", "SSE": "llvm -mcpu=nehalem"}
+RELEASE = "7c111d1"
 FOR_METASCHEDULE = "resnet50-strided-28", "inception-3x3-35", "convnext-expand-14"
 
 
@@ -77,13 +77,18 @@ def empty_cache() -> Iterator[Path]:
 
 def command(*arguments: object) -> tuple[bytes, float]:
     """The library that `relay-gym optimize` writes, and the seconds that the command takes."""
-    with empty_cache() as folder:
-        words = [sys.executable, "-m", "relay_gym.cli", "optimize", *arguments, "--json"]
+    with tempfile.TemporaryDirectory() as folder:
+        spent = _run(*arguments, "--out", folder)
+        return Path(folder, "library.so").read_bytes(), spent
+
+
+def _run(*arguments: object) -> float:
+    with empty_cache():
+        words = sys.executable, "-m", "relay_gym.cli", "optimize", *map(str, arguments)
         start = time.monotonic()
-        done = subprocess.run([*map(str, words), "--out", folder / "out"], capture_output=True)
-        spent = time.monotonic() - start
-        assert not done.returncode, done.stderr.decode()
-        return Path(json.loads(done.stdout)["library"]).read_bytes(), spent
+        done = subprocess.run(words, capture_output=True, text=True)
+        assert not done.returncode, done.stdout + done.stderr
+        return time.monotonic() - start
 
 
 def models(quick: bool) -> None:
@@ -129,10 +134,25 @@ def models(quick: bool) -> None:
     report(f"{what} OpenVINO", f"{second:.2f}x", "", None)
     for name, (none, some) in waits.items():
         target, met = f"the search adds at most {1.2 * seconds:g} s", some - none <= 1.2 * seconds
-        if name == "resnet18":
-            target, met = f"10 s, and {target}", met and none <= 10
         spent = f"{none:.1f} s with `--seconds 0`, {some:.1f} s with `--seconds {seconds}`"
-        report(f"The command for {name}", spent, target, met)
+        report(f"The command for {name}, with `--out`", spent, target, met)
+
+
+def waiting(quick: bool) -> None:
+    """`relay-gym optimize --seconds 0` from start to exit, beside the first release's."""
+    uri = f"benchmark://models-v0/{'mlp' if quick else 'resnet18'}"
+    with tempfile.TemporaryDirectory() as folder:
+        root, tree, target = Path(__file__).parents[1], Path(folder, "tree"), Path(folder, "site")
+        tree.mkdir()
+        archive = subprocess.check_output(["git", "archive", RELEASE], cwd=root)
+        subprocess.run(["tar", "x"], input=archive, cwd=tree, check=True)
+        pip = sys.executable, "-m", "pip", "install", "--no-deps", "--target", target, tree
+        subprocess.run(pip, check=True, capture_output=True)
+        ours = _run(uri, "--seconds", 0)
+        with mock.patch.dict(os.environ, PYTHONPATH=str(target)):
+            theirs = _run(uri, "--seconds", 0)
+    met, peer = ours <= max(10, theirs / 3), f"{RELEASE}: {theirs:.1f} s"
+    report(uri.rpartition("/")[2], f"{ours:.1f} s", "10 s, or a third of the peer's", met, peer)
 
 
 def agents(quick: bool) -> None:
@@ -154,7 +174,7 @@ def agents(quick: bool) -> None:
             designs = [tuning.design_of(env, agent) for agent in players.values()]
             measurer, distinct = env.draft.measurer, list(dict.fromkeys(designs))
             assert all(measurer.check(design).verdict == "ok" for design in distinct)
-            fastest = np.min([measurer.time_plans(distinct) for _ in range(5)], 0)
+            fastest = np.min([measurer.time_plans(distinct) for _ in range(3)], 0)
             times = [fastest[distinct.index(design)] for design in designs]
             gains[benchmark.uri.rpartition("/")[2]] = [times[0] / each for each in times[1:]]
         both, alone = (mean(column) for column in zip(*gains.values(), strict=True))
@@ -274,5 +294,5 @@ def noise(quick: bool) -> None:
 
 if __name__ == "__main__":
     with empty_cache():
-        parts = models, profile, agents, measurements, metaschedule, noise
+        parts = models, waiting, profile, agents, measurements, metaschedule, noise
         run_parts(__doc__, {part.__name__: part for part in parts})

@@ -51,7 +51,7 @@ class TileNetwork(nn.Module):
             liked = action.decision == "use" or action == Action("channels", CHANNELS_LAST)
             habits[number] = _SURE * liked
         self.habits = nn.Parameter(habits)
-        inputs = sum(space[name].shape[0] for name in _FOR_VALUES)  # type: ignore[index]
+        inputs = sum(spaces.flatdim(space[name]) for name in _FOR_VALUES)
         self.value = nn.Sequential(nn.Linear(inputs, _WIDTH), nn.Tanh(), nn.Linear(_WIDTH, 1))
         for weight in self.value[-1].parameters():
             nn.init.zeros_(weight)

@@ -224,7 +224,7 @@ class KernelTuner:
     @property
     def promise(self) -> float:
         """The kernel's part of the run time, discounted by the races that have brought nothing."""
-        return self.job.calls * self.seconds / (1 + self._races_since_gain) ** 1.5
+        return self.job.calls * self.seconds / math.pow(1 + self._races_since_gain, 1.5)
 
     def race(self) -> None:
         search, profile, cpu = self._search, self.job.profile, self._search.cpu

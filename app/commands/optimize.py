@@ -92,7 +92,7 @@ def optimize(
             env = _fitting(env, options)
         best = _search(env, search, seconds, policy, seed, stop)
         say("Measuring the winner again, in turns with the default pipeline's program.")
-        best, result = _confirm(env, best)
+        best, result = _confirm(env, best, min(_SECONDS_TO_CONFIRM, 0.5 + seconds / 10))
         if not (default := env.draft.measurer.check(Plan())).passed:
             say(f"notice: TVM's default pipeline gives {default.verdict} {default.message:.300}")
         record = {
@@ -242,11 +242,13 @@ def _warn_of_missing_weights(env: OptimizeEnv) -> None:
         )
 
 
-def _confirm(env: OptimizeEnv, best: OptimizeEnv) -> tuple[OptimizeEnv, Measurement]:
+def _confirm(
+    env: OptimizeEnv, best: OptimizeEnv, seconds: float
+) -> tuple[OptimizeEnv, Measurement]:
     """The winner with a new measurement, or else the default if it turns out no faster."""
     from relay_gym.agents.tuning import finished
 
-    result = env.draft.measurer.measure_again(best.draft.plan, _SECONDS_TO_CONFIRM)
+    result = env.draft.measurer.measure_again(best.draft.plan, seconds)
     if result.speedup < 1 and env.validate() is None:
         best, default = finished(env), result.baseline_seconds
         result = env.draft.measurer.check(best.draft.plan)

@@ -13,7 +13,7 @@ class Blocks(NamedTuple):
 
     groups: int
     batches: int
-    count: int
+    in_batch: int
     height: int
     """The tiles of rows in the largest block."""
 
@@ -30,4 +30,4 @@ class Blocks(NamedTuple):
 
     @property
     def tasks(self) -> int:
-        return self.groups * self.batches * self.count
+        return self.groups * self.batches * self.in_batch

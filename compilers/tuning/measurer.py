@@ -131,10 +131,9 @@ class Measurer:
         program = self._backend.encode(static(graph))
         self.source: Any = (uuid.uuid4().hex, program, weights, self._plain(machine))
         self._answers: dict[Hashable, _Answer] = {}
-        self._lock = threading.Lock()
-        self._baselines: dict[
-            Any, dict[str, float]
-        ] = {}  # by plan, and by the machine that timed it
+        self._lock, self._judging = threading.Lock(), threading.Lock()
+        self._baselines: dict[Any, dict[str, float]] = {}
+        """By plan, and by the machine that timed it."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return get_measurer, (self.graph, self.backend, self.machine, self.passes, type(self))
@@ -172,7 +171,8 @@ class Measurer:
             outcome = self._ask(PlanRunner.run, self._plain(plan), self.arguments)
             if outcome.verdict is not Verdict.OK:
                 return _failure(outcome)
-            verdict, message = self._expectation(plan).judge(outcome.value.pop("outputs"))
+            with self._judging:  # Two threads would both work out the bounds.
+                verdict, message = self._expectation(plan).judge(outcome.value.pop("outputs"))
             return Measurement(verdict, message, **outcome.value)
 
         return self._remembered(("check", plan), ask)

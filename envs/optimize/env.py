@@ -175,8 +175,8 @@ class OptimizeEnv(MaskedEnv):
     def _start(self, seed: int) -> Info:
         if self.benchmark is None:
             raise UsageError(f"{self.env_id.removeprefix('relay_gym/')} needs a benchmark")
-        machine = find_machine(self.settings["target"], self.settings["threads"])
         graph, kind = self.benchmark.graph, self.version.measurer
+        machine = find_machine(self.settings["target"], self.settings["threads"])
         measurer = get_measurer(graph, self._backend, machine, self.passes, kind)
         self._draft: ScheduleState = self.version.state(measurer)
         self._paid = 0.0

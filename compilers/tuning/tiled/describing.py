@@ -259,8 +259,9 @@ class _Describer:
             source = handed._replace(view=View.plain(x.shape).transposed(order))
         else:
             source = self._take(x, lambda view: view.transposed(order))
+        down, across = windows(kernel, **a)
         sides = (node.outputs[0].shape[image_layout(node).index(letter)] for letter in "HW")
-        return Image(source, *windows(kernel, **a), *sides)  # type: ignore[call-arg]
+        return Image(source, down, across, *sides)
 
     def _convolution(self, node: Node, chain: Chain) -> Stage:
         a, weight = node.attrs, node.inputs[1]

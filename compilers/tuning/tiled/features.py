@@ -124,7 +124,7 @@ def imbalance(profile: Profile, tiling: Tiling, cpu: Cpu) -> float:
     blocks, tiles = blocks_in(profile, tiling, cpu), columns_in(profile, tiling).tiles
     batches, count = units(profile, tiling)
     sharers = math.ceil(cpu.threads / blocks.groups)
-    mine = math.ceil(math.ceil(batches * blocks.count / sharers) * count / blocks.count)
+    mine = math.ceil(math.ceil(batches * blocks.in_batch / sharers) * count / blocks.in_batch)
     return mine / (batches * count) * math.ceil(tiles / blocks.groups) / tiles * cpu.threads
 
 
@@ -219,7 +219,7 @@ def features(p: Profile, tiling: Tiling, cpu: Cpu) -> Features:
             4 * block_rows * problem.products * columns.width / 1024 / cpu.first_cache
         ),
         weights=log(mine / 1024 / cpu.second_cache),
-        weight_traffic=log(right * blocks.count / work),
+        weight_traffic=log(right * blocks.in_batch / work),
         weight_density=log(right / work),
         tensors=log((p.left_size + p.batch * p.rows * p.columns) / 256 / cpu.second_cache),
         footprint=log(max(p.footprint / cpu.last_cache, 2**-8)),

@@ -19,6 +19,7 @@ from relay_gym.compilers.kernels.panels import Panels
 from relay_gym.compilers.kernels.stages import Fused, Tiling
 from relay_gym.compilers.loading.lifting import after_passes
 from relay_gym.compilers.oracle.comparison import Expectation
+from relay_gym.compilers.oracle.winograd import takes_winograd
 from relay_gym.compilers.runtime.pool import current_pool
 from relay_gym.compilers.runtime.tasks import CompilerError, Limits
 from relay_gym.compilers.tuning import heuristic
@@ -132,8 +133,9 @@ class DesignMeasurer(Measurer):
         return True
 
     def _expectation(self, plan: Any) -> Expectation:
+        """Bounds take long to find. So the default, which only sets a time, shares the widest."""
         if not isinstance(plan, Design):
-            return super()._expectation(plan)
+            return self.expectation(True, 4 * any(map(takes_winograd, self.graph.nodes)))
         winograd = max((tiling.winograd for _, tiling in plan.tilings), default=0)
         return self.expectation("fast_math" in plan.uses, winograd)
 
@@ -151,12 +153,13 @@ class DesignMeasurer(Measurer):
             return self._packed(design.passes, panels, weight)
 
         graph = partition.rewritten(self.calls(design), tilings, self.machine, pack)
-        source = uuid.uuid4().hex, self._backend.encode(graph), {}, self.machine
+        source: Any = uuid.uuid4().hex, self._backend.encode(graph), {}, self.machine
         if not ("rest" in design.uses and partition.rest):
             return Standalone(source, Plan())
 
         def scheduled() -> Plan:
-            kernels = self._ask(KernelScheduler.kernels, Standalone(source, fused)).value or ()
+            whole: Any = Standalone(source, fused)
+            kernels = self._ask(KernelScheduler.kernels, whole).value or ()
             rules = (
                 (k.key, heuristic.complete(k, (), self.machine)) for k in kernels if vector_axes(k)
             )

@@ -61,7 +61,7 @@ def by_rules(profile: Profile, cpu: Cpu, values: tuple[Any, ...] = ()) -> Tiling
 def finished(profile: Profile, cpu: Cpu, tile: Sequence[Any]) -> Tiling:
     def choose(values: tuple[Any, ...], offered: list[Any]) -> Any:
         cost = _COSTS[Tiling._fields[len(values)]]
-        return min(offered, key=lambda value: cost(profile, Tiling(*values, value), cpu))
+        return min(offered, key=lambda value: cost(profile, Tiling(*(*values, value)), cpu))
 
     return space.completed(profile, tile, cpu, choose)
 

@@ -87,11 +87,11 @@ class _Nest:
         tiles = math.ceil(rows / unit)
         blocks = Blocks.of(batches, tiles, columns.tiles, self.tiling, self.context.threads)
         with code.loop("task", 0, blocks.tasks, self.parallel) as task:
-            block, rest = code.let(modulo(task, blocks.count)), divide(task, blocks.count)
+            block, rest = code.let(modulo(task, blocks.in_batch)), divide(task, blocks.in_batch)
             batch, group = code.let(modulo(rest, batches)), code.let(divide(rest, batches))
             if blocks.groups == 1:
                 group = 0
-            first, last = (divide(i * tiles, blocks.count) * unit for i in (block, block + 1))
+            first, last = (divide(i * tiles, blocks.in_batch) * unit for i in (block, block + 1))
             span = Span(code.let(first), code.let(least(last, rows)), blocks.height * unit)
             mine = (code.let(divide(i * columns.tiles, blocks.groups)) for i in (group, group + 1))
             yield batch, span, tuple(mine)
