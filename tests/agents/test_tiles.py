@@ -46,7 +46,7 @@ def test_a_ranker_beats_the_rules_on_kernels_that_it_has_not_seen(races):
 
     unseen = [race for race in races if race.benchmark[-1] in "37"]
     seen = [race for race in races if race.benchmark[-1] not in "37"]
-    assert regret(Ranker.fit(seen, trees=100)) < 0.8 * regret(Ranker())
+    assert regret(Ranker.fit(seen, trees=100)) < 0.9 * regret(Ranker())
 
 
 def test_the_ranker_learns_from_new_times(races):

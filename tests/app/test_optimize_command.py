@@ -61,10 +61,12 @@ def test_bad_input_is_named(arguments, message):
     assert message in cli("optimize", *arguments, status=2).stderr
 
 
-def test_a_fault_of_the_default_pipeline_is_named(tmp_path):
+@pytest.mark.parametrize(("name", "status"), [("Optimize-v0", 1), ("Optimize-v1", 0)])
+def test_a_fault_of_the_default_pipeline_is_named(name, status, tmp_path):
+    """v1 has a kernel of its own for the operator that TVM gets wrong."""
     program = "def @main(%x: Tensor[(2), float32]) { nn.layer_norm(%x, %x, %x, scale=False) }"
     (tmp_path / "a.relay").write_text(program)
-    result = cli("optimize", tmp_path / "a.relay", "--seconds", 0, status=1)
+    result = cli("optimize", tmp_path / "a.relay", "--seconds", 0, "--env", name, status=status)
     assert "default pipeline gives wrong-result" in result.stderr
 
 

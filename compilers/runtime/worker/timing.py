@@ -40,8 +40,8 @@ def time_calls(
 ) -> list[Timing]:
     """Warm each call up, then sample them in turn, so that all meet the same disturbances.
 
-    Each gets between a fifth of `seconds` and all of it, and at least one sample. One that is stable
-    goes on while another is not, or that one alone would meet a quieter moment.
+    Each gets between a fifth of `seconds` and all of it, and at least one sample. One that is
+    stable goes on while another is not, or that one alone would meet a quieter moment.
     """
     watches = [_Watch(call, clock) for call in calls]
     while not all(watch.done(seconds) for watch in watches):
