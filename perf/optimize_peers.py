@@ -45,20 +45,14 @@ def side_by_side(programs: Mapping[str, Starter], rounds: int = 6) -> dict[str, 
 
 
 def _turn(start: Starter, pinned: bool) -> float:
-    calls: list[Call] = []
-
-    def begin() -> None:
-        calls.append(start())
-        calls[0]()
+    start = functools.cache(start)
 
     def timed() -> float:
-        if not calls:
-            begin()
-        return min(time_calls(calls, 0.1)[0].seconds for _ in range(6))
+        return min(time_calls([start()], 0.1)[0].seconds for _ in range(6))
 
     time.sleep(_REST)
     if pinned:
-        return with_threads(THREADS, begin, timed)
+        return with_threads(THREADS, lambda: start()(), timed)
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(timed).result()
 

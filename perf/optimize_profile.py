@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import json
 import math
 import sys
@@ -74,10 +75,10 @@ def _key(is_image: bool, result: Sequence[int], left: Sequence[int], right: Sequ
 
 def _profile_of(name: str) -> dict[Key, float]:
     """The fastest time of each kind of product."""
-    start, calls = runtimes.onnx_runtime(*runtimes.exported(name), profile=True), []
-    with_threads(THREADS, lambda: calls.append(start()), lambda: [calls[0]() for _ in range(100)])
+    start = functools.cache(runtimes.onnx_runtime(*runtimes.exported(name), profile=True))
+    with_threads(THREADS, start, lambda: [start()() for _ in range(100)])
     times: dict[Key, float] = collections.defaultdict(lambda: math.inf)
-    for event in json.loads(Path(calls[0].func.__self__.end_profiling()).read_text()):
+    for event in json.loads(Path(start().func.__self__.end_profiling()).read_text()):
         facts = event.get("args", {})
         if (op := facts.get("op_name", "")).endswith(("Conv", "Gemm", "MatMul")):
             shapes = facts["output_type_shape"] + facts["input_type_shape"] * 2
