@@ -16,7 +16,7 @@ FILES := $(shell find -L $(LAYERS) -type f -not -name '*.pyc' | sort | cksum | c
 HAS_COMPILERGYM := $(filter x86_64,$(shell uname -m))
 
 .PHONY: tilings tiling-weights
-.PHONY: help install train weights witnesses test test-slow lint perf compilergym relay check-install constraints
+.PHONY: help install train weights witnesses test test-slow lint perf results compilergym relay check-install constraints
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
@@ -60,6 +60,9 @@ lint: $(VENV)/.dev install ## Run ruff, mypy and the layer check
 perf: $(VENV)/.dev install relay ## Measure every target beside its peer; ARGS=--quick for a short run
 	$(INSTALL) --requirement perf/requirements.txt
 	$(BIN)/python perf/run.py $(ARGS)
+
+results: install ## Make docs/results.md from the stored measurements
+	$(BIN)/python perf/page.py
 
 check-install: $(VENV)/.dev ## Install a wheel (or FROM=git) outside the checkout, and use it
 	$(BIN)/python .ci/check_install.py $(or $(FROM),wheel)

@@ -1,4 +1,4 @@
-"""GraphBuild: the default training run, exact masks, the cost of a step, and worker recovery."""
+"""GraphBuild-v0: the default training run, exact masks, the cost of a step, and worker recovery."""
 
 from __future__ import annotations
 
@@ -42,6 +42,7 @@ def accepted(graph: Graph, backend: str) -> bool:
 
 
 def training(quick: bool) -> None:
+    """The mean return is the number of passes that rewrite the graph, on 100 unseen episodes."""
     for seed in range(1 if quick else 3):
         with tempfile.TemporaryDirectory() as folder:
             command = [sys.executable, "-m", "relay_gym.cli", "train", "--out", folder, "--json"]

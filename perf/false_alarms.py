@@ -40,7 +40,6 @@ KNOWN = {
 
 
 def trial(index: int) -> tuple[Graph, Pipeline]:
-    """A tenth is compiled with LLVM's optimiser, and a fifth after three random passes."""
     graph = next(generate(opset="all-v1", seed=index, max_ops=SIZES[index % len(SIZES)])).graph
     backend = get_backend("relax")
     passes = random.Random(index).sample(backend.all_passes, 3 * (index % 5 == 1))
@@ -73,6 +72,10 @@ def is_unexplained(record: dict[str, Any]) -> bool:
 
 
 def alarms(quick: bool) -> None:
+    """Graphs of 3 to 32 operators, on Relax. A fifth get three random passes, and a tenth LLVM's
+    optimiser. The known faults include those that these very graphs brought to light, and the
+    oracle was mended on them, so new graphs may raise alarms that are not explained.
+    """
     (path := cache_dir() / "perf-false-alarms.jsonl").touch()
     kept = {record["key"]: record for record in map(json.loads, path.read_text().splitlines())}
     records = []

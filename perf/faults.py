@@ -1,15 +1,9 @@
-"""Finding faults: the oracle's soundness and speed, a campaign's harvest, and a policy's worth.
-
-Campaigns are left in the folder `perf-faults` of the cache, where a later run replaces them.
-`policy` first trains one, unless FAULTS_RUN names the folder of a run.
-"""
+"""Finding faults: the oracle's soundness and speed, and whether a campaign's faults are true."""
 
 from __future__ import annotations
 
 import itertools
-import os
 import shutil
-import statistics
 import subprocess
 import sys
 import time
@@ -29,16 +23,11 @@ from relay_gym.core.storage import cache_dir
 from relay_gym.fuzz import Case, run_campaign
 from relay_gym.fuzz.reproducer import group_folder
 from relay_gym.fuzz.store import Summary
-from relay_gym.graph.generators import GENERATORS, generate_graph
+from relay_gym.graph.generators import generate_graph
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
 FAST = Pipeline(opt_level=0)
-
-
-def new_folder(name: str) -> Path:
-    shutil.rmtree(folder := cache_dir() / "perf-faults" / name, ignore_errors=True)
-    return folder
 
 
 def torch_disagrees_with_tvm(case: Case) -> bool:
@@ -76,8 +65,8 @@ def confirm(folder: Path, summary: Summary) -> list[Case]:
 
 
 def campaign(quick: bool) -> None:
-    """5,000 graphs, or an hour if they take longer."""
-    folder = new_folder("campaign")
+    """5,000 graphs, or an hour if they take longer. It is left in `perf-faults` in the cache."""
+    shutil.rmtree(folder := cache_dir() / "perf-faults", ignore_errors=True)
     summary = run_campaign(folder, minutes=0.3 if quick else 60, graphs=5000)
     confirmed = confirm(folder, summary)
     wrong = sum(group.case.report.verdict == "wrong-result" for group in summary.groups)
@@ -104,36 +93,6 @@ def inconclusive(quick: bool) -> None:
     share = verdicts["inconclusive"] / max(ran, 1)
     name = f"inconclusive among the {ran} of {count} 32-operator graphs that TVM ran"
     report(name, f"{share:.2%}", "under 5%", share < 0.05)
-
-
-def policy(quick: bool) -> None:
-    """Every source gets the same campaign, with its choice of passes and its steering."""
-    from relay_gym.agents.runs import Settings, load_checkpoint, load_policy
-    from relay_gym.agents.training import train
-
-    if not (run := os.environ.get("FAULTS_RUN")):
-        options = {"opset": "all", "reward": "coverage", "max_ops": 12, "bounds": {}}
-        settings = Settings.of("build", 256 if quick else 100_000, options=options)
-        train(settings, run := new_folder("agent"))
-    training = f"trained for {load_checkpoint(run, load_policy(run)).seconds / 60:.1f} min"
-    minutes, seeds = (0.03, [0]) if quick else (1.5, [0, 1, 2])
-    results = {source: [] for source in ("policy", *GENERATORS)}
-    for seed, source in itertools.product(seeds, results):
-        chosen = {"policy": run} if source == "policy" else {"generator": source}
-        folder = new_folder(f"{source}-{seed}")
-        results[source].append(run_campaign(folder, minutes=minutes, seed=seed, **chosen))
-    measures = {
-        "distinct faults": lambda summary: len(summary.groups),
-        "distinct passes triggered": lambda summary: len(summary.triggered),
-        "passes triggered, over all graphs": lambda summary: summary.triggered.total(),
-    }
-    for name, measure in measures.items():
-        counts = {source: [*map(measure, summaries)] for source, summaries in results.items()}
-        means = {source: statistics.mean(each) for source, each in counts.items()}
-        ours, *peers = (f"{source} {means[source]:.1f} {counts[source]}" for source in counts)
-        met = means["policy"] > max(means[generator] for generator in GENERATORS)
-        title = f"{name} in {minutes} min ({training})"
-        report(title, ours, "the policy wins", met, "; ".join(peers))
 
 
 def speed(quick: bool) -> None:
@@ -170,9 +129,5 @@ def speed(quick: bool) -> None:
     report("a repeated job", f"{milliseconds:.2f} ms", "under 10 ms", milliseconds < 10)
 
 
-def main() -> None:
-    run_parts(__doc__, {part.__name__: part for part in (speed, campaign, inconclusive, policy)})
-
-
 if __name__ == "__main__":
-    main()
+    run_parts(__doc__, {part.__name__: part for part in (speed, campaign, inconclusive)})

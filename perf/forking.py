@@ -44,9 +44,9 @@ def mean_step_seconds(env: Any, choose: Callable[[], int], steps: int) -> float:
 
 
 def fork_seconds(env: Any, repeats: int) -> float:
-    forks = []
-    seconds = median_seconds(lambda: forks.append(env.fork()), repeats)
-    for twin in forks:
+    twins = []
+    seconds = median_seconds(lambda: twins.append(env.fork()), repeats)
+    for twin in twins:
         twin.close()
     return seconds
 
@@ -68,7 +68,8 @@ def measure_peer(quick: bool) -> tuple[float, float, float]:
                 return step, fork_seconds(env, 2 if quick else 9), fork_seconds(client, 20)
 
 
-def compare(quick: bool) -> None:
+def speed(quick: bool) -> None:
+    """The fair fork is the one that starts no process. The benchmarks have 32 operators."""
     their_step, their_fork, their_light_fork = measure_peer(quick)
     env = CycleOverBenchmarks(gymnasium.make(ENV_ID), [GRAPHS[index] for index in range(8)])
     rng = np.random.default_rng(0)
@@ -94,7 +95,8 @@ def compare(quick: bool) -> None:
         )
 
 
-def many_forks(count: int) -> None:
+def forks(quick: bool) -> None:
+    count = 10_000 if quick else 100_000
     for name, chain in ("forks of one parent", False), ("forks in a chain", True):
         env = IterateOverBenchmarks(gymnasium.make(ENV_ID), GRAPHS.benchmark_uris())
         env.reset(seed=0)
@@ -112,11 +114,9 @@ def resident_megabytes() -> float:
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE") / 1e6
 
 
-def memory(episodes: int) -> None:
-    """Each episode has a new benchmark from an iterator, and a fork that is dropped.
-
-    A short run gets no verdict: the operators' bounded caches take thousands of episodes to fill.
-    """
+def memory(quick: bool) -> None:
+    """Each episode has a new benchmark from an iterator, and a fork that is dropped."""
+    episodes = 1000 if quick else 100_000
     env = IterateOverBenchmarks(gymnasium.make(ENV_ID, max_ops=2), GRAPHS.benchmark_uris())
     rng, sizes = np.random.default_rng(0), []
     env.reset(seed=0)
@@ -131,19 +131,10 @@ def memory(episodes: int) -> None:
         f"memory over {episodes:,} episodes",
         f"{sizes[0]:.0f} MB half-way, {sizes[1]:.0f} MB at the end",
         "flat (within 5%)",
-        sizes[1] <= 1.05 * sizes[0] if episodes >= 100_000 else None,
+        None if quick else sizes[1] <= 1.05 * sizes[0],  # Bounded caches take long to fill.
     )
 
 
-def main() -> None:
-    parts = {
-        # Memory comes first, while no freed memory can hide growth.
-        "memory": lambda quick: memory(1000 if quick else 100_000),
-        "forks": lambda quick: many_forks(10_000 if quick else 100_000),
-        "speed": compare,
-    }
-    run_parts(__doc__, parts)
-
-
 if __name__ == "__main__":
-    main()
+    # Memory comes first, while no freed memory can hide growth.
+    run_parts(__doc__, {part.__name__: part for part in (memory, forks, speed)})

@@ -1,6 +1,7 @@
 """The generators on GenCoG's measures, and their speed beside NNSmith.
 
-GenCoG needs a TVM that can no longer be installed, so its figures are recorded ones.
+GenCoG needs a TVM that can no longer be installed, so its figures are not from the same run: they
+were recorded once, on an Intel Xeon.
 """
 
 from __future__ import annotations
@@ -93,7 +94,4 @@ def speed(quick: bool) -> None:
 
 
 if __name__ == "__main__":
-    run_parts(
-        __doc__,
-        {"speed": speed, "diversity": diversity, "validity": validity, "validity-v1": validity_v1},
-    )
+    run_parts(__doc__, {part.__name__: part for part in (speed, diversity, validity, validity_v1)})

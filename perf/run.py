@@ -13,7 +13,6 @@ from pathlib import Path
 SCRIPTS = (
     "building",
     "goals",
-    "goal_agents",
     "forking",
     "generation",
     "faults",

@@ -64,7 +64,10 @@ def workers(quick: bool) -> None:
 
 
 def profile(quick: bool) -> None:
-    """Ours is the CPU time of the environments' threads, and of handing steps to them."""
+    """Of `train` on GraphBuild-v0.
+
+    Ours is the CPU time of the environments' threads, and of handing steps to them.
+    """
     from relay_gym.agents.runs import Settings
     from relay_gym.agents.threaded import ThreadedVecEnv
     from relay_gym.agents.training import train
@@ -147,4 +150,4 @@ def start_up(quick: bool) -> None:
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, {"help": start_up, "size": size, "profile": profile, "workers": workers})
+    run_parts(__doc__, {part.__name__: part for part in (start_up, size, profile, workers)})

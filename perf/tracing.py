@@ -17,7 +17,9 @@ from relay_gym.compilers.backends.plans import Plan
 from relay_gym.compilers.tuning.measurer import find_machine, get_measurer
 
 
-def beside_export(repeats: int) -> None:
+def export(quick: bool) -> None:
+    """Our time includes the check of the graph against the program."""
+    repeats = 1 if quick else 7
     module, examples = models.build("resnet18")
     ours = median_seconds(lambda: relay_gym.trace(module, *examples), repeats)
     theirs = median_seconds(lambda: torch.export.export(module, tuple(examples)), repeats)
@@ -36,12 +38,14 @@ def chain(x: Any, library: Any, operators: int) -> Any:
     return x
 
 
-def growth(sizes: tuple[int, ...], repeats: int) -> None:
+def growth(quick: bool) -> None:
+    """A chain of elementwise operators."""
+    sizes = (200, 2000) if quick else (500, 5000, 50_000)
     for library in (np, torch):
         traces = [
             functools.partial(relay_gym.trace, chain, library.ones(8), library, n) for n in sizes
         ]
-        each = [median_seconds(run, repeats) / n for run, n in zip(traces, sizes, strict=True)]
+        each = [median_seconds(run, 3) / n for run, n in zip(traces, sizes, strict=True)]
         report(
             f"Tracing time an operator, {library.__name__}",
             ", ".join(f"{t * 1e6:.0f} µs at {n:,}" for t, n in zip(each, sizes, strict=True)),
@@ -50,9 +54,9 @@ def growth(sizes: tuple[int, ...], repeats: int) -> None:
         )
 
 
-def kernel_times(every: int) -> None:
+def kernels(quick: bool) -> None:
     machine = find_machine("llvm", 1)
-    benchmarks = list(get_dataset("kernels-v0"))[::every]
+    benchmarks = list(get_dataset("kernels-v0"))[:: 16 if quick else 1]
     times = [
         get_measurer(benchmark.graph, "relax", machine).measure(Plan()).seconds * 1e3
         for benchmark in benchmarks
@@ -65,14 +69,5 @@ def kernel_times(every: int) -> None:
     )
 
 
-def main() -> None:
-    parts = {
-        "export": lambda quick: beside_export(1 if quick else 7),
-        "growth": lambda quick: growth((200, 2000) if quick else (500, 5000, 50_000), 3),
-        "kernels": lambda quick: kernel_times(16 if quick else 1),
-    }
-    run_parts(__doc__, parts)
-
-
 if __name__ == "__main__":
-    main()
+    run_parts(__doc__, {part.__name__: part for part in (export, growth, kernels)})

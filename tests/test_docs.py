@@ -26,6 +26,12 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
+def test_the_results_page_is_made_from_the_stored_rows(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "perf")
+    maker = importlib.import_module("page")
+    assert maker.PAGE.read_text() == maker.page(), "run `make results`"
+
+
 def test_the_public_names_exist_and_the_examples_import_no_others():
     public = set()
     for module, name in public_names(ROOT):
