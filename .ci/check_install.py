@@ -14,6 +14,7 @@ import venv
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
+SHIPPED = ("GraphBuild-v1", "Layout-v1")
 
 EPISODES = """
 import gymnasium, numpy, relay_gym
@@ -48,8 +49,12 @@ def main(source: str) -> None:
         results = json.loads(run("relay-gym", "train", *short, "--out", "run", "--json"))
         print(f"train: the mean return is {results['mean_return']:.2f}")
         print(run("python", "-c", EPISODES), end="")
-        shipped = ["--env", "GraphBuild-v1", "--agent", "pretrained", "--episodes", "2"]
-        print(run("relay-gym", "score", *shipped), end="")
+        for env in SHIPPED:
+            options = ["--env", env, "--agent", "pretrained", "--episodes", "2", "--json"]
+            mean = json.loads(run("relay-gym", "score", *options))["mean_return"]
+            print(f"{env}: the shipped agent's mean return is {mean:.2f}")
+            if not mean > 0:
+                sys.exit("that is no better than doing nothing")
 
 
 if __name__ == "__main__":

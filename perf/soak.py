@@ -1,9 +1,13 @@
-"""Train and fuzz side by side for an hour, while a worker is killed every few seconds."""
+"""Train in each v1 environment and fuzz with coverage, while a worker is killed every few seconds.
+
+It takes SOAK_MINUTES (60). Now and then, a fork server is killed in place of a worker.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import json
+import os
 import random
 import signal
 import sqlite3
@@ -21,38 +25,44 @@ from relay_gym.agents.runs import load_checkpoint, load_policy
 from relay_gym.fuzz.store import FILE
 
 SECONDS_BETWEEN_KILLS = 3
-KILLS_PER_SERVER = 40  # Now and then, a fork server is killed in place of a worker.
+KILLS_PER_SERVER = 40
+CAMPAIGN = ("--opset", "all-v1", "--policy", "pretrained", "-g", "mutation", "--coverage")
+ENVIRONMENTS = ("GraphBuild-v1", "Layout-v1")
 
 
 def start(*arguments: object) -> psutil.Popen:
     """Its progress and its errors show on our stderr."""
     command = [sys.executable, "-m", "relay_gym.cli", *map(str, arguments), "--json"]
+    command += ["--workers", "1"]
     return psutil.Popen(command, stdout=subprocess.PIPE)
 
 
 def footprint(owners: list[psutil.Popen]) -> tuple[float, int]:
-    """Megabytes and open files of the owners and their nurseries. Workers come and go."""
+    """Megabytes and open files of the owners and their fork servers. Workers come and go."""
     lasting = [*owners, *(server for owner in owners for server in owner.children())]
     return sum(p.memory_info().rss for p in lasting) / 1e6, sum(p.num_fds() for p in lasting)
 
 
 def soak(minutes: float, folder: Path) -> None:
-    fuzz = start("fuzz", "--minutes", minutes, "--workers", 1, "--out", folder / "fuzz")
-    train = start("train", "--steps", 10**9, "--workers", 1, "--out", folder / "train")
-    owners, rng = [fuzz, train], random.Random(0)
+    fuzz = start("fuzz", *CAMPAIGN, "--minutes", minutes, "--out", folder / "fuzz")
+    runs = [start("train", "--env", e, "--steps", 10**9, "--out", folder / e) for e in ENVIRONMENTS]
+    owners, rng = [fuzz, *runs], random.Random(0)
     seen: set[psutil.Process] = set()
-    samples, kills, began = [], 0, time.monotonic()
+    samples, killed, began = [], 0, time.monotonic()
     try:
         while fuzz.poll() is None and time.monotonic() - began < 60 * minutes + 600:
             time.sleep(SECONDS_BETWEEN_KILLS)
             with contextlib.suppress(psutil.NoSuchProcess, IndexError):
                 samples.append(footprint(owners))
                 seen.update(p for owner in owners for p in owner.children(recursive=True))
-                server = rng.choice(rng.choice(owners).children())
-                (rng.choice(server.children()) if (kills + 1) % KILLS_PER_SERVER else server).kill()
-                kills += 1
-        train.send_signal(signal.SIGINT)
-        statuses = fuzz.wait(1), train.wait(120)
+                server = rng.choice([p for owner in owners for p in owner.children()])
+                (
+                    rng.choice(server.children()) if (killed + 1) % KILLS_PER_SERVER else server
+                ).kill()
+                killed += 1
+        for run in runs:
+            run.send_signal(signal.SIGINT)
+        statuses = fuzz.wait(1), *(run.wait(120) for run in runs)
     finally:
         for owner in owners:
             if owner.poll() is None:
@@ -64,13 +74,15 @@ def soak(minutes: float, folder: Path) -> None:
             number for [number] in store.execute("SELECT number FROM trials ORDER BY number")
         ]
     whole = numbers == list(range(summary["graphs"])) and "SIGKILL" not in str(summary["groups"])
-    progress = load_checkpoint(folder / "train", load_policy(folder / "train"))
+    steps = {e: load_checkpoint(folder / e, load_policy(folder / e)).steps for e in ENVIRONMENTS}
     report(
-        f"{minutes:g} min of training and fuzzing, {kills} kills",
-        f"{len(numbers):,} graphs ({'none' if whole else 'some'} lost), {progress.steps:,} steps,"
+        f"{minutes:g} min of training and fuzzing, {killed} kills",
+        f"{len(numbers):,} graphs ({'none' if whole else 'some'} lost),"
+        f" {summary['blocks']:,} blocks reached;"
+        f" steps: {', '.join(f'{env} {count:,}' for env, count in steps.items())};"
         f" exit statuses {statuses}, {len(left)} processes left",
         "no hang, loss or leftover",
-        whole and statuses == (0, 130) and not left,
+        whole and statuses == (0, *[130] * len(runs)) and all(steps.values()) and not left,
     )
     quarter = len(samples) // 4
     for column, name in enumerate(("megabytes", "open files")):
@@ -84,10 +96,10 @@ def soak(minutes: float, folder: Path) -> None:
         )
 
 
-def hour(quick: bool) -> None:
+def kills(quick: bool) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        soak(1 if quick else 60, Path(folder))
+        soak(1 if quick else float(os.environ.get("SOAK_MINUTES", 60)), Path(folder))
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, {"hour": hour})
+    run_parts(__doc__, {"kills": kills})
