@@ -105,6 +105,9 @@ def record(
     graphs: Annotated[int, typer.Option(min=1, max=10_000, help="How many small networks.")] = 48,
     configs: Annotated[int, typer.Option(help="Layouts for each graph.")] = 48,
     seconds: Annotated[float, typer.Option(help="The most time for one timing.")] = 0.05,
+    families: Annotated[
+        bool, typer.Option("--families", help="Time networks of twelve families. It resumes.")
+    ] = False,
     seed: Seed = 0,
     target: Target = "llvm",
     as_json: Json = False,
@@ -115,8 +118,14 @@ def record(
     """
     from relay_gym.benchmarks import get_benchmark
     from relay_gym.benchmarks.tpugraphs import data_root
-    from relay_gym.benchmarks.tpugraphs.recording import record_collection, small_network
+    from relay_gym.benchmarks.tpugraphs.recording import (
+        record_collection,
+        record_families,
+        small_network,
+    )
 
+    if benchmarks and families:
+        raise UsageError("give either graphs of your own or --families")
     if benchmarks:
         chosen = {
             Path(name).name.removesuffix(".relay"): get_benchmark(name).graph for name in benchmarks
@@ -125,8 +134,13 @@ def record(
             raise UsageError("two of the graphs have the same name")
     else:
         chosen = {f"net{n:03}": small_network(n) for n in range(seed * graphs, (seed + 1) * graphs)}
-    recordings = record_collection(
-        chosen, out or data_root(), configs=configs, seconds=seconds, seed=seed, target=target
+    root = out or data_root()
+    recordings = (
+        record_families(root, graphs, configs, seed, target)
+        if families
+        else record_collection(
+            chosen, root, configs=configs, seconds=seconds, seed=seed, target=target
+        )
     )
     for path, result in recordings:
         text = (

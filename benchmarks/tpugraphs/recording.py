@@ -11,9 +11,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from relay_gym.benchmarks.tpugraphs.families import family_networks
 from relay_gym.benchmarks.tpugraphs.features import layout_arrays
 from relay_gym.benchmarks.tpugraphs.layouts import Layout, lay_out, layouts_of
 from relay_gym.benchmarks.tpugraphs.metrics import kendall_tau
+from relay_gym.benchmarks.tpugraphs.sequences import time_layouts
 from relay_gym.compilers.backends import target_config
 from relay_gym.compilers.backends.relax.backend import BACKEND, WORKER
 from relay_gym.compilers.backends.running import toolchain_version
@@ -21,9 +23,9 @@ from relay_gym.compilers.runtime.pool import cpu_name, current_pool
 from relay_gym.compilers.runtime.tasks import Limits, Task
 from relay_gym.core.errors import UsageError, whole_number
 from relay_gym.core.ownership import beside_record, claim_folder
-from relay_gym.core.storage import PathLike, atomic_writer, write_record
+from relay_gym.core.storage import PathLike, atomic_writer, read_record, write_record
 from relay_gym.graph.builder import GraphBuilder
-from relay_gym.graph.ir import Graph, Value
+from relay_gym.graph.ir import Array, Graph, Value
 from relay_gym.graph.reference import bind, random_inputs
 
 VERSION = 1
@@ -60,7 +62,7 @@ def record(
     """
     if not 0 < seconds <= 60:
         raise UsageError(f"seconds must be above 0 and at most 60, not {seconds!r}")
-    drawn = _draw_layouts(graph, whole_number("configs", configs, 2, 1000), seed)
+    drawn = draw_layouts(graph, whole_number("configs", configs, 2, 1000), seed)
     variants = [lay_out(graph, layouts) for layouts in drawn]
     arguments = {
         "variants": [(BACKEND.encode(g), sources) for g, sources in variants],
@@ -71,8 +73,14 @@ def record(
     task = Task(
         BACKEND, f"{WORKER}.layout_timing:time_variants", arguments, _LIMITS, exclusive=True
     )
-    first, second = np.array(current_pool().run(task).unwrap())
-    best = np.minimum(first, second)
+    timings = np.array(current_pool().run(task).unwrap())
+    return _write(path, graph, drawn, timings, timings.min(0))
+
+
+def _write(
+    path: PathLike, graph: Graph, drawn: list[dict[int, Layout]], timings: Array, best: Array
+) -> Recording:
+    first, second = timings
     arrays = layout_arrays(graph, drawn) | {"config_runtime": np.ceil(best * 1e9).astype(np.int64)}
     with atomic_writer(path) as file:
         np.savez_compressed(file, allow_pickle=False, **arrays)
@@ -93,7 +101,7 @@ def record_collection(
     Of every six, one is `valid` and one is `test`, which has run times too. `recording.json`
     names the CPU and holds each graph's `Recording`.
     """
-    folder = Path(os.path.expanduser(root), "npz", "layout", "cpu", "local")
+    folder = _local(root)
     if any(folder.glob("*/*.npz")):
         raise UsageError(f"{folder} holds a recording already: delete it, or choose another folder")
     done, index = {}, folder / "recording.json"
@@ -105,6 +113,39 @@ def record_collection(
             fields = {"cpu": cpu_name(), "toolchain": toolchain_version(), "options": options}
             write_record(index, _FORMAT, VERSION, {**fields, "graphs": done})
             yield path, recording
+
+
+def record_families(
+    root: PathLike, graphs: int, configs: int, seed: int = 0, target: str = "llvm"
+) -> Iterator[tuple[Path, Recording]]:
+    """Record `family_networks` into `layout-cpu-local` under `root`, or go on with that.
+
+    The layouts of all graphs share their compiled kernels, which makes hundreds affordable.
+    """
+    folder = _local(root)
+    index = folder / "recording.json"
+    options = {"families": True, "configs": configs, "seed": seed, "target": target}
+    fields = {"cpu": cpu_name(), "toolchain": toolchain_version(), "options": options}
+    whole_number("configs", configs, 2, 1000)
+    with claim_folder(folder, [index.name], beside_record(index, _FORMAT)):
+        before = read_record(index, _FORMAT, VERSION) if index.exists() else {}
+        done = before.get("graphs", {})
+        if any(folder.glob("*/*.npz")) and any(before.get(k) != v for k, v in fields.items()):
+            raise UsageError(f"{folder} holds another recording: delete it, or choose another folder")
+        write_record(index, _FORMAT, VERSION, {**fields, "graphs": done})
+        for position, (name, graph) in enumerate(family_networks(whole_number("graphs", graphs, 1))):
+            path = folder / f"{name}.npz"
+            if name not in done or not path.exists():
+                drawn = draw_layouts(graph, configs, [seed, position])
+                timings, _ = time_layouts(graph, drawn, target)
+                recording = _write(path, graph, drawn, timings, timings.mean(0))
+                done[name] = {key: round(value, 4) for key, value in recording._asdict().items()}
+                write_record(index, _FORMAT, VERSION, {**fields, "graphs": done})
+                yield path, recording
+
+
+def _local(root: PathLike) -> Path:
+    return Path(os.path.expanduser(root), "npz", "layout", "cpu", "local")
 
 
 def small_network(number: int) -> Graph:
@@ -142,7 +183,8 @@ def _convolution(builder: GraphBuilder, rng: np.random.Generator, x: Value, name
     return builder.call("nn.conv2d", x, weight, data_layout="NHWC", kernel_layout="HWIO", **attrs)
 
 
-def _draw_layouts(graph: Graph, count: int, seed: int) -> list[dict[int, Layout]]:
+def draw_layouts(graph: Graph, count: int, seed: int | list[int]) -> list[dict[int, Layout]]:
+    """Up to `count` distinct configurations, each a layout for every node that has a choice."""
     choices = {at: found for at, node in enumerate(graph.nodes) if (found := layouts_of(node))}
     if not choices:
         raise UsageError("there is no layout to choose: the graph has no nn.conv2d or nn.dense")
