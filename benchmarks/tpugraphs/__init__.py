@@ -3,6 +3,7 @@
 from relay_gym.benchmarks.tpugraphs.cache import read
 from relay_gym.benchmarks.tpugraphs.folders import (
     SHIPPED,
+    SHIPPED_FAMILIES,
     GraphFile,
     data_root,
     datasets,
@@ -20,6 +21,7 @@ from relay_gym.benchmarks.tpugraphs.preprocess import Scaler, SegmentIndex, segm
 
 __all__ = [
     "SHIPPED",
+    "SHIPPED_FAMILIES",
     "GraphFile",
     "Measurements",
     "Scaler",

@@ -17,6 +17,8 @@ from relay_gym.core.storage import PathLike
 
 SHIPPED = "layout-cpu-shipped"
 """The collection that comes with relay-gym: CPU measurements, not TPU ones."""
+SHIPPED_FAMILIES = "layout-cpu-families"
+"""A larger one, whose splits hold different families of network."""
 
 _SHIPPED_ROOT = Path(__file__).parent / "data"
 _PLACE = re.compile(rf".*/(layout/\w+/\w+|tile/\w+)/({'|'.join(SPLITS)})/[^/]+", re.DOTALL)
@@ -75,7 +77,7 @@ def find_files(
 
 
 def datasets() -> list[Dataset]:
-    """A `tpugraphs://` dataset for the shipped collection and for each one under `data_root`."""
+    """A `tpugraphs://` dataset for each collection that is shipped or lies under `data_root`."""
     return [dataset for root in (_SHIPPED_ROOT, data_root()) for dataset in _scan(root).datasets]
 
 

@@ -23,6 +23,12 @@ def signed_log(values: ArrayLike) -> Array:
     return scaled
 
 
+def signed_exp(logs: Array) -> Array:
+    """The whole numbers of which `signed_log` gave these."""
+    values: Array = np.rint(np.copysign(np.expm1(np.abs(logs)), logs))
+    return values
+
+
 class Scaler(NamedTuple):
     """Standardises columns. One that was constant when fitted is only shifted."""
 
@@ -124,7 +130,11 @@ def subgraph(graph: Measurements, nodes: Array, settable: Array | slice = slice(
     )
 
 
-def pruned_segments(graph: Measurements, threshold: int = SEGMENT_NODES) -> list[Array]:
-    """The configurable nodes and their neighbours, cut into segments."""
-    nodes = with_neighbours(graph, settable_nodes(graph)[0])
+def pruned_segments(
+    graph: Measurements, threshold: int = SEGMENT_NODES, hops: int = 1
+) -> list[Array]:
+    """The configurable nodes and those within `hops` edges of them, cut into segments."""
+    nodes = settable_nodes(graph)[0]
+    for _ in range(hops):
+        nodes = with_neighbours(graph, nodes)
     return np.split(nodes, segment_bounds(len(nodes), threshold)[1:-1])

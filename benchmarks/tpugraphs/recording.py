@@ -131,9 +131,13 @@ def record_families(
         before = read_record(index, _FORMAT, VERSION) if index.exists() else {}
         done = before.get("graphs", {})
         if any(folder.glob("*/*.npz")) and any(before.get(k) != v for k, v in fields.items()):
-            raise UsageError(f"{folder} holds another recording: delete it, or choose another folder")
+            raise UsageError(
+                f"{folder} holds another recording: delete it, or choose another folder"
+            )
         write_record(index, _FORMAT, VERSION, {**fields, "graphs": done})
-        for position, (name, graph) in enumerate(family_networks(whole_number("graphs", graphs, 1))):
+        for position, (name, graph) in enumerate(
+            family_networks(whole_number("graphs", graphs, 1))
+        ):
             path = folder / f"{name}.npz"
             if name not in done or not path.exists():
                 drawn = draw_layouts(graph, configs, [seed, position])

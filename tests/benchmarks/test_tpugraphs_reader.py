@@ -295,7 +295,8 @@ def test_any_level_of_a_kaggle_tree(tmp_path, monkeypatch, level):
 
 def test_listing_opens_no_file_and_sees_new_ones(tmp_path, monkeypatch, entries):
     monkeypatch.setenv("RELAY_GYM_TPUGRAPHS", str(tmp_path / "data"))
-    assert [dataset.uri for dataset in tpugraphs.datasets()] == ["tpugraphs://layout-cpu-shipped"]
+    shipped = ["tpugraphs://layout-cpu-families", "tpugraphs://layout-cpu-shipped"]
+    assert [dataset.uri for dataset in tpugraphs.datasets()] == shipped
     write(tmp_path / "data/npz/tile/xla/test/a.npz").write_text("not read yet")
     assert len(get_dataset("tpugraphs://tile-xla/test")) == 1
     assert not entries()

@@ -5,9 +5,13 @@ import pytest
 
 import relay_gym
 from relay_gym.benchmarks.tpugraphs import find_files, read
+from relay_gym.benchmarks.tpugraphs.copies import Copies
+from relay_gym.benchmarks.tpugraphs.families import FAMILIES, family_network
 from relay_gym.benchmarks.tpugraphs.features import layout_arrays
 from relay_gym.benchmarks.tpugraphs.layouts import Layout, lay_out, layouts_of
-from relay_gym.benchmarks.tpugraphs.recording import record, small_network
+from relay_gym.benchmarks.tpugraphs.preprocess import signed_log, subgraph
+from relay_gym.benchmarks.tpugraphs.recording import draw_layouts, record, small_network
+from relay_gym.benchmarks.tpugraphs.sequences import time_layouts, without_drift
 from relay_gym.graph.builder import GraphBuilder
 from relay_gym.graph.reference import bind, random_inputs
 from support import cli, cli_json, shared
@@ -84,3 +88,46 @@ def test_the_shipped_collection():
         assert graph.num_nodes == len(network.values)
         spread = graph.runtimes.max() / graph.runtimes.min() - 1
         assert spread > 10 * notes[f"{file.split}/{file.name}"]["noise"]
+
+
+def test_a_sequence_of_kernels_computes_the_graph():
+    graph = family_network("gated", 0)
+    timings, outputs = time_layouts(graph, draw_layouts(graph, 6, 0))
+    [expected] = relay_gym.evaluate(graph, bind(graph, random_inputs(graph)))
+    np.testing.assert_allclose(outputs, [expected] * 6, atol=1e-5 * abs(expected).max())
+    assert timings.shape == (2, 6) and timings.min() > 0
+
+
+def test_the_machines_pace_is_divided_out():
+    rng = np.random.default_rng(0)
+    truth, turns = rng.uniform(1, 2, 200), np.concatenate([rng.permutation(200) for _ in range(4)])
+    pace = np.repeat(rng.uniform(1, 1.5, 10), 80)
+    errors = np.log(without_drift(turns, truth[turns] * pace) / truth)
+    assert errors.std() < 0.02
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_copies_read_from_a_file_are_those_that_were_timed(family):
+    [file] = find_files(f"tpugraphs://layout-cpu-families/{FAMILIES[family]}/{family}000")
+    network, graph = family_network(family, 0), file.load()
+    drawn = draw_layouts(network, 8, [0, list(FAMILIES).index(family)])
+    settings = graph.configs(range(8))
+    assert np.array_equal(settings, layout_arrays(network, drawn)["node_config_feat"])
+    copies = Copies.of(subgraph(graph, np.arange(graph.num_nodes)), signed_log(settings))
+    added = [len(lay_out(network, layouts)[0].nodes) - len(network.nodes) for layouts in drawn]
+    assert copies.counts.sum((1, 2)).tolist() == added
+
+
+def test_the_shipped_families():
+    files = find_files("tpugraphs://layout-cpu-families")
+    assert len(files) >= 300 and sum(file.path.stat().st_size for file in files) < 5e6
+    assert {(f.name.rstrip("0123456789"), f.split) for f in files} == set(FAMILIES.items())
+
+
+@pytest.mark.slow
+def test_recording_families_resumes(tmp_path):
+    command = ("tpugraphs", "record", "--families", "--out", tmp_path, "--configs")
+    [first] = cli_json(*command, 2, "--graphs", 1)
+    [second] = cli_json(*command, 2, "--graphs", 2)
+    assert [str(file.path) for file in find_files(tmp_path)] == [first["file"], second["file"]]
+    assert "holds another recording" in cli(*command, 3, status=2).stderr
