@@ -83,6 +83,7 @@ for _name, _entry in {
     "Optimize-v0": "optimize:OptimizeEnv",
     "Optimize-v1": "optimize:TiledOptimizeEnv",
     "Layout-v0": "layout:LayoutEnv",
+    "Layout-v1": "layout_search:LayoutSearchEnv",
 }.items():
     # The environments check the order of calls themselves. With no wrapper in between,
     # `gymnasium.make(...).fork()`, `.state` and `.action_masks()` work directly.

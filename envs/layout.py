@@ -29,6 +29,7 @@ _NODE_WIDTH, _CONFIG_WIDTH = 140, 24  # The widest in upstream's files.
 _LOG_LIMIT = 89.0  # Above the logarithm of any float32.
 _MAX_OBSERVATION_VALUES = 1 << 26
 _NODES_TOLD = 24
+_FINISH = "leave the remaining picks to chance"
 
 
 class _Episode(NamedTuple):
@@ -64,6 +65,9 @@ class LayoutEnv(MaskedEnv):
     }
 
     _episode: _Episode
+    _collection: ClassVar[str] = SHIPPED
+    _hops: ClassVar[int] = 1
+    """How far from the configurable nodes the observation reaches."""
 
     def __init__(
         self,
@@ -102,7 +106,7 @@ class LayoutEnv(MaskedEnv):
         self._picks: tuple[int, ...] = ()
         self._boxes = _boxes(**sizes)
         self.observation_space = spaces.Dict(dict(self._boxes))  # type: ignore[assignment]
-        self.action_names = tuple(f"config {number}" for number in range(sample))
+        self.action_names: tuple[str, ...] = tuple(f"config {number}" for number in range(sample))
         self.action_space = spaces.Discrete(sample)  # type: ignore[assignment]
 
     def apply(self, state: EnvState) -> Step:
@@ -129,7 +133,7 @@ class LayoutEnv(MaskedEnv):
     def _start(self, seed: int) -> Info:
         benchmark = self.benchmark
         if benchmark is None:
-            shipped = get_dataset(f"tpugraphs://{SHIPPED}/train")
+            shipped = get_dataset(f"tpugraphs://{self._collection}/train")
             benchmark = shipped.random_benchmark(np.random.default_rng([seed, 1]))
         graph = _measurements(benchmark)
         graph.require_labels()
@@ -154,15 +158,24 @@ class LayoutEnv(MaskedEnv):
         runtimes = episode.runtimes
         if self._search:
             info["runtime"] = float(runtimes[action])
-            if len(self._picks) < min(self.settings["budget"], len(runtimes)):
+            if len(self._picks) < self._budget():
                 return 0.0, False, info
-            share = float(runtimes.min() / runtimes[list(self._picks)].min())
-            return share, True, {**info, "slowdown": 1 / share - 1}
+            found = runtimes[list(self._picks)].min()
+            share = float(runtimes.min() / found)
+            return self._pay(found), True, {**info, "slowdown": 1 / share - 1}
         later = np.delete(runtimes, self._picks)
         reward = float(np.sign(later - runtimes[action]).sum() / (episode.tau_scale or 1))
         if not len(later):
             info["kendall_tau"] = self._tau() if episode.tau_scale else None
         return reward, not len(later), info
+
+    def _budget(self) -> int:
+        """The picks of this episode of `search`."""
+        return int(min(self.settings["budget"], len(self._episode.configs)))
+
+    def _pay(self, found: float) -> float:
+        """The return of a `search` whose fastest pick had this run time."""
+        return float(self._episode.runtimes.min() / found)
 
     def _tau(self) -> float:
         ordered = self._episode.runtimes[list(self._picks)]
@@ -191,17 +204,21 @@ class LayoutEnv(MaskedEnv):
             for node in nodes
         ]
 
-        def told(action: int) -> str:
-            rows = (",".join(f"{x:g}" for x in row if x != -1) for row in settings[action, varied])
+        def told(config: int) -> str:
+            rows = (",".join(f"{x:g}" for x in row if x != -1) for row in settings[config, varied])
             return " ".join(f"n{node}=[{row}]" for node, row in zip(nodes, rows, strict=True))
 
         for pick in self._picks:
             runtime = f", which took {runtimes[pick]:g}" if self._search else ""
-            lines.append(f"Picked {self.action_names[pick]}{runtime}: {told(pick)}")
+            lines.append(f"Picked config {pick}{runtime}: {told(pick)}")
         goal = "Pick all the configurations in the order of their run times, the fastest first."
         if self._search:
-            goal = f"Find the fastest configuration within {self.settings['budget']} picks."
-        options = (Option(a, name, told(a)) for a, name in self.action_meanings().items())
+            goal = f"Find the fastest configuration within {self._budget()} picks."
+        first = self.action_names.index("config 0")
+        options = (
+            Option(action, name, told(action - first) if action >= first else _FINISH)
+            for action, name in self.action_meanings().items()
+        )
         return Scene(goal, "\n".join(lines), "Pick a configuration.", tuple(options))
 
     def _mask(self) -> Mask:
@@ -219,8 +236,10 @@ class LayoutEnv(MaskedEnv):
         room = min(self.settings["max_configurable"], max_nodes)
         chosen = np.sort(np.argsort(-variety, kind="stable")[:room])
         core = np.unique(nodes[chosen])
-        neighbours = np.setdiff1d(with_neighbours(graph, core), core, assume_unique=True)
-        part = subgraph(graph, np.union1d(core, neighbours[: max_nodes - len(core)]), chosen)
+        for _ in range(self._hops):
+            neighbours = np.setdiff1d(with_neighbours(graph, core), core, assume_unique=True)
+            core = np.union1d(core, neighbours[: max_nodes - len(core)])
+        part = subgraph(graph, core, chosen)
         content = {
             "node_features": part.features,
             "opcodes": part.opcodes,
@@ -271,6 +290,6 @@ def _measurements(benchmark: Benchmark) -> Measurements:
     if not isinstance(content, Measurements):
         raise UsageError(
             f"{benchmark.uri} has no recorded run times: "
-            "Layout-v0 plays tpugraphs:// URIs and .npz files"
+            "Layout plays tpugraphs:// URIs and .npz files"
         )
     return content

@@ -29,6 +29,7 @@ CASES = {
         {"reward": "kernels", "threads": 1},
     ),
     "Layout-v0": (get_dataset("tpugraphs://layout-cpu-shipped/test")[0].uri, {"sample": 6}),
+    "Layout-v1": ("tpugraphs://layout-cpu-families/test/unet000", {"sample": 24}),
 }
 
 

@@ -18,6 +18,7 @@ CASES = {
         "threads": 1,
     },
     "Layout-v0": {"task": "search"},
+    "Layout-v1": {"sample": 16},
 }
 
 
