@@ -16,7 +16,7 @@ FILES := $(shell find -L $(LAYERS) -type f -not -name '*.pyc' | sort | cksum | c
 HAS_COMPILERGYM := $(filter x86_64,$(shell uname -m))
 
 .PHONY: tilings tiling-weights
-.PHONY: help install train weights witnesses test test-slow lint perf results compilergym relay check-install constraints
+.PHONY: help install train weights layout-weights witnesses test test-slow lint perf results compilergym relay check-install constraints
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
@@ -40,6 +40,10 @@ tilings: install ## Record the table of Optimize-v1 into runs/, on an idle machi
 
 tiling-weights: install ## Fit the shipped ranker and policy of Optimize-v1 to the shipped table
 	$(BIN)/relay-gym tilings fit agents/tiles/shipped/tilings.csv.gz --out agents/tiles/shipped
+
+layout-weights: install ## Train the shipped cost model of Layout-v1 again; it resumes too
+	$(BIN)/relay-gym tpugraphs train tpugraphs://layout-cpu-families --members 3 --steps 2000 \
+		--batch 32 --out agents/cost_model/shipped
 
 witnesses: install ## Mine the witnesses of GraphBuild-v1 into runs/; it resumes too
 	$(BIN)/python -c "from relay_gym.envs.build.mining import mine; \

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 
 from relay_gym.agents.cost_model.network import CostNetwork
 from relay_gym.agents.recipe import Recipe
-from relay_gym.benchmarks.tpugraphs import SHIPPED, Scaler
+from relay_gym.benchmarks.tpugraphs import SHIPPED, SHIPPED_FAMILIES, Scaler
 
 
 class LayoutNetwork(nn.Module):
@@ -23,10 +24,13 @@ class LayoutNetwork(nn.Module):
         features, settings = boxes["node_features"].shape[-1], boxes["configs"].shape[-1]
         unscaled = Scaler(np.zeros(features), np.full(features, 2.0))  # They are logarithms.
         self.costs = CostNetwork(unscaled, settings, width, layers=1)
+        self.can_finish = actions > boxes["picked"].shape[0]
         self.critic = nn.Sequential(nn.Linear(3, 32), nn.Tanh(), nn.Linear(32, 1))
 
     def forward(self, seen: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
         scores = self.costs.score_observations(seen)
+        if self.can_finish:  # That is never better than a pick.
+            scores = torch.cat([scores.detach().amax(1, keepdim=True) + 10, scores], dim=1)
         progress = [seen["picked"].mean(1), seen["config_mask"].mean(1), seen["runtimes"].amin(1)]
         return -scores, self.critic(torch.stack(progress, dim=1))[:, 0]
 
@@ -46,4 +50,14 @@ RECIPE = Recipe(
         "gamma": 0.5,  # The best pick is the fastest left, so there is little to plan.
     },
     greedy=True,
+)
+
+SEARCH_RECIPE = dataclasses.replace(
+    RECIPE,
+    env_id="relay_gym/Layout-v1",
+    steps=12_000,
+    options={**RECIPE.options, "sample": 32, "budget": 2},
+    benchmarks=f"tpugraphs://{SHIPPED_FAMILIES}",
+    ppo={**RECIPE.ppo, "n_steps": 16, "batch_size": 64, "n_epochs": 2, "gamma": 1.0},
+    rivals=("random", "heuristic", "pretrained"),
 )

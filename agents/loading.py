@@ -30,6 +30,9 @@ FACTORIES = {
     ("relay_gym/Optimize-v1", "heuristic"): "tiles.players:heuristic",
     ("relay_gym/Optimize-v1", "search"): "tiles.players:search",
     ("relay_gym/Optimize-v1", "pretrained"): "tiles.model:pretrained",
+    ("relay_gym/Layout-v1", "heuristic"): "layout_rules:heuristic",
+    ("relay_gym/Layout-v1", "search"): "layout_rules:search",
+    ("relay_gym/Layout-v1", "pretrained"): "cost_model.pretrained:agent",
 }
 """For an environment and a name: a function in `relay_gym.agents`, from (env, seed) to an agent."""
 

@@ -21,6 +21,7 @@ RECIPES = {
     "relay_gym/Optimize-v0": "relay_gym.agents.optimize:RECIPE",
     "relay_gym/Optimize-v1": "relay_gym.agents.tiles.network:RECIPE",
     "relay_gym/Layout-v0": "relay_gym.agents.layout:RECIPE",
+    "relay_gym/Layout-v1": "relay_gym.agents.layout:SEARCH_RECIPE",
 }
 """Where the recipe for each environment stands."""
 

@@ -18,7 +18,7 @@ from scipy.stats import bootstrap
 from relay_gym.agents.loading import Agent, describe, load_agent
 from relay_gym.agents.recipe import ENVIRONMENTS
 from relay_gym.benchmarks import SPLITS, Benchmark, get_dataset
-from relay_gym.benchmarks.tpugraphs import SHIPPED
+from relay_gym.benchmarks.tpugraphs import SHIPPED, SHIPPED_FAMILIES
 from relay_gym.compilers.runtime.pool import counted_tasks
 from relay_gym.core.errors import Error, UsageError, look_up, unknown, whole_number
 from relay_gym.core.storage import PathLike
@@ -28,6 +28,7 @@ DATASETS = {
     "relay_gym/Optimize-v0": "benchmark://kernels-v0",
     "relay_gym/Optimize-v1": "benchmark://kernels-v1",
     "relay_gym/Layout-v0": f"tpugraphs://{SHIPPED}",
+    "relay_gym/Layout-v1": f"tpugraphs://{SHIPPED_FAMILIES}",
 }
 """Where the episodes' benchmarks come from, unless a dataset or a benchmark is named."""
 

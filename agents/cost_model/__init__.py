@@ -8,6 +8,7 @@ from relay_gym.agents.cost_model.evaluation import (
     write_submission,
 )
 from relay_gym.agents.cost_model.model import CostModel, Settings
+from relay_gym.agents.cost_model.pretrained import model_agent, pretrained_model
 from relay_gym.agents.cost_model.training import fit
 
 __all__ = [
@@ -17,6 +18,8 @@ __all__ = [
     "evaluate",
     "fit",
     "mean_metrics",
+    "model_agent",
     "plot",
+    "pretrained_model",
     "write_submission",
 ]

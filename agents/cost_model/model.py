@@ -1,4 +1,4 @@
-"""A cost model: it scores a graph's configurations, plays `Layout-v0`, and is saved to a folder."""
+"""A cost model: it scores a graph's configurations, plays Layout, and is saved to a folder."""
 
 from __future__ import annotations
 
@@ -6,16 +6,20 @@ import contextlib
 import dataclasses
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from relay_gym.agents.cost_model.network import Batch, CostNetwork
+from relay_gym.agents.cost_model.network import Batch, CostNetwork, layout_facts
+from relay_gym.agents.regression import Terms, posterior
 from relay_gym.benchmarks.tpugraphs import Measurements, Scaler
+from relay_gym.benchmarks.tpugraphs.copies import WIDTHS
 from relay_gym.benchmarks.tpugraphs.npz import NpzFile
 from relay_gym.benchmarks.tpugraphs.preprocess import (
     SEGMENT_NODES,
+    Subgraph,
     pruned_segments,
     signed_log,
     subgraph,
@@ -29,9 +33,10 @@ from relay_gym.core.storage import (
     storage_errors,
     write_record,
 )
+from relay_gym.envs.layout_search import Sample
 from relay_gym.graph.ir import Array
 
-VERSION = 1
+VERSION = 2
 
 _FORMAT = "relay-gym cost model"
 _RECORD, _WEIGHTS = "cost-model.json", "weights.npz"
@@ -55,10 +60,17 @@ class Settings:
     """The configurations of a step, all pairs of which are compared."""
     learning_rate: float = 3e-3
     seed: int = 0
+    members: int = 1
+    """Networks in the ensemble. Each step trains them all."""
+    facts: bool = True
+    """Whether to follow layouts through the graph, where the file has upstream's columns."""
+    attention: bool = False
+    """Across the configurations of a batch. A score then depends on those scored with it."""
 
     def __post_init__(self) -> None:
         limits = {"width": (1, 1024), "layers": (0, 32), "batch": (2, 4096), "seed": (0, 2**63)}
-        for name in ("width", "layers", "threshold", "steps", "batch", "seed"):
+        limits["members"] = (1, 64)
+        for name in ("threshold", "steps", *limits):
             whole_number(name, getattr(self, name), *limits.get(name, (1, None)))
         if not 0 < self.learning_rate <= 1:
             raise UsageError(f"learning_rate must be in (0, 1], not {self.learning_rate!r}")
@@ -84,14 +96,21 @@ class CostModel:
         self.widths = (len(scaler.mean), config_width)
         self.settings = settings
         self.collections = list(collections)
+        self.reads_layouts = settings.facts and (kind, self.widths) == ("layout", WIDTHS)
+        sizes = (config_width, settings.width, settings.layers)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(settings.seed)
-            self.network = CostNetwork(scaler, config_width, settings.width, settings.layers)
+            self.members = [
+                CostNetwork(scaler, *sizes, self.reads_layouts, settings.attention)
+                for _ in range(settings.members)
+            ]
+        self.network = self.members[0]
         if device is not None and device.partition(":")[0] not in _DEVICES:
             raise unknown("device", device, _DEVICES)
         try:
             self.device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-            self.network.to(self.device)
+            for member in self.members:
+                member.to(self.device)
         except (RuntimeError, AssertionError) as error:
             raise UsageError(f"cannot use the device {device!r}: {error!s:.200}") from None
 
@@ -107,34 +126,80 @@ class CostModel:
                 f"model is for {self.kind} files with {self.widths}: choose one collection"
             )
         chosen = np.arange(graph.num_configs) if configs is None else np.atleast_1d(configs)
-        total = np.zeros(len(chosen))
-        with torch.no_grad():
-            for nodes in pruned_segments(graph, self.settings.threshold):
-                step = max(1, _STATES_AT_ONCE // max(1, len(nodes)))
-                for start in range(0, len(chosen), step):
-                    part = self.embed(graph, nodes, chosen[start : start + step])
-                    total[start : start + step] += part.cpu().numpy()
-        return total
+        total = np.zeros((len(self.members), len(chosen)))
+        for nodes in self.segments(graph):
+            part = subgraph(graph, nodes)
+            step = max(1, _STATES_AT_ONCE // max(1, len(nodes)))
+            for start in range(0, len(chosen), step):
+                settings = signed_log(graph.configs(chosen[start : start + step], part.columns))
+                total[:, start : start + step] += self._member_scores(part, settings)
+        return self._mean(total)
 
-    def embed(self, graph: Measurements, nodes: Array, configs: Array) -> torch.Tensor:
-        """One segment's embedding under each configuration: its share of the score."""
+    def fitted_scores(self, graph: Measurements, configs: ArrayLike | None = None) -> Array:
+        """`scores`, corrected by a linear layer that is fitted to the run times of `configs`.
+
+        Those that are NaN get a prediction. On a graph that the model does not fit, the layer
+        works alone.
+        """
+        chosen = np.arange(graph.num_configs) if configs is None else np.atleast_1d(configs)
+        prior = self.scores(graph, chosen) if self.fits(graph) else np.zeros(len(chosen))
+        terms = Terms.of(graph.kind, signed_log(graph.configs(chosen)))
+        return posterior(terms, prior, graph.runtimes[chosen])
+
+    def sample_scores(self, sample: Sample) -> Array:
+        """`scores`, from what `Layout-v1` shows of a graph."""
+        return self._mean(self._member_scores(sample.graph, sample.settings))
+
+    def segments(self, graph: Measurements) -> list[Array]:
+        """A layout is followed over two edges from each node that sets one."""
+        return pruned_segments(graph, self.settings.threshold, 2 if self.reads_layouts else 1)
+
+    def embed(
+        self, graph: Measurements, nodes: Array, configs: Array, member: int = 0
+    ) -> torch.Tensor:
+        """One segment's embedding under each configuration: its share of a member's score."""
         part = subgraph(graph, nodes)
-        settings = signed_log(graph.configs(configs, part.columns)).transpose(1, 0, 2)
-        arrays = (part.features, part.opcodes.astype(int), part.edges, part.configurable, settings)
-        batch = Batch(*(torch.as_tensor(a, device=self.device) for a in arrays))
-        costs: torch.Tensor = self.network(batch)
+        batch = self._batch(part, signed_log(graph.configs(configs, part.columns)))
+        costs: torch.Tensor = self.members[member](batch)
         return costs.sum(0, dtype=torch.float64)
 
     def act(self, observation: Mapping[str, Array], mask: Array) -> int:
-        """As a policy for `Layout-v0`: the allowed action with the lowest score."""
-        batch = {k: torch.as_tensor(v[None], device=self.device) for k, v in observation.items()}
-        with torch.no_grad():
-            scores = self.network.score_observations(batch)[0].cpu().numpy()
-        return int(np.where(mask, scores, np.inf).argmin())
+        """As a policy for Layout: the allowed pick with the lowest score, whatever was measured."""
+        sample = Sample.of({"file": np.array([self.kind == "tile", *self.widths]), **observation})
+        first = len(mask) - len(observation["picked"])  # In v1, action 0 is no pick.
+        scores = self.sample_scores(sample)
+        return first + int(np.where(mask[first:][: len(scores)], scores, np.inf).argmin())
+
+    def weights(self) -> dict[str, torch.Tensor]:
+        """The tensors of all members, under their names in a file."""
+        return {
+            name: tensor
+            for number, member in enumerate(self.members)
+            for name, tensor in member.state_dict(prefix=f"{number}/" if number else "").items()
+        }
+
+    def _batch(self, part: Subgraph, settings: Array) -> Batch:
+        arrays = [part.features, part.opcodes.astype(int), part.edges, part.configurable]
+        arrays.append(settings.swapaxes(0, 1))
+        if self.reads_layouts:
+            arrays.append(layout_facts(part, settings))
+        return Batch(*(torch.as_tensor(array, device=self.device) for array in arrays))
+
+    @torch.no_grad()
+    def _member_scores(self, part: Subgraph, settings: Array) -> Array:
+        batch = self._batch(part, settings)
+        costs = torch.stack([member(batch) for member in self.members])
+        return costs.sum(1, dtype=torch.float64).cpu().numpy()
+
+    def _mean(self, scores: Array) -> Array:
+        """Times are learnt up to a factor for each member, so their mean is geometric."""
+        members = len(scores)
+        mean: Array = (scores ** (1 / members)).prod(0) if self.reads_layouts else scores.mean(0)
+        return mean
 
     def save(self, folder: PathLike) -> None:
         """Write `weights.npz` and `cost-model.json`."""
-        weights = {name: value.cpu().numpy() for name, value in self.network.state_dict().items()}
+        weights: Any = {name: value.cpu().numpy() for name, value in self.weights().items()}
         with atomic_writer(Path(folder, _WEIGHTS)) as file:
             np.savez(file, **weights)
         fields = {
@@ -148,7 +213,7 @@ class CostModel:
     @classmethod
     def load(cls, folder: PathLike, device: str | None = None) -> CostModel:
         """The model that `save` wrote."""
-        record = read_record(Path(folder, _RECORD), _FORMAT, VERSION)
+        record = read_record(Path(folder, _RECORD), _FORMAT, VERSION, {1: _from_version_1})
         path = Path(folder, _WEIGHTS)
         with storage_errors("read", path), path.open("rb") as file:
             npz = NpzFile(path, file)
@@ -161,14 +226,29 @@ class CostModel:
                     record["collections"],
                     device,
                 )
-                weights = {n: torch.tensor(npz.read(n)) for n in model.network.state_dict()}
-                model.network.load_state_dict(weights)
+                restore(model.weights(), npz)
             except (KeyError, TypeError, RuntimeError) as error:
                 raise FormatError(f"{folder} holds a damaged cost model: {error!r:.200}") from None
-        for name, weight in weights.items():
-            if not weight.isfinite().all():
-                raise FormatError(f"{path} is damaged: {name} holds NaN or infinity")
         return model
+
+
+def restore(tensors: Mapping[str, torch.Tensor], npz: NpzFile) -> None:
+    """Overwrite each tensor with the array of its name."""
+    for name, tensor in tensors.items():
+        stored = npz.read(name)
+        if stored.shape != tensor.shape:
+            npz.refuse(f"it is damaged: {name} has the shape {stored.shape}")
+        if not np.isfinite(stored).all():
+            npz.refuse(f"it is damaged: {name} holds NaN or infinity")
+        tensor.copy_(torch.tensor(stored))
+
+
+def _from_version_1(fields: dict[str, Any]) -> dict[str, Any]:
+    """Its networks were told no facts."""
+    settings = fields.get("settings")
+    return fields | (
+        {"settings": settings | {"facts": False}} if isinstance(settings, dict) else {}
+    )
 
 
 def claim_model(folder: PathLike) -> contextlib.AbstractContextManager[None]:

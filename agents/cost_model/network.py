@@ -5,14 +5,20 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import gelu
 
-from relay_gym.benchmarks.tpugraphs.preprocess import Scaler, signed_log
+from relay_gym.benchmarks.tpugraphs.copies import Copies
+from relay_gym.benchmarks.tpugraphs.preprocess import Scaler, Subgraph, signed_log
+from relay_gym.graph.ir import Array
 
 _OPCODES = 256
 _SLOT_VALUES = range(-1, 6)  # A layout slot names one of six dimensions, or none.
+_ALIGNMENTS = (4, 8, 16, 128)
+_SIZE, _LOG_LIMIT = 28, 20
+_FACTS = 3 + 3 * (3 + len(_ALIGNMENTS))
 
 
 class Batch(NamedTuple):
@@ -24,20 +30,32 @@ class Batch(NamedTuple):
     configurable: Tensor
     settings: Tensor
     """(configurable, configurations, width), in `signed_log` like the features."""
+    facts: Tensor | None = None
+    """(nodes, configurations, width): what `layout_facts` tells a network that reads layouts."""
 
 
 class CostNetwork(nn.Module):
     """Message passing along and against the edges, from each node's features and settings.
 
     A node's features scale what its settings contribute, since a layout costs more on one shape
-    than on another.
+    than on another. With `facts`, it is also told what the settings mean, and a node's cost is a
+    positive time. With `attention`, each round weighs a state against those of the other
+    configurations in the batch.
     """
 
     mean: Tensor
     deviation: Tensor
     slot_values: Tensor
 
-    def __init__(self, scaler: Scaler, config_width: int, width: int, layers: int) -> None:
+    def __init__(
+        self,
+        scaler: Scaler,
+        config_width: int,
+        width: int,
+        layers: int,
+        facts: bool = False,
+        attention: bool = False,
+    ) -> None:
         super().__init__()
         self.config_width = config_width
         for name, values in {
@@ -55,6 +73,8 @@ class CostNetwork(nn.Module):
         self.cost = nn.Linear(width, 1, bias=False)
         nn.init.normal_(self.opcode.weight, std=0.1)
         nn.init.zeros_(self.cost.weight)
+        self.facts = nn.Linear(_FACTS, 2 * width) if facts else None
+        self.attention = nn.Parameter(torch.full((layers, width), 0.1)) if attention else None
 
     def forward(self, batch: Batch) -> Tensor:
         """(nodes, configurations). A configuration's score is the sum over a graph's nodes."""
@@ -66,19 +86,26 @@ class CostNetwork(nn.Module):
         state = base.expand(-1, setting.shape[1], -1).index_add(
             0, batch.configurable, setting * (1 + gain[batch.configurable])
         )
+        if self.facts:
+            shift, scale = self.facts(batch.facts).chunk(2, dim=2)
+            state = state * (1 + scale) + shift
         state = gelu(state)
 
         consumers, producers = batch.edges.unbind(1)
-        for layer in self.layers:
+        for number, layer in enumerate(self.layers):
             own, forward, backward = layer(state).chunk(3, dim=2)
             own = _add_mean(own, consumers, forward.index_select(0, producers))
             own = _add_mean(own, producers, backward.index_select(0, consumers))
+            if self.attention is not None:
+                own = own * (own * self.attention[number]).softmax(1) * own.shape[1]
             state = state + gelu(own)
         costs: Tensor = self.cost(state)[..., 0]
+        if self.facts:  # So far it is the logarithm of the time for one element.
+            return (costs.clamp(-_LOG_LIMIT, _LOG_LIMIT) + batch.features[:, _SIZE, None]).exp()
         return costs
 
     def score_observations(self, observations: Mapping[str, Tensor]) -> Tensor:
-        """(observations, sample): the scores for a batch of `Layout-v0` observations."""
+        """(observations, sample): the scores for a batch of observations, without facts."""
         real = observations["node_mask"] > 0
         counts = real.sum(1)
         first = counts.cumsum(0) - counts
@@ -95,6 +122,19 @@ class CostNetwork(nn.Module):
         )
         scores: Tensor = costs.new_zeros(len(real), costs.shape[1])
         return scores.index_add(0, real.nonzero()[:, 0], costs)
+
+
+def layout_facts(graph: Subgraph, settings: Array) -> Array:
+    """For each node and configuration: its copies, and its tensors' sizes and innermost axes.
+
+    Vectors and tiles suit an innermost axis that is a multiple of their length.
+    """
+    copies = Copies.of(graph, settings)
+    inner = copies.inner.astype(np.int32)
+    tensors = [np.log1p(inner[..., 0]) - 3, np.log1p(inner[..., 1]) - 3]
+    tensors += [np.broadcast_to(np.log1p(copies.sizes) / 2 - 4, inner.shape[:3])]
+    tensors += [inner[..., 0] & (length - 1) == 0 for length in _ALIGNMENTS]
+    return np.concatenate([2 * copies.counts, *tensors], axis=2, dtype=np.float32).swapaxes(0, 1)
 
 
 def _add_mean(state: Tensor, receivers: Tensor, messages: Tensor) -> Tensor:

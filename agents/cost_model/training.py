@@ -10,17 +10,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from relay_gym.agents.cost_model.checkpoint import Checkpoint
 from relay_gym.agents.cost_model.model import CostModel, Settings
 from relay_gym.benchmarks import Benchmark
 from relay_gym.benchmarks.tpugraphs import GraphFile, Measurements, Scaler
 from relay_gym.benchmarks.tpugraphs.preprocess import pruned_segments, signed_log
 from relay_gym.core.errors import Notice, UsageError
+from relay_gym.core.storage import PathLike
 from relay_gym.graph.ir import Array
 
 Source = Measurements | GraphFile | Benchmark
 """A graph, or something that loads one when it is needed."""
 
 _WARM_UP = 0.1
+_SHARPNESS, _LEAST_SPREAD, _TINY = 4, 1e-3, 1e-9
 
 
 def fit(
@@ -29,11 +32,13 @@ def fit(
     device: str | None = None,
     progress: Callable[[int, float], None] = lambda step, loss: None,
     stop: Callable[[], bool] = lambda: False,
+    checkpoint: PathLike | None = None,
 ) -> CostModel:
     """A model that is trained, and its features standardised, on these graphs alone.
 
     Graphs without two different run times teach nothing, and are left out with a notice.
     If `stop` ends the training early, the model's settings have the steps that it took.
+    With a `checkpoint` file, the same call goes on where it was stopped or killed.
     """
     settings = settings or Settings()
     given = list(graphs)
@@ -45,20 +50,24 @@ def fit(
         warnings.warn(message, Notice, stacklevel=2)
     model = _untrained(sources, settings, device)
     optimizers = _optimizers(model)
-    rng = np.random.default_rng(settings.seed)
-    for step in range(settings.steps):
-        graph = load(sources[rng.integers(len(sources))])
-        configs = rng.choice(graph.measured, min(settings.batch, len(graph.measured)), False)
-        model.network.zero_grad()
-        loss = backpropagate(model, graph, configs)
-        torch.nn.utils.clip_grad_norm_(model.network.parameters(), 1.0)
+    saved = Checkpoint(checkpoint, model, optimizers)
+    for step in range(saved.resume(), settings.steps):
+        rng, loss = np.random.default_rng([settings.seed, step]), 0.0
+        for member, network in enumerate(model.members):
+            graph = load(sources[rng.integers(len(sources))])
+            configs = rng.choice(graph.measured, min(settings.batch, len(graph.measured)), False)
+            network.zero_grad()
+            loss += backpropagate(model, graph, configs, member) / settings.members
+            torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0)
         done = (step + 0.5) / settings.steps
         for optimizer in optimizers:
             for group in optimizer.param_groups:
                 group["lr"] = optimizer.defaults["lr"] * min(done / _WARM_UP, 1 - done)
             optimizer.step()
         progress(step + 1, loss)
-        if stop():
+        stopped = stop()
+        saved.save(step + 1, now=stopped)
+        if stopped:
             model.settings = dataclasses.replace(settings, steps=step + 1)
             break
     return model
@@ -75,22 +84,30 @@ def pairwise_loss(scores: Tensor, runtimes: Tensor) -> Tensor:
     return (losses * weights).sum() / weights.sum().clamp(min=1)
 
 
-def backpropagate(model: CostModel, graph: Measurements, configs: Array) -> float:
+def time_loss(times: Tensor, runtimes: Tensor) -> Tensor:
+    """For predicted times, which may be off by a factor: their order, and their proportions."""
+    predicted, measured = (times + _TINY).log(), runtimes.log()
+    spread = measured.std().clamp(min=_LEAST_SPREAD)
+    proportions = ((predicted - measured) / spread).std()
+    return pairwise_loss(_SHARPNESS * predicted / spread, runtimes) + proportions
+
+
+def backpropagate(model: CostModel, graph: Measurements, configs: Array, member: int = 0) -> float:
     """Add the gradient of the loss on these configurations, and return the loss.
 
     Only one segment at a time keeps its activations, while stored embeddings stand in for the
     rest. They are stored anew for each batch, so none is stale and the gradient is exact.
     """
     runtimes = torch.as_tensor(graph.runtimes[configs], device=model.device)
-    first, *others = pruned_segments(graph, model.settings.threshold)
+    first, *others = model.segments(graph)
     with torch.no_grad():
-        stored = [model.embed(graph, nodes, configs) for nodes in others]
-    scores = model.embed(graph, first, configs) + sum(stored)
+        stored = [model.embed(graph, nodes, configs, member) for nodes in others]
+    scores = model.embed(graph, first, configs, member) + sum(stored)
     scores.retain_grad()
-    loss = pairwise_loss(scores, runtimes)
+    loss = (time_loss if model.reads_layouts else pairwise_loss)(scores, runtimes)
     torch.autograd.backward(loss)
     for nodes in others:  # The score is a sum, so each segment gets the same gradient.
-        torch.autograd.backward(model.embed(graph, nodes, configs), scores.grad)
+        torch.autograd.backward(model.embed(graph, nodes, configs, member), scores.grad)
     return loss.item()
 
 
@@ -124,10 +141,12 @@ def _untrained(sources: list[Source], settings: Settings, device: str | None) ->
 
 def _optimizers(model: CostModel) -> list[torch.optim.Optimizer]:
     """Muon for the hidden matrices: with Adam, settings that many nodes share drown the rest."""
-    network, rate = model.network, model.settings.learning_rate
-    hidden = [network.node[0], network.node[2], network.setting, *network.layers]
-    matrices = [layer.get_parameter("weight") for layer in hidden]
-    rest = [p for p in network.parameters() if all(p is not matrix for matrix in matrices)]
+    rate, members = model.settings.learning_rate, model.members
+    hidden = [
+        layer for n in members for layer in (*list(n.node)[::2], n.setting, n.facts, *n.layers)
+    ]
+    matrices = [layer.get_parameter("weight") for layer in hidden if layer]
+    rest = [p for n in members for p in n.parameters() if all(p is not m for m in matrices)]
     return [
         torch.optim.Muon(matrices, 2 * rate, 0.01, momentum=0.9, adjust_lr_fn="match_rms_adamw"),
         torch.optim.AdamW(rest, rate, weight_decay=0.01, fused=True),

@@ -159,29 +159,43 @@ def train(
     width: Annotated[int, typer.Option(help="The size of a node's state.")] = 32,
     layers: Annotated[int, typer.Option(help="Rounds of message passing.")] = 2,
     threshold: Annotated[int, typer.Option(help="The most nodes in a segment.")] = 1000,
+    members: Annotated[int, typer.Option(help="Networks in the ensemble.")] = 1,
     seed: Seed = 0,
     device: Device = None,
     as_json: Json = False,
 ) -> None:
-    """Train a cost model on the train split."""
+    """Train a cost model on the train split. Run it again to resume."""
     from relay_gym.agents import cost_model
     from relay_gym.agents.cost_model.model import claim_model
     from relay_gym.agents.cost_model.training import can_be_ranked
     from relay_gym.benchmarks.tpugraphs import find_files
 
     settings = cost_model.Settings(
-        width=width, layers=layers, threshold=threshold, steps=steps, batch=batch, seed=seed
+        width=width,
+        layers=layers,
+        threshold=threshold,
+        steps=steps,
+        batch=batch,
+        members=members,
+        seed=seed,
     )
     files = find_files(data, collection)
-    training = _prefer(files, "train")
+    training, checkpoint = _prefer(files, "train"), out / "cost-model-checkpoint.npz"
     with claim_model(out), gentle_stop() as stop:
         with progress("training", steps) as update:
             model = cost_model.fit(
-                training, settings, device, lambda n, loss: update(n, f"{loss=:.3f}"), stop
+                training,
+                settings,
+                device,
+                lambda n, loss: update(n, f"{loss=:.3f}"),
+                stop,
+                checkpoint,
             )
         model.save(out)
         if stop():
             say(f"The model after {model.settings.steps} steps is in {out}.")
+        else:
+            checkpoint.unlink(missing_ok=True)
     unseen = [file for file in files if file.split == "valid" and file not in training]
     valid = [file for file in unseen if model.fits(graph := file.load()) and can_be_ranked(graph)]
     summary = {"model": str(out), "train_graphs": len(training), "valid_graphs": len(valid)}

@@ -21,6 +21,7 @@ CASES = {
         "threads": 1,
     },
     "Layout-v0": {"sample": 4, "max_nodes": 16, "max_configurable": 4},
+    "Layout-v1": {"sample": 16, "max_nodes": 16, "max_configurable": 4},
 }
 
 

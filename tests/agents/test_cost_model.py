@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 import relay_gym
 from relay_gym.agents import cost_model, runs
 from relay_gym.agents.cost_model import CostModel, Settings
-from relay_gym.agents.cost_model.training import backpropagate, pairwise_loss
+from relay_gym.agents.cost_model.training import backpropagate, pairwise_loss, time_loss
 from relay_gym.agents.evaluation import evaluate_run
 from relay_gym.agents.training import train
 from relay_gym.benchmarks import get_dataset
@@ -69,8 +69,8 @@ def test_stored_embeddings_give_the_exact_gradient(tmp_path):
     graph = read(write(tmp_path / "g.npz", layout_arrays(60, 20)))
     model = cost_model.fit([graph], dataclasses.replace(TINY, threshold=10))
     configs, parameters = np.arange(16), list(model.network.parameters())
-    scores = sum(model.embed(graph, nodes, configs) for nodes in pruned_segments(graph, 10))
-    loss = pairwise_loss(scores, torch.tensor(graph.runtimes[configs], device=model.device))
+    scores = sum(model.embed(graph, nodes, configs) for nodes in model.segments(graph))
+    loss = time_loss(scores, torch.tensor(graph.runtimes[configs], device=model.device))
     expected = torch.autograd.grad(loss, parameters)
     model.network.zero_grad()
     assert backpropagate(model, graph, configs) == pytest.approx(loss.item())
@@ -107,7 +107,8 @@ def test_it_plays_the_environment_as_it_scores(model):
     assert (np.diff(model.scores(env.benchmark.load(), rows)) > -1e-4).all()
 
 
-def test_a_batch_of_observations_scores_as_each_alone(model):
+def test_a_batch_of_observations_scores_as_each_alone():
+    model = cost_model.fit(find_files(SHIPPED)[:3], dataclasses.replace(TINY, facts=False))
     seen = [LayoutEnv().reset(seed=seed)[0] for seed in range(3)]
     batch = {k: torch.tensor(np.stack([s[k] for s in seen]), device=model.device) for k in seen[0]}
     score = model.network.score_observations
@@ -120,6 +121,23 @@ def test_a_seed_decides_the_model():
     settings = [dataclasses.replace(TINY, seed=seed) for seed in (0, 0, 1)]
     a, b, c = (cost_model.fit([graph], each, "cpu").scores(graph) for each in settings)
     assert np.array_equal(a, b) and not np.array_equal(a, c)
+
+
+@pytest.mark.parametrize("changes", [{}, {"members": 2, "attention": True}])
+def test_stopped_training_goes_on_exactly(tmp_path, changes):
+    graphs, path = find_files(SHIPPED)[:3], tmp_path / "checkpoint"
+    settings, steps = dataclasses.replace(TINY, steps=6, **changes), []
+    for stop in (lambda: len(steps) == 3), (lambda: False):
+        resumed = cost_model.fit(graphs, settings, "cpu", lambda n, _: steps.append(n), stop, path)
+    resumed.save(tmp_path)
+    whole = cost_model.fit(graphs, settings, "cpu")
+    assert steps == [1, 2, 3, 4, 5, 6]
+    torch.testing.assert_close(CostModel.load(tmp_path, "cpu").weights(), whole.weights())
+    with pytest.warns(Notice, match="starts afresh"):
+        cost_model.fit(graphs[:2], settings, checkpoint=path)
+    path.write_text("mine")
+    with pytest.raises(relay_gym.Error, match="would be replaced"):
+        cost_model.fit(graphs, settings, checkpoint=path)
 
 
 def test_save_and_load(model, tmp_path):

@@ -21,6 +21,7 @@ CASES = {
         "threads": 1,
     },
     "Layout-v0": {"sample": 4},
+    "Layout-v1": {"sample": 16},
 }
 
 

@@ -1,0 +1,78 @@
+"""The state of a cost model's training in one file, from which it goes on exactly."""
+
+from __future__ import annotations
+
+import hashlib
+import time
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from relay_gym.agents.cost_model.model import CostModel, restore
+from relay_gym.benchmarks.tpugraphs.npz import NpzFile
+from relay_gym.core.errors import Notice
+from relay_gym.core.ownership import begins_with, claim_file
+from relay_gym.core.storage import PathLike, atomic_writer, storage_errors
+
+VERSION = 1
+SECONDS_BETWEEN = 30
+
+_MARK = "cost_model_checkpoint"
+_is_checkpoint = begins_with(rb"PK.{28}" + _MARK.encode())
+
+
+class Checkpoint:
+    """Keeps an untrained model and its optimisers in `path`. Without a path it does nothing."""
+
+    def __init__(
+        self, path: PathLike | None, model: CostModel, optimizers: Sequence[torch.optim.Optimizer]
+    ) -> None:
+        self._path = None if path is None else Path(path)
+        self._model, self._optimizers = model, optimizers
+        self._saved_at = time.monotonic()
+        # The mean of the features stands for the data.
+        run = repr((model.settings, model.collections, model.network.mean.tolist()))
+        self._run = np.frombuffer(hashlib.sha256(run.encode()).digest(), np.uint8)
+
+    def resume(self) -> int:
+        """Restore what was saved, and return the steps that it had taken."""
+        if self._path is None:
+            return 0
+        claim_file(self._path, _is_checkpoint)
+        if not self._path.exists():
+            return 0
+        with storage_errors("read", self._path), self._path.open("rb") as file:
+            npz = NpzFile(self._path, file)
+            if (version := npz.read(_MARK).tolist()) != VERSION:
+                npz.refuse(f"it has version {version}, and not {VERSION}")
+            if not np.array_equal(npz.read("run"), self._run):
+                message = f"{self._path} is of other settings or data: training starts afresh"
+                warnings.warn(message, Notice, stacklevel=3)
+                return 0
+            for optimizer in self._optimizers:  # An optimiser makes its state in its first step.
+                for weight in optimizer.param_groups[0]["params"]:
+                    weight.grad = torch.zeros_like(weight)
+                optimizer.step()
+            restore(self._tensors(), npz)
+            return int(npz.read("steps"))
+
+    def save(self, steps: int, now: bool = False) -> None:
+        """Write the file now, or else if it is `SECONDS_BETWEEN` old."""
+        if self._path and (now or time.monotonic() - self._saved_at >= SECONDS_BETWEEN):
+            arrays: dict[str, Any] = {_MARK: VERSION, "run": self._run, "steps": steps}
+            arrays |= {name: tensor.cpu().numpy() for name, tensor in self._tensors().items()}
+            with atomic_writer(self._path) as file:
+                np.savez(file, **arrays)
+            self._saved_at = time.monotonic()
+
+    def _tensors(self) -> dict[str, torch.Tensor]:
+        return self._model.weights() | {
+            f"{type(optimizer).__name__}/{number}/{name}": tensor
+            for optimizer in self._optimizers
+            for number, state in optimizer.state_dict()["state"].items()
+            for name, tensor in state.items()
+        }

@@ -1,0 +1,94 @@
+import dataclasses
+
+import numpy as np
+import pytest
+from tpugraphs_files import layout_arrays, write
+
+from relay_gym.agents import cost_model, load_agent, runs
+from relay_gym.agents.evaluation import evaluate_run
+from relay_gym.agents.loading import NAMES
+from relay_gym.agents.scoring import score
+from relay_gym.agents.training import train
+from relay_gym.benchmarks.tpugraphs import find_files, kendall_tau, read
+from relay_gym.envs.layout_search import LayoutSearchEnv, Sample
+from support import shared
+
+VALID = "tpugraphs://layout-cpu-families/valid"
+
+
+def test_each_agent_beats_the_simpler_one():
+    agents = ["random", "heuristic", "pretrained"]
+    random, heuristic, pretrained = score("Layout-v1", agents, 24, split="valid")
+    assert random.mean_return < heuristic.mean_return < pretrained.mean_return
+    assert pretrained.mean_return > 0.6
+
+
+@pytest.mark.parametrize("task", ["search", "rank"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "derived/cleaned_alexnet.npz",
+        "derived/tile/fusion.205_11d55dfd21d1a19c.npz",
+        "derived/tile/reshape.37_24aa8731e7561309.npz",
+        "npz/layout/xla/default/train/unet3d.npz",
+    ],
+)
+def test_agents_need_only_the_observation_on_any_file(name, task):
+    options = {"task": task, "sample": 12}
+    env = LayoutSearchEnv(shared(f"tpugraphs/{name}"), **options)
+    for agent in (load_agent(each, LayoutSearchEnv(**options)) for each in NAMES):
+        (seen, _), done = env.reset(seed=0), False
+        while not done:
+            seen, _, done, _, info = env.step(agent(seen, env.action_masks()))
+            assert "masked_action" not in info
+
+
+@pytest.mark.parametrize("name", NAMES[1:])
+def test_an_agent_carries_nothing_from_one_episode_to_another(name):
+    """So one agent can play several environments in turn."""
+    envs = [LayoutSearchEnv(find_files(VALID)[n].path, sample=32) for n in (0, 0, -1)]
+    seen, agent = [env.reset(seed=n)[0] for n, env in enumerate(envs)], load_agent(name, envs[0])
+    for _ in range(4):
+        for n, env in enumerate(envs):
+            action = agent(seen[n], env.action_masks())
+            assert action == load_agent(name, env)(seen[n], env.action_masks())
+            seen[n] = env.step(action)[0]
+
+
+def test_the_model_scores_an_observation_as_it_scores_the_file():
+    model, file = cost_model.pretrained_model(), find_files(VALID)[-1]
+    env = LayoutSearchEnv(file.path, task="rank", sample=16)
+    seen, _ = env.reset(seed=0)
+    rows = [env.fork().step(action)[4]["row"] for action in range(1, 17)]
+    expected = model.scores(file.load(), rows)
+    np.testing.assert_allclose(model.sample_scores(Sample.of(seen)), expected, rtol=1e-4)
+    assert model.act(seen, env.action_masks()) == 1 + expected.argmin()
+
+
+def test_measurements_overrule_a_prior_that_knows_nothing(tmp_path):
+    graph = read(write(tmp_path / "g.npz", layout_arrays(configs=200)))
+    known = np.where(np.arange(graph.num_configs) < 60, graph.runtimes, np.nan)
+    model = cost_model.pretrained_model()
+    scores = model.fitted_scores(dataclasses.replace(graph, runtimes=known))
+    assert kendall_tau(scores[60:], graph.runtimes[60:]) > 0.85
+    unmeasured = dataclasses.replace(graph, runtimes=known * np.nan)
+    assert np.array_equal(model.fitted_scores(unmeasured), model.scores(graph))
+
+
+def test_a_few_noisy_measurements_do_not_spoil_a_good_prior():
+    model, gains = cost_model.pretrained_model(), []
+    for graph in (file.load() for file in find_files(VALID)):
+        known = np.where(np.arange(graph.num_configs) < 50, graph.runtimes, np.nan)
+        scores = (
+            model.scores(graph),
+            model.fitted_scores(dataclasses.replace(graph, runtimes=known)),
+        )
+        before, after = (kendall_tau(each[50:], graph.runtimes[50:]) for each in scores)
+        gains.append(after - before)
+    assert np.mean(gains) > 0
+
+
+def test_an_agent_is_trained_and_evaluated(tmp_path):
+    train(runs.Settings.of("Layout-v1", steps=64, options={"sample": 8}, n_envs=4), tmp_path)
+    results = evaluate_run(tmp_path, episodes=4)
+    assert (results["env_id"], results["steps"]) == ("relay_gym/Layout-v1", 64)
