@@ -1,37 +1,43 @@
-"""TpuGraphs: the cost model against ridge, unseen graphs, and a file of the largest size."""
+"""Layout: the cost model against ridge and on unseen graphs, the agents, and a large file."""
 
 from __future__ import annotations
 
-import dataclasses
+import copy
+import json
 import os
 import subprocess
 import sys
 import tempfile
 import time
-import zipfile
+from collections.abc import Iterable
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
+from layout_planted import append_configs
 from peers import median_seconds, report, run_parts
 from scipy.stats import rankdata
 
-from relay_gym.agents import cost_model, runs
-from relay_gym.agents.evaluation import evaluate_run
-from relay_gym.agents.training import train
+from relay_gym.agents import cost_model
+from relay_gym.agents.loading import NAMES
+from relay_gym.agents.regression import Terms, posterior
+from relay_gym.agents.scoring import Score, score
 from relay_gym.benchmarks import tpugraphs
-from relay_gym.benchmarks.tpugraphs import Measurements, kendall_tau
+from relay_gym.benchmarks.tpugraphs import kendall_tau
+from relay_gym.benchmarks.tpugraphs.preprocess import signed_log
 from relay_gym.envs.layout import LayoutEnv
 from relay_gym.graph.ir import Array
 
+FAMILIES = f"tpugraphs://{tpugraphs.SHIPPED_FAMILIES}"
 SHARED = Path(__file__).resolve().parents[2] / "shared" / "tpugraphs"
 REAL_GRAPHS = (
     "derived/cleaned_alexnet.npz",
     "npz/layout/xla/default/train/unet3d.npz",
     "npz/layout/xla/default/valid/unet_3d.4x4.bf16.npz",
 )
-ONE_GRAPH = cost_model.Settings(width=16, layers=1, steps=800)
-RIDGE_PENALTIES = (1e-6, 1e-4, 0.01, 0.1, 1.0, 10.0)
+FRESH = 2000  # No design saw a split with a seed from here on.
+RIDGE_PENALTIES = (1e-8, 1e-6, 1e-4, 1e-3, 0.01, 0.1, 1.0, 10.0, 100.0)
 
 PLAY = """
 import re, sys, time, gymnasium, relay_gym
@@ -48,75 +54,163 @@ print(first, re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]
 """
 
 
-def one_hot_layouts(graph: Measurements) -> Array:
-    """A column for each layout that a node takes."""
-    columns = []
-    for settings in graph.configs(slice(None)).transpose(1, 0, 2):
-        codes = np.unique(settings, axis=0, return_inverse=True)[1].ravel()
-        columns.append(np.eye(codes.max() + 1)[codes])
-    return np.hstack(columns)
+def one_hot(series: Iterable[Array]) -> Array:
+    """A column for each value that each series takes, unless that is only one."""
+    codes = (np.unique(each, axis=0, return_inverse=True)[1].ravel() for each in series)
+    return np.hstack([np.eye(each.max() + 1)[each] for each in codes if each.any()])
+
+
+def ridge_features(settings: Array, terms: Terms) -> list[Array]:
+    """One-hot node layouts, one-hot slots, the slots' values, and the linear layer's columns."""
+    slots = settings.reshape(len(settings), -1).astype(float)
+    slots = slots[:, slots.std(0) > 0]
+    return [one_hot(settings.swapaxes(0, 1)), one_hot(slots.T), slots / slots.std(0), terms.values]
 
 
 def ridge_taus(features: Array, runtimes: Array, seen: Array, unseen: Array) -> list[float]:
     """The held-out tau for each penalty, regressing on ranks, on logarithms and on times."""
-    centred = features[seen] - features[seen].mean(0)
-    taus = []
-    times = runtimes[seen] / runtimes[seen].min()
-    for target in (rankdata(times), np.log(times), times):
-        for penalty in RIDGE_PENALTIES:
-            gram = centred.T @ centred + penalty * np.eye(centred.shape[1])
-            weights = np.linalg.solve(gram, centred.T @ (target - target.mean()))
-            taus.append(kendall_tau(features[unseen] @ weights, runtimes[unseen]))
-    return taus
+    left, strengths, right = np.linalg.svd(features[seen] - features[seen].mean(0), False)
+    times, held_out = runtimes[seen] / runtimes[seen].min(), features[unseen] @ right.T
+    return [
+        kendall_tau(held_out @ (strengths / (strengths**2 + penalty) * seen_part), runtimes[unseen])
+        for target in (rankdata(times), np.log(times), times)
+        for seen_part in [(target - target.mean()) @ left]
+        for penalty in RIDGE_PENALTIES
+    ]
 
 
 def against_ridge(path: Path, splits: int) -> None:
-    """Ridge gets its best penalty in hindsight. The model never sees a held-out run time."""
-    graph = tpugraphs.read(path)
-    features = one_hot_layouts(graph)
-    ours, theirs = [], []
-    for seed in range(splits):
-        order = np.random.default_rng(seed).permutation(graph.num_configs)
-        seen, unseen = np.split(order, [min(500, graph.num_configs // 2)])
-        known = graph.runtimes.copy()
-        known[unseen] = np.nan
-        model = cost_model.fit(
-            [dataclasses.replace(graph, runtimes=known)], dataclasses.replace(ONE_GRAPH, seed=seed)
-        )
-        ours.append(kendall_tau(model.scores(graph, unseen), graph.runtimes[unseen]))
-        theirs.append(ridge_taus(features, graph.runtimes, seen, unseen))
-    on_ranks, on_times = np.split(np.array(theirs), [len(RIDGE_PENALTIES)], axis=1)
-    for name, variants in ("ranks", on_ranks), ("run times", on_times):
-        ridge = variants[:, variants.mean(0).argmax()]
+    graph, model = tpugraphs.read(path), cost_model.pretrained_model()
+    configs = np.random.default_rng(FRESH).permutation(graph.num_configs)[:3000]
+    settings, runtimes = graph.configs(configs), graph.runtimes[configs]
+    # What `fitted_scores` does, with the part that no split changes done once.
+    prior = model.scores(graph, configs) if model.fits(graph) else np.zeros(len(configs))
+    terms = Terms.of(graph.kind, signed_log(settings))
+    encodings = ridge_features(settings, terms)
+    for count in min(500, len(configs) // 2), 50:
+        ours, alone, theirs = [], [], []
+        for seed in range(FRESH + 1, FRESH + 1 + splits):
+            seen, unseen = np.split(np.random.default_rng(seed).permutation(len(configs)), [count])
+            known = runtimes.copy()
+            known[unseen] = np.nan
+            for taus, guess in (ours, prior), (alone, 0 * prior):
+                taus.append(kendall_tau(posterior(terms, guess, known)[unseen], runtimes[unseen]))
+            theirs.append(np.ravel([ridge_taus(x, runtimes, seen, unseen) for x in encodings]))
+        ridge = np.array(theirs)[:, np.mean(theirs, 0).argmax()]
         report(
-            f"cost model on {path.stem} (TPU), {splits} splits",
-            f"tau {np.mean(ours):.3f}, ahead in {(ours > ridge).sum()}",
-            f"above ridge on {name}",
-            bool(np.mean(ours) > ridge.mean()),
-            f"ridge on {name} {ridge.mean():.3f}",
+            f"cost model on {path.stem} (TPU), {count} measured, {splits} splits",
+            f"tau {np.mean(ours):.4f}, ahead in {(ours > ridge).sum()}",
+            "above the best ridge" if count == 50 else "not below the best ridge",
+            np.mean(ours) > ridge.mean(),
+            f"best ridge {ridge.mean():.4f}; the linear layer alone {np.mean(alone):.4f}",
         )
 
 
-def on_unseen_graphs(folder: Path, seeds: int, quick: bool) -> None:
-    uri = f"tpugraphs://{tpugraphs.SHIPPED}"
-    seen, unseen = (tpugraphs.find_files(uri, split=split) for split in ("train", "test"))
-    models, agents, uniform = [], [], []
-    for seed in range(seeds):
-        model = cost_model.fit(seen, cost_model.Settings(seed=seed, steps=200 if quick else 1000))
-        results = list(cost_model.evaluate(model, unseen))
-        models.append(cost_model.mean_metrics(results)["kendall_tau"])
-        train(runs.Settings.of("layout", 3000 if quick else None, seed), folder / str(seed))
-        played = evaluate_run(folder / str(seed))
-        agents.append(played["mean_return"])
-        uniform.append(played["baseline_return"])
-    for name, taus, target in ("cost model", models, 0.6), ("trained agent", agents, 0.4):
-        report(
-            f"{name} on unseen graphs (CPU), {seeds} seeds",
-            f"tau {np.mean(taus):.2f} ({min(taus):.2f} to {max(taus):.2f})",
-            f"at least {target}",
-            bool(np.mean(taus) >= target),
-            f"random order {np.mean(uniform):.2f}",
+def ridge(quick: bool) -> None:
+    """The shipped model, with its linear layer fitted to some of a real graph's configurations.
+
+    It ranks the others, of at most 3,000. Ridge has the encoding (of four), the penalty and the
+    target (ranks, logarithms or times) that are best on the held-out ones in hindsight.
+    The layer was designed on other splits of these three graphs, so its figures are somewhat
+    optimistic. `cleaned_alexnet` has other columns, so there the network takes no part.
+    """
+    for name in REAL_GRAPHS[1:2] if quick else REAL_GRAPHS:
+        if (SHARED / name).exists():
+            against_ridge(SHARED / name, 1 if quick else 10)
+        else:
+            report(f"cost model on {name}", "the file is absent", "above ridge", None)
+
+
+def mean_tau(model: cost_model.CostModel, files: list[tpugraphs.GraphFile]) -> float:
+    return cost_model.mean_metrics(list(cost_model.evaluate(model, files)))["kendall_tau"]
+
+
+def unseen(quick: bool) -> None:
+    """The shipped network, with no measurement, on families that it never saw.
+
+    Families share their sizes of layer, so most layers have been seen. What noise allows is the
+    tau of a perfect model: the two timings' tau, carried over to their mean as for normal errors.
+    """
+    files = tpugraphs.find_files(FAMILIES, split="test")[:: 10 if quick else 1]
+    notes = json.loads((files[0].path.parents[1] / "recording.json").read_text())["graphs"]
+    repeats = np.array([notes[f"test/{file.name}"]["repeat_tau"] for file in files])
+    correlations = np.sin(repeats * np.pi / 2)
+    allowed = np.arcsin(np.sqrt(2 * correlations / (1 + correlations))).mean() * 2 / np.pi
+    results = cost_model.evaluate(cost_model.pretrained_model(), files)
+    taus = np.array([result.metrics["kendall_tau"] for result in results])
+    names = np.array([file.name.rstrip("0123456789") for file in files])
+    each = ", ".join(f"{name} {taus[names == name].mean():.2f}" for name in np.unique(names))
+    report(
+        f"cost model on {len(files)} graphs of unseen families (CPU)",
+        f"tau {taus.mean():.3f} ({each})",
+        "0.75, or 90% of what noise allows",
+        taus.mean() >= min(0.75, 0.9 * allowed),
+        f"two timings agree at {repeats.mean():.3f}; noise allows {allowed:.3f}",
+    )
+
+
+def designs(quick: bool) -> None:
+    """Tau on the valid families after 500 steps of 32 configurations, with one seed."""
+    seen, valid = (tpugraphs.find_files(FAMILIES, split=split) for split in ("train", "valid"))
+    for name, changes in {
+        "as shipped, with one member": {},
+        "without following layouts through the graph": {"facts": False},
+        "with attention across configurations": {"attention": True},
+    }.items():
+        settings = cost_model.Settings(steps=20 if quick else 500, batch=32, **changes)
+        tau = mean_tau(cost_model.fit(seen, settings), valid)
+        report(f"network {name}, briefly trained", f"tau {tau:.3f}", "", None)
+    model, alone = copy.copy(cost_model.pretrained_model()), []
+    together = mean_tau(model, valid)
+    for member in cost_model.pretrained_model().members:
+        model.members = [member]
+        alone.append(f"{mean_tau(model, valid):.3f}")
+    report("the shipped ensemble", f"tau {together:.3f}", "", None, f"members {', '.join(alone)}")
+
+
+def told(each: Score) -> str:
+    return f"{each.mean_return:.2f} ({each.low:.2f} to {each.high:.2f})"
+
+
+def agents(quick: bool) -> None:
+    """Layout-v1 with its defaults, one episode for each test graph: their samples are whole."""
+    episodes = 6 if quick else len(tpugraphs.find_files(FAMILIES, split="test"))
+    *others, best = score("Layout-v1", NAMES, episodes)
+    report(
+        f"pretrained in Layout-v1, {episodes} test graphs",
+        told(best),
+        "0.6, and 0.1 above heuristic",
+        best.mean_return >= max(0.6, others[1].mean_return + 0.1),
+        "; ".join(f"{each.agent} {told(each)}" for each in others),
+    )
+
+
+def real(quick: bool) -> None:
+    """The same agents and settings on TPU files, on which none was trained or chosen.
+
+    A quarter of each layout file's configurations lie within 0.11% of the best, so there the
+    return is about very small differences. Tile files are those with 10 configurations or more.
+    """
+    if not SHARED.exists():
+        return report("Layout-v1 on TPU files", "the files are absent", "", None)
+    tiles = [
+        f.path for f in tpugraphs.find_files(SHARED / "derived/tile") if f.load().num_configs >= 10
+    ]
+    groups = {Path(name).stem: [SHARED / name] for name in REAL_GRAPHS} | {
+        f"{len(tiles)} tile files": tiles
+    }
+    for name, paths in groups.items():
+        episodes = 2 if quick else 24 // len(paths)
+        scores = [score("Layout-v1", NAMES, episodes, options={"benchmark": p}) for p in paths]
+        *others, best = (
+            told(each[0]) if len(each) == 1 else f"{np.mean([s.mean_return for s in each]):.2f}"
+            for each in zip(*scores, strict=True)
         )
+        peers = "; ".join(map(" ".join, zip(NAMES, others, strict=False)))
+        report(
+            f"pretrained on {name} (TPU), {episodes * len(paths)} episodes", best, "", None, peers
+        )
+    return None
 
 
 def write_large_file(path: Path, configs: int) -> None:
@@ -135,14 +229,8 @@ def write_large_file(path: Path, configs: int) -> None:
     )
     layouts = np.full((8, 3, 6), -1, np.float32)
     layouts[..., :2] = [[rng.permutation(4)[:2] for _ in range(3)] for _ in range(8)]
-    header = {"descr": "<f4", "fortran_order": False, "shape": (configs, configurable, 18)}
-    with (
-        zipfile.ZipFile(path, "a", zipfile.ZIP_DEFLATED) as archive,
-        archive.open("node_config_feat.npy", "w", force_zip64=True) as member,
-    ):
-        np.lib.format.write_array_header_1_0(member, header)
-        for _ in range(configs):
-            member.write(layouts[rng.integers(8, size=configurable)].tobytes())
+    rows = (layouts[rng.integers(8, size=configurable)] for _ in range(configs))
+    append_configs(path, rows, (configs, configurable, 18), "<f4")
 
 
 def on_a_large_file(path: Path, configs: int) -> None:
@@ -175,25 +263,15 @@ def on_a_large_file(path: Path, configs: int) -> None:
         )
 
 
-def main() -> None:
-    def large(quick: bool) -> None:
+def large(quick: bool) -> None:
+    """A generated file of the size of upstream's large ones, on a core shared with other work."""
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        mock.patch.dict(os.environ, RELAY_GYM_CACHE=scratch),
+    ):
         on_a_large_file(Path(scratch, "large.npz"), 1000 if quick else 10_760)
-
-    def unseen(quick: bool) -> None:
-        on_unseen_graphs(Path(scratch), 1 if quick else 3, quick)
-
-    def ridge(quick: bool) -> None:
-        for name in REAL_GRAPHS[1:2] if quick else REAL_GRAPHS:
-            if (SHARED / name).exists():
-                against_ridge(SHARED / name, 1 if quick else 10)
-            else:
-                report(f"cost model on {name}", "the file is absent", "above ridge", None)
-
-    torch.set_num_threads(1)
-    with tempfile.TemporaryDirectory() as scratch:
-        os.environ["RELAY_GYM_CACHE"] = scratch
-        run_parts(__doc__, {part.__name__: part for part in (large, unseen, ridge)})
 
 
 if __name__ == "__main__":
-    main()
+    torch.set_num_threads(1)
+    run_parts(__doc__, {p.__name__: p for p in (large, unseen, designs, ridge, agents, real)})

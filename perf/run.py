@@ -22,6 +22,7 @@ SCRIPTS = (
     "importing",
     "optimize",
     "layout",
+    "layout_planted",
     "scaling",
     "soak",
 )
