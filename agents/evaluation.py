@@ -170,9 +170,10 @@ def _curve_picture(progress: Progress, results: dict[str, Any]) -> bytes:
     if progress.curve:
         steps, returns = np.array(progress.curve).T
         axes.plot(steps, returns, ".", color="tab:blue", alpha=0.08, markersize=3)
-        parts = np.array_split(np.arange(len(steps)), min(len(steps), 50))
-        means = np.array([(steps[part].mean(), returns[part].mean()) for part in parts]).T
-        axes.plot(*means, color="tab:blue", label="training")
+        # Smoothed over steps, not episodes: imitation takes many steps and plays few episodes.
+        along, width = np.linspace(steps.min(), steps.max(), 100), 1 + steps.max() / 10
+        means = [np.average(returns, weights=np.exp(-(((steps - x) / width) ** 2))) for x in along]
+        axes.plot(along, means, color="tab:blue", label="training, smoothed")
     for key, name, colour in (
         ("mean", "agent", "tab:green"),
         ("baseline", "uniform policy", "gray"),
