@@ -27,7 +27,7 @@ from relay_gym.fuzz.store import FILE
 SECONDS_BETWEEN_KILLS = 3
 KILLS_PER_SERVER = 40
 CAMPAIGN = ("--opset", "all-v1", "--policy", "pretrained", "-g", "mutation", "--coverage")
-ENVIRONMENTS = ("GraphBuild-v1", "Optimize-v1")
+ENVIRONMENTS = ("GraphBuild-v1", "Optimize-v1", "Layout-v1")
 
 
 def start(*arguments: object) -> psutil.Popen:
