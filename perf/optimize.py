@@ -23,11 +23,11 @@ from unittest import mock
 import numpy as np
 import optimize_peers as runtimes
 from optimize_peers import THREADS, side_by_side
-from optimize_profile import profile
 from peers import report, run_parts
 
 import relay_gym
 from relay_gym.agents import tuning as v0
+from relay_gym.agents.scoring import score
 from relay_gym.agents.tiles import tuning
 from relay_gym.agents.tiles.model import Model, shipped
 from relay_gym.agents.tiles.players import player
@@ -259,7 +259,8 @@ def metaschedule(quick: bool) -> None:
     """30 s of our search beside TVM's MetaSchedule with 1,000 trials, on three test kernels.
 
     MetaSchedule gets v0's graph passes, weights that are repacked at compile time, and our
-    stopwatch.
+    stopwatch. It evolves 96 candidates twice for each 50 trials; its default of 512 and four times
+    would take half an hour a kernel.
     """
     seconds, trials = (2, 16) if quick else (30, 1000)
     for name in FOR_METASCHEDULE[: 1 if quick else None]:
@@ -280,6 +281,15 @@ def metaschedule(quick: bool) -> None:
         report(name, f"{1e3 * times['ours']:.3g} ms after {seconds} s", "no slower", met, peer)
 
 
+def scoreboard(quick: bool) -> None:
+    """`relay-gym score` on the test split, relative to the heuristic: one timing of each program."""
+    options, episodes = {"baseline": "heuristic"}, len(kernels(quick))
+    for each in score("Optimize-v1", ["random", "pretrained"], episodes, options=options):
+        speeds = (2**x for x in (each.mean_return, each.low, each.high))
+        measured = "{:.3g}x (95%: {:.3g} to {:.3g})".format(*speeds)
+        report(f"Speed of `{each.agent}`", measured, "", None, "`heuristic`: 1x")
+
+
 def noise(quick: bool) -> None:
     """The reward of one program that is timed anew, as an episode is, on each held-out kernel."""
     rewards = []
@@ -294,5 +304,5 @@ def noise(quick: bool) -> None:
 
 if __name__ == "__main__":
     with empty_cache():
-        parts = models, waiting, profile, agents, measurements, metaschedule, noise
+        parts = models, waiting, agents, scoreboard, measurements, metaschedule, noise
         run_parts(__doc__, {part.__name__: part for part in parts})

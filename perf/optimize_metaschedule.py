@@ -120,6 +120,9 @@ def tune(module, target, trials: int, threads: int):
                 ms.measure_callback.AddToDatabase(),
                 ms.measure_callback.UpdateCostModel(),
             ],
+            strategy=ms.search_strategy.EvolutionarySearch(
+                population_size=96, init_min_unmeasured=48, genetic_num_iters=2
+            ),
             seed=1,
         )
     with target, database, tvm.transform.PassContext(opt_level=3):

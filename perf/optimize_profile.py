@@ -12,7 +12,7 @@ from pathlib import Path
 
 import optimize_peers as runtimes
 from optimize_peers import THREADS
-from peers import report
+from peers import report, run_parts
 
 from relay_gym.agents.tiles.tuning import tune
 from relay_gym.benchmarks.suites.layers import graph_of
@@ -25,7 +25,7 @@ Key = tuple[int, ...]
 """A product's rows, columns, channels and taps. ONNX Runtime rounds channels up."""
 
 
-def profile(quick: bool) -> None:
+def kernels(quick: bool) -> None:
     """The kernels of `pretrained`, each timed alone. Those that ONNX Runtime runs faster are named.
 
     Its time for a kernel is that of the same convolutions and products in its own profile, without
@@ -85,3 +85,7 @@ def _profile_of(name: str) -> dict[Key, float]:
             key = _key(op.endswith("Conv"), *(shape["float"] for shape in shapes[:3]))
             times[key] = min(times[key], event["dur"] / 1e6)
     return dict(times)
+
+
+if __name__ == "__main__":
+    run_parts(__doc__, {"kernels": kernels})

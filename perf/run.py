@@ -21,6 +21,7 @@ SCRIPTS = (
     "tracing",
     "importing",
     "optimize",
+    "optimize_profile",
     "layout",
     "layout_planted",
     "scaling",

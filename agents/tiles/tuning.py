@@ -31,7 +31,9 @@ _SHARE_FOR_PROGRAMS = 0.25
 _CLEAR_WIN = 0.985
 """A challenger must take less than this share of the time in two races, or noise would choose."""
 _CHALLENGERS = 4
-_OVERRUN = 1.15
+_OVERRUN = 1.1
+_LAST_RACES = 1.5
+"""Seconds for the race that is under way at the end, and for that of the last program."""
 
 
 def tune(
@@ -56,13 +58,13 @@ def tune(
         first = design_of(env, agent) if agent else search.usual()
         first = next((d for d in search.fallbacks(first) if _passes_check(env, d)), Design())
     start = time.monotonic()
-    # The last program takes about half as long as the first, which also needed the reference.
-    budget = min(seconds, _OVERRUN * seconds - 0.5 * (start - began))
+    another = 0.4 * (start - began)  # A program takes less than the first: the reference is known.
+    budget = min(max(_OVERRUN * seconds - another - _LAST_RACES, 0.4 * seconds), seconds)
 
-    def used() -> float:
-        return math.inf if stop() or budget <= 0 else (time.monotonic() - start) / budget
+    def used(more: float = 0) -> float:
+        return math.inf if stop() or budget <= 0 else (time.monotonic() - start + more) / budget
 
-    best = search.settle(first, lambda: used() < _SHARE_FOR_PROGRAMS, report)
+    best = search.settle(first, lambda: used(another) < _SHARE_FOR_PROGRAMS, report)
     tuned = search.refine(best, lambda: used() < 1, report)
     if tuned != best and _passes_check(env, tuned):
         before, after = measurer.time_plans([best, tuned])

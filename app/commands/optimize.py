@@ -92,7 +92,7 @@ def optimize(
             env = _fitting(env, options)
         best = _search(env, search, seconds, policy, seed, stop)
         say("Measuring the winner again, in turns with the default pipeline's program.")
-        best, result = _confirm(env, best, min(_SECONDS_TO_CONFIRM, 0.5 + seconds / 10))
+        best, result = _confirm(env, best, min(_SECONDS_TO_CONFIRM, 0.5 + seconds / 40))
         if not (default := env.draft.measurer.check(Plan())).passed:
             say(f"notice: TVM's default pipeline gives {default.verdict} {default.message:.300}")
         record = {
