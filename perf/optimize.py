@@ -282,7 +282,7 @@ def metaschedule(quick: bool) -> None:
 
 
 def scoreboard(quick: bool) -> None:
-    """`relay-gym score` on the test split, relative to the heuristic: one timing of each program."""
+    """`relay-gym score` on the test split, with one timing of each program."""
     options, episodes = {"baseline": "heuristic"}, len(kernels(quick))
     for each in score("Optimize-v1", ["random", "pretrained"], episodes, options=options):
         speeds = (2**x for x in (each.mean_return, each.low, each.high))
