@@ -10,6 +10,7 @@ from gymnasium import spaces
 
 from relay_gym.benchmarks.tpugraphs import SHIPPED_FAMILIES, Measurements
 from relay_gym.benchmarks.tpugraphs.preprocess import Subgraph, settable_nodes
+from relay_gym.core.errors import UsageError
 from relay_gym.envs.base import Info, Mask, Observation
 from relay_gym.envs.layout import LayoutEnv
 from relay_gym.graph.ir import Array
@@ -142,6 +143,8 @@ class Sample(NamedTuple):
 
     @classmethod
     def of(cls, seen: Mapping[str, Array]) -> Sample:
+        if "file" not in seen:
+            raise UsageError("this is no observation of Layout-v1: in v0, use `CostModel.act`")
         is_tile, node_width, config_width = seen["file"]
         nodes, configs = int(seen["node_mask"].sum()), int(seen["config_mask"].sum())
         configurable = seen["configurable"][seen["configurable"] >= 0].astype(int)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import gelu
 
-from relay_gym.benchmarks.tpugraphs.copies import Copies
+from relay_gym.benchmarks.tpugraphs.copies import LOG_SIZE_LIMIT, Copies
 from relay_gym.benchmarks.tpugraphs.preprocess import Scaler, Subgraph, signed_log
 from relay_gym.graph.ir import Array
 
@@ -101,7 +101,8 @@ class CostNetwork(nn.Module):
             state = state + gelu(own)
         costs: Tensor = self.cost(state)[..., 0]
         if self.facts:  # So far it is the logarithm of the time for one element.
-            return (costs.clamp(-_LOG_LIMIT, _LOG_LIMIT) + batch.features[:, _SIZE, None]).exp()
+            sizes = batch.features[:, _SIZE, None].clamp(0, LOG_SIZE_LIMIT)
+            return (costs.clamp(-_LOG_LIMIT, _LOG_LIMIT) + sizes).exp()
         return costs
 
     def score_observations(self, observations: Mapping[str, Tensor]) -> Tensor:

@@ -11,6 +11,8 @@ from relay_gym.graph.ir import Array
 
 WIDTHS = (140, 18)
 """Of a layout file whose columns mean what they do upstream."""
+LOG_SIZE_LIMIT = 40
+"""No tensor is larger. Beyond it, a predicted time would overflow."""
 
 _IS_ROOT, _SHAPE, _SIZE, _LAYOUT = 0, slice(21, 27), 28, slice(134, 136)
 _OUTPUT, _INPUT, _KERNEL = range(3)
@@ -37,7 +39,7 @@ class Copies(NamedTuple):
     def of(cls, graph: Subgraph, settings: Array) -> Copies:
         """`settings` are (configurations, configurable nodes, 18), in `signed_log`."""
         nodes, set_nodes = np.arange(len(graph.opcodes)), graph.configurable
-        shapes = signed_exp(graph.features[:, _SHAPE])
+        shapes = signed_exp(graph.features[:, _SHAPE]).clip(0, 2**30)
         written = signed_exp(graph.features[:, _LAYOUT]).clip(0, 5).astype(np.int8)
         consumers, producers = graph.edges[graph.edges[:, 0].argsort(kind="stable")].T
         operand = np.arange(len(consumers)) - consumers.searchsorted(consumers)
@@ -74,5 +76,5 @@ class Copies(NamedTuple):
         alike = is_dot & (layouts[..., _KERNEL] == layouts[..., _INPUT])
         known = is_set[:, None] | (np.arange(3) == _OUTPUT)
         inner = shapes[tensors[..., None], axes] * known[..., None]
-        sizes = np.expm1(graph.features[tensors, _SIZE])
+        sizes = np.expm1(graph.features[tensors, _SIZE].clip(0, LOG_SIZE_LIMIT))
         return cls(np.stack([between, within, alike], axis=2), inner, sizes)

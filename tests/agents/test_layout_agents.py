@@ -10,6 +10,8 @@ from relay_gym.agents.loading import NAMES
 from relay_gym.agents.scoring import score
 from relay_gym.agents.training import train
 from relay_gym.benchmarks.tpugraphs import find_files, kendall_tau, read
+from relay_gym.core.errors import UsageError
+from relay_gym.envs.layout import LayoutEnv
 from relay_gym.envs.layout_search import LayoutSearchEnv, Sample
 from support import shared
 
@@ -86,6 +88,20 @@ def test_a_few_noisy_measurements_do_not_spoil_a_good_prior():
         before, after = (kendall_tau(each[50:], graph.runtimes[50:]) for each in scores)
         gains.append(after - before)
     assert np.mean(gains) > 0
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("factor", [-1, 0, 1e36])
+def test_absurd_sizes_give_finite_scores(tmp_path, factor):
+    arrays = layout_arrays()
+    graph = read(write(tmp_path / "g.npz", arrays, node_feat=factor * arrays["node_feat"]))
+    assert np.isfinite(cost_model.pretrained_model().fitted_scores(graph)).all()
+
+
+def test_the_agent_refuses_layout_v0():
+    env, agent = LayoutEnv(), cost_model.model_agent(cost_model.pretrained_model())
+    with pytest.raises(UsageError, match="no observation of Layout-v1"):
+        agent(env.reset(seed=0)[0], env.action_masks())
 
 
 def test_an_agent_is_trained_and_evaluated(tmp_path):
