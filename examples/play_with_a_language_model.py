@@ -53,15 +53,14 @@ def language_model(name: str) -> Player:
 
 
 def solved(player: Player, episodes: int, level: str) -> int:
-    """How many of the first test goals it meets."""
-    env, count = (
-        TextInterface(gymnasium.make("relay_gym/GraphBuild-v1", split="test", level=level)),
-        0,
-    )
+    """How many of the first test goals it meets. `finish` is withheld, or a small model quits."""
+    env = TextInterface(gymnasium.make("relay_gym/GraphBuild-v1", split="test", level=level))
+    count = 0
     for seed in range(episodes):
         text, info = env.reset(seed=seed)
         while info["actions"]:
-            text, *_, info = env.step(player(text, info["actions"]))
+            offered = [action for action in info["actions"] if action != "finish"]
+            text, *_, info = env.step(player(text, offered or info["actions"]))
         count += info["success"]
     return count
 

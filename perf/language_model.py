@@ -13,11 +13,12 @@ sys.path.append(str(Path(__file__).parents[1] / "examples"))
 def play(quick: bool) -> None:
     """`examples/play_with_a_language_model.py`: no training, and no examples in the prompt.
 
-    The model can only spell an allowed action. At `easy`, a goal needs one operator of twelve.
+    The model can only spell an allowed action. Neither player may take `finish`: where the model
+    may, it solves nothing. At `easy`, a goal needs one operator of twelve.
     """
     from play_with_a_language_model import MODEL, compare
 
-    episodes = 2 if quick else 100
+    episodes = 2 if quick else 50
     counts = compare(MODEL, episodes, "easy")
     name = f"{MODEL}: solved of {episodes} test goals at `easy`"
     report(name, str(counts[MODEL]), "", None, f"random {counts['random']}")
