@@ -97,6 +97,10 @@ def soak(minutes: float, folder: Path) -> None:
 
 
 def kills(quick: bool) -> None:
+    """Memory and files are those of the four commands and their fork servers.
+
+    In a run much shorter than an hour, caches are still filling and a slow leak would not show.
+    """
     with tempfile.TemporaryDirectory() as folder:
         soak(1 if quick else float(os.environ.get("SOAK_MINUTES", 60)), Path(folder))
 
