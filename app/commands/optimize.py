@@ -76,6 +76,10 @@ def optimize(
 
     if not math.isfinite(seconds):
         raise UsageError(f"--seconds must be a finite number, not {seconds}")
+    if policy == Path("pretrained") and not policy.exists():
+        from relay_gym.agents.tiles.model import SHIPPED
+
+        policy = SHIPPED
     options: dict[str, Any] = {"target": target, "threads": threads}
     options["dense"] = search in (Search.GREEDY, Search.BEAM)
     data = Data.from_options(dim, None, run_python)

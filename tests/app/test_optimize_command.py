@@ -54,7 +54,7 @@ def test_weights_without_values_stay_arguments(tmp_path):
         (["benchmark://kernels-v0/mlp-frist"], "mlp-first"),
         (["benchmark://kernels-v0/mlp-first", "--seconds", "inf"], "finite"),
         (["benchmark://kernels-v0/mlp-first", "--env", "Layout-v1"], "Optimize-v1"),
-        (["benchmark://kernels-v0/mlp-first", "--env=Optimize-v1", "--backend=relay"], "relax"),
+        (["benchmark://kernels-v0/mlp-first", "--policy=pretrained", "--backend=relay"], "relax"),
     ],
 )
 def test_bad_input_is_named(arguments, message):
