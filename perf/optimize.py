@@ -117,7 +117,7 @@ def models(quick: bool) -> None:
         np.testing.assert_allclose(
             programs["searched"]()()[0].numpy(), programs["OpenVINO"]()()[0], atol=1e-3
         )
-        times = side_by_side(programs)
+        times = side_by_side(programs, rounds=2 if quick else 30)
         gains[name] = [times[peer] / times["searched"] for peer in ("ONNX Runtime", "OpenVINO")]
         ours = milliseconds(times, "pretrained", "heuristic")
         report(
@@ -139,7 +139,10 @@ def models(quick: bool) -> None:
 
 
 def waiting(quick: bool) -> None:
-    """`relay-gym optimize --seconds 0` from start to exit, beside the first release's."""
+    """`relay-gym optimize --seconds 0` from start to exit, beside the first release's.
+
+    They take turns three times, and the medians count.
+    """
     uri = f"benchmark://models-v0/{'mlp' if quick else 'resnet18'}"
     with tempfile.TemporaryDirectory() as folder:
         root, tree, target = Path(__file__).parents[1], Path(folder, "tree"), Path(folder, "site")
@@ -148,11 +151,18 @@ def waiting(quick: bool) -> None:
         subprocess.run(["tar", "x"], input=archive, cwd=tree, check=True)
         pip = sys.executable, "-m", "pip", "install", "--no-deps", "--target", target, tree
         subprocess.run(pip, check=True, capture_output=True)
-        ours = _run(uri, "--seconds", 0)
-        with mock.patch.dict(os.environ, PYTHONPATH=str(target)):
-            theirs = _run(uri, "--seconds", 0)
-    met, peer = ours <= max(10, theirs / 3), f"{RELEASE}: {theirs:.1f} s"
-    report(uri.rpartition("/")[2], f"{ours:.1f} s", "10 s, or a third of the peer's", met, peer)
+        ours, theirs = [], []
+        for _ in range(1 if quick else 3):
+            ours.append(_run(uri, "--seconds", 0))
+            with mock.patch.dict(os.environ, PYTHONPATH=str(target)):
+                theirs.append(_run(uri, "--seconds", 0))
+    met = statistics.median(ours) <= max(10, statistics.median(theirs) / 3)
+    said, peer = (
+        f"{statistics.median(runs):.1f} s ({min(runs):.1f} to {max(runs):.1f})"
+        for runs in (ours, theirs)
+    )
+    target = "10 s, or a third of the peer's"
+    report(uri.rpartition("/")[2], said, target, met, f"{RELEASE}: {peer}")
 
 
 def agents(quick: bool) -> None:
@@ -174,7 +184,7 @@ def agents(quick: bool) -> None:
             designs = [tuning.design_of(env, agent) for agent in players.values()]
             measurer, distinct = env.draft.measurer, list(dict.fromkeys(designs))
             assert all(measurer.check(design).verdict == "ok" for design in distinct)
-            fastest = np.min([measurer.time_plans(distinct) for _ in range(3)], 0)
+            fastest = np.min([measurer.time_plans(distinct) for _ in range(6)], 0)
             times = [fastest[distinct.index(design)] for design in designs]
             gains[benchmark.uri.rpartition("/")[2]] = [times[0] / each for each in times[1:]]
         both, alone = (mean(column) for column in zip(*gains.values(), strict=True))
@@ -291,15 +301,15 @@ def scoreboard(quick: bool) -> None:
 
 
 def noise(quick: bool) -> None:
-    """The reward of one program that is timed anew, as an episode is, on each held-out kernel."""
+    """The reward of the heuristic's program against itself, on each held-out kernel. 0 is right."""
     rewards = []
     for benchmark in kernels(quick):
         draft = by_heuristic(started(TiledOptimizeEnv, benchmark).draft)
-        times = np.log2([draft.measurer.time_plans([draft.plan])[0] for _ in range(10)])
-        rewards += list(np.median(times) - times)
+        pairs = (draft.measurer.time_plans([draft.plan] * 2) for _ in range(10))
+        rewards += [np.log2(baseline / own) for own, baseline in pairs]
     low, high = np.quantile(rewards, [0.05, 0.95])
     spread = f"{low:.2f} to {high:.2f} in nine of ten; deviation {np.std(rewards):.2f}"
-    report(f"Reward about its median, {len(rewards)} timings", spread, "", None)
+    report(f"Reward in {len(rewards)} timings", spread, "", None)
 
 
 if __name__ == "__main__":

@@ -74,6 +74,14 @@ def test_a_return_is_relative_to_the_baseline():
     assert gain > 1 and returns["heuristic", graphs.unchanged] == pytest.approx(-gain)
 
 
+def test_the_heuristic_is_timed_anew_beside_each_program_and_once_for_each():
+    graph = graphs.dense(48, 96, 80)
+    players = graphs.advised, graphs.unchanged, graphs.advised
+    infos = [graphs.play(started(graph, baseline="heuristic")[0], p)[1][-1] for p in players]
+    first, second, third = (info["baseline_ms"] for info in infos)
+    assert first == third != second
+
+
 def test_the_default_return_is_log2_of_the_speedup():
     rewards, infos = graphs.play(started(graphs.dense(64, 128, 128))[0], graphs.advised)
     assert sum(rewards) == pytest.approx(math.log2(infos[-1]["baseline_ms"] / infos[-1]["ms"]))

@@ -113,9 +113,10 @@ class DesignMeasurer(Measurer):
         return super().check(plan)
 
     def _timed(self, plan: Any, seconds: float, baseline: Any, again: bool) -> Measurement:
+        """A design as baseline is quick, so it takes turns with every plan: machines drift."""
         once = self.check(Plan()).cpu_seconds if baseline == Plan() else 0
         if not once > _SLOW_DEFAULT:
-            return super()._timed(plan, seconds, baseline, again)
+            return super()._timed(plan, seconds, baseline, again or isinstance(baseline, Design))
         if plan in (Plan(), Design()):
             return self.check(plan)._replace(seconds=once, baseline_seconds=once)
         return super()._timed(plan, seconds, None, again)._replace(baseline_seconds=once)
