@@ -301,15 +301,17 @@ def scoreboard(quick: bool) -> None:
 
 
 def noise(quick: bool) -> None:
-    """The reward of the heuristic's program against itself, on each held-out kernel. 0 is right."""
+    """`pretrained` is timed ten times against the heuristic, where their test programs differ."""
     rewards = []
     for benchmark in kernels(quick):
-        draft = by_heuristic(started(TiledOptimizeEnv, benchmark).draft)
-        pairs = (draft.measurer.time_plans([draft.plan] * 2) for _ in range(10))
-        rewards += [np.log2(baseline / own) for own, baseline in pairs]
+        env = started(TiledOptimizeEnv, benchmark)
+        designs = [tuning.design_of(env, player(f)) for f in (shipped().tiling, rules.by_rules)]
+        if quick or designs[0] != designs[1]:
+            own, baseline = np.log2([env.draft.measurer.time_plans(designs) for _ in range(10)]).T
+            rewards += list(baseline - own - np.median(baseline - own))
     low, high = np.quantile(rewards, [0.05, 0.95])
     spread = f"{low:.2f} to {high:.2f} in nine of ten; deviation {np.std(rewards):.2f}"
-    report(f"Reward in {len(rewards)} timings", spread, "", None)
+    report(f"Reward about its median, {len(rewards)} timings", spread, "", None)
 
 
 if __name__ == "__main__":
