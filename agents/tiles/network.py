@@ -68,8 +68,8 @@ class TileNetwork(nn.Module):
 
 
 _FOR_VALUES = ("decision", "chosen", "kernel", "processor")
-_NEVER = -50.0
-"""For `keep` in the middle of a tiling."""
+_NEVER = -1e4
+"""For `keep` during a tiling. Scores have no fixed level, and some lie below -50."""
 
 RECIPE = Recipe(
     "relay_gym/Optimize-v1",

@@ -7,10 +7,12 @@ import json
 import numpy as np
 import optimize_graphs as graphs
 import pytest
+import torch
 
 import relay_gym
 from relay_gym.agents import load_agent
-from relay_gym.agents.tiles import memory, model, tuning
+from relay_gym.agents.tiles import memory, model, players, tuning
+from relay_gym.agents.tiles.network import TileNetwork
 from relay_gym.agents.tiles.ranker import Ranker
 from relay_gym.compilers.kernels.stages import Tiling
 from relay_gym.compilers.tuning.tiled import rules, space
@@ -80,6 +82,20 @@ def test_an_agent_needs_only_observations(name):
         assert advised.state.actions == env.state.actions
 
 
+@pytest.mark.parametrize("name", ["conv-342", "dense-193", "grouped-177"])
+def test_training_starts_from_the_shipped_policy_however_low_its_scores_lie(name):
+    env = started(f"benchmark://kernels-v1/{name}")
+    network = TileNetwork(env.observation_space, env.action_space.n)
+    network.scorer[-1].bias.data -= 100
+
+    def greedy(observation, mask):
+        logits, _ = network({key: torch.tensor(x)[None] for key, x in observation.items()})
+        return int(logits[0].masked_fill(~torch.tensor(mask), -torch.inf).argmax())
+
+    expected = tuning.design_of(env, players.player(model.shipped().sample))
+    assert tuning.design_of(env, greedy).tilings == expected.tilings
+
+
 def test_the_search_improves_a_poor_start_and_a_second_model_starts_from_its_result():
     env, races = started(graphs.dense(48, 96, 80)), []
 
@@ -129,6 +145,7 @@ def test_a_table_reads_the_same_after_a_spreadsheet(races, saved, tmp_path):
     ("old", "new", "message"),
     [
         ("\n1,0,", "\n2,0,", "version 2"),
+        ("\n1,0,", "\n1,n/a,", "n/a"),
         ("kernel_rows", "rows", "kernel_rows' is missing"),
         (",direct,", ",fourier,", "fourier"),
         ("tiling_", "", "tiling_algorithm' is missing"),
