@@ -55,7 +55,7 @@ def save_table(path: PathLike, races: Iterable[Race]) -> None:
 
 def load_table(path: PathLike) -> list[Race]:
     """The rows may be in any order."""
-    races: dict[str, Race] = {}
+    races: dict[int, Race] = {}
     place = ""
     try:
         if Path(path).suffix == ".gz":
@@ -67,7 +67,7 @@ def load_table(path: PathLike) -> list[Race]:
             raise KeyError(_MARK)
         for number, row in enumerate(csv_rows(text, _MARK), 1):
             place, new = f", in row {number}", _race(row)
-            if (race := races.setdefault(row["race"], new))[:-1] != new[:-1]:
+            if (race := races.setdefault(int(row["race"]), new))[:-1] != new[:-1]:
                 raise ValueError(f"race {row['race']} has two kernels or CPUs")
             race.times.update(new.times)
     except KeyError as error:
