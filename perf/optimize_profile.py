@@ -45,7 +45,7 @@ def kernels(quick: bool) -> None:
             lost += [line] * (seconds > other)
         share = sum(j.work for j, _, _ in rows) / sum(j.calls * s for j, s, _ in rows) / peak
         measured = f"{share:.0%} of the peak in {len(rows)} distinct kernels"
-        report(name, measured, "", None, f"faster in {'; '.join(lost) or 'none'}")
+        report(name, measured, "", None, f"ONNX Runtime wins: {'; '.join(lost) or 'none'}")
 
 
 def _timed(benchmark: object) -> list[tuple[Job, float, list[Key]]]:
