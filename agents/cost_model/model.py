@@ -125,7 +125,7 @@ class CostModel:
                 f"{graph.path} is a {graph.kind} file with feature widths {graph.widths}, and the "
                 f"model is for {self.kind} files with {self.widths}: choose one collection"
             )
-        chosen = np.arange(graph.num_configs) if configs is None else np.atleast_1d(configs)
+        chosen = graph.numbers(configs)
         total = np.zeros((len(self.members), len(chosen)))
         for nodes in self.segments(graph):
             part = subgraph(graph, nodes)
@@ -141,8 +141,10 @@ class CostModel:
         Those that are NaN get a prediction. On a graph that the model does not fit, the layer
         works alone.
         """
-        chosen = np.arange(graph.num_configs) if configs is None else np.atleast_1d(configs)
+        chosen = graph.numbers(configs)
         prior = self.scores(graph, chosen) if self.fits(graph) else np.zeros(len(chosen))
+        if not len(chosen):
+            return prior
         terms = Terms.of(graph.kind, signed_log(graph.configs(chosen)))
         return posterior(terms, prior, graph.runtimes[chosen])
 

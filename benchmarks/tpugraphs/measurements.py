@@ -15,6 +15,10 @@ from relay_gym.core.errors import UsageError
 from relay_gym.graph.ir import Array
 
 
+class UnknownConfig(UsageError, IndexError):
+    """A configuration that the file lacks."""
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Measurements:
     """What `read` finds in one TpuGraphs file. The arrays are read-only.
@@ -75,12 +79,26 @@ class Measurements:
                 "Use the train or valid split, or `relay-gym tpugraphs predict`"
             )
 
+    def numbers(self, configs: ArrayLike | slice | None = None) -> Array:
+        """The configurations that an index, a mask or a slice names; by default all."""
+        if configs is None or isinstance(configs, slice):
+            return np.arange(*(configs or slice(None)).indices(self.num_configs))
+        chosen, count = np.atleast_1d(configs), self.num_configs
+        if chosen.dtype == bool and chosen.shape == (count,):
+            return np.flatnonzero(chosen)
+        is_whole = chosen.ndim == 1 and (chosen.dtype.kind in "iu" or not chosen.size)
+        if not is_whole or ((chosen < -count) | (chosen >= count)).any():
+            raise UnknownConfig(
+                f"{self.path} has the configurations 0 to {count - 1}, not {configs!r:.80}"
+            )
+        return chosen.astype(int)
+
     def configs(self, indices: ArrayLike | slice, nodes: Array | slice = slice(None)) -> Array:
         """The features of some configurations, as float32 of shape (indices, nodes, width).
 
         `nodes` are positions in `configurable`. A tile configuration has one "node".
         """
-        chosen: Any = indices if isinstance(indices, slice) else np.atleast_1d(indices)
+        chosen = indices if isinstance(indices, slice) else self.numbers(indices)
         codes = self._codes[chosen][:, nodes]
         return (
             np.array(codes, np.float32) if codes.ndim == 3 else self._settings.take(codes, axis=0)

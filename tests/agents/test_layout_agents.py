@@ -77,6 +77,18 @@ def test_measurements_overrule_a_prior_that_knows_nothing(tmp_path):
     assert np.array_equal(model.fitted_scores(unmeasured), model.scores(graph))
 
 
+@pytest.mark.parametrize("method", ["scores", "fitted_scores"])
+def test_configurations_are_named_as_in_numpy_and_a_missing_one_is_refused(tmp_path, method):
+    graph = read(write(tmp_path / "g.npz", layout_arrays(configs=20)))
+    scores = getattr(cost_model.pretrained_model(), method)
+    for same in (slice(0, 6), np.arange(graph.num_configs) < 6):
+        assert np.array_equal(scores(graph, same), scores(graph, range(6)))
+    assert scores(graph, []).shape == (0,)
+    for wrong in ([0, 10**6], [0.5], [[0, 1]], [True]):
+        with pytest.raises(UsageError, match="has the configurations 0 to"):
+            scores(graph, wrong)
+
+
 def test_a_few_noisy_measurements_do_not_spoil_a_good_prior():
     model, gains = cost_model.pretrained_model(), []
     for graph in (file.load() for file in find_files(VALID)):
