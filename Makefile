@@ -30,6 +30,8 @@ weights: install ## Train the shipped agent of GraphBuild-v1 again; it resumes i
 	$(BIN)/relay-gym train --env GraphBuild-v1 --steps 1600000 --out runs/weights
 	$(BIN)/python -c "from relay_gym.agents.goals.pretrained import export; \
 		export('runs/weights', 'agents/goals/weights.npz')"
+	$(BIN)/python -c "from relay_gym.agents.goals.pretrained import export_predictor; \
+		export_predictor('runs/predictor', 'agents/goals/weights.npz', 'agents/goals/predictor.npz')"
 
 tilings: install ## Record the table of Optimize-v1 into runs/, on an idle machine; it resumes
 	mkdir -p runs

@@ -20,7 +20,7 @@ from relay_gym.graph.construction import WINDOW, Construction, Vocabulary, get_v
 from relay_gym.wrappers.forking import Env, fork
 
 FINISH = 0
-_MOVES = 100
+MOVES = 100
 
 
 class Heuristic:
@@ -50,18 +50,15 @@ class Heuristic:
             drafts = self._drafts = Drafts(Draft(shown), goal, self._layout, self._rng)
         if effects is not None:
             drafts.learn(drafts.start, effects)
-        self._think(drafts)
-        best, length = (
-            max([*drafts.ranked()[:1], drafts.start], key=drafts.promise),
-            len(drafts.start.steps),
-        )
-        if best is drafts.start:
+        best, length = self._choose(drafts, effects), len(drafts.start.steps)
+        if best.steps == drafts.start.steps:
             return [FINISH]
         drafts.advance(next(draft for draft in lineage(best) if len(draft.steps) == length + 1))
         return best.steps[length]
 
-    def _think(self, drafts: Drafts) -> None:
-        drafts.think(_MOVES)
+    def _choose(self, drafts: Drafts, effects: frozenset[Effect] | None) -> Draft:
+        drafts.think(MOVES)
+        return max([*drafts.ranked()[:1], drafts.start], key=drafts.promise)
 
 
 class _Tried(NamedTuple):
@@ -104,7 +101,7 @@ class BestFirst(Planner):
                 return [FINISH]
         with counted_tasks() as calls:
             for _ in range(SEARCH_CALLS):
-                drafts.think(_MOVES if len(tried) == 1 else _MOVES // 5)
+                drafts.think(MOVES if len(tried) == 1 else MOVES // 5)
                 untried = (draft for draft in drafts.ranked() if draft.steps not in tried)
                 path = [*lineage(next(untried, start))][::-1]
                 for draft in (draft for draft in path if draft.steps not in tried):

@@ -41,7 +41,7 @@ class Case(NamedTuple):
 def witnessed(witnesses: Iterable[Witness]) -> Iterator[Case]:
     """Each operation of each prefix."""
     for number, witness in enumerate(witnesses):
-        nodes = _hiding(number % 4, [node for node, _ in replay(witness, len(witness.actions))])
+        nodes = hiding(number % 4, [node for node, _ in replay(witness, len(witness.actions))])
         prefixes = (_cases(nodes[:n], EFFECT_PASSES, e) for n, e in enumerate(witness.effects))
         yield from dict.fromkeys(case for prefix in prefixes for case in prefix)
 
@@ -57,7 +57,7 @@ def tried(count: int) -> Iterator[Case]:
             draft = fitter.fit(draft, draw_motif(effect, rng))
         with contextlib.suppress(CompilerError):
             found = effects(draft.construction.graph(), passes=env.goal.passes)
-            nodes = _hiding(seed % 2 * len(env.graph.nodes), draft.nodes)
+            nodes = hiding(seed % 2 * len(env.graph.nodes), draft.nodes)
             yield from _cases(nodes, tuple(env.goal.passes), found)
 
 
@@ -76,7 +76,7 @@ def count_trees(cases: Sequence[Case]) -> dict[str, Tree]:
     return trees
 
 
-def _hiding(count: int, nodes: Sequence[Node]) -> list[Node]:
+def hiding(count: int, nodes: Sequence[Node]) -> list[Node]:
     """The first lose their attributes, as an observation does not show those of a start."""
     return [node._replace(attrs=Attrs()) if at < count else node for at, node in enumerate(nodes)]
 

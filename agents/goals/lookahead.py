@@ -1,38 +1,57 @@
-"""An agent that thinks ahead: a network drafts whole graphs, and the rules choose among them."""
+"""An agent that thinks ahead: a network drafts whole graphs, and another chooses among them."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import nn
 
-from relay_gym.agents.goals.baselines import Heuristic
+from relay_gym.agents.goals.baselines import MOVES, Heuristic
 from relay_gym.agents.goals.motifs import Draft
-from relay_gym.agents.goals.planning import Drafts
+from relay_gym.agents.goals.planning import THRIFT, Drafts
+from relay_gym.agents.goals.predictor import Predictor, Question
 from relay_gym.agents.goals.rollouts import best_action, stacked
 from relay_gym.agents.policy import one_torch_thread
 from relay_gym.envs.base import Mask, Observation
 from relay_gym.envs.build.actions import Actions
 from relay_gym.envs.build.goal_observation import GoalObserver, whole_numbers
+from relay_gym.envs.build.goals import Effect
 from relay_gym.wrappers.forking import Env
 
-_DRAFTS = 24
-_TRUST, _TRUST_IN_FIRST = 1.5, 3.0
-"""The network's drafts meet the goal more often than fitted motifs that look as good."""
+_SURE = 0.93
+_SAY_OF_RULES = 0.25
+"""The power of their promise, beside the predictor's chance. The two err in different places."""
+
+
+class Effort(NamedTuple):
+    """In each round the network drafts, and then motifs are tried, until the predictor is sure."""
+
+    rounds: int = 3
+    drafts: int = 24
+    moves: int = MOVES
+    shortlist: int = 32
+    """The rules show the predictor so many drafts at a time."""
+
+
+_USUAL = Effort()
 
 
 class Lookahead(Heuristic):
-    """Like the heuristic, it sees observations and masks alone, and never asks TVM.
+    """Like the heuristic, it sees observations and masks alone, and never asks TVM."""
 
-    It falls back on motifs where none of the network's drafts looks sure.
-    """
-
-    def __init__(self, env: Env, seed: int, network: nn.Module) -> None:
+    def __init__(
+        self, env: Env, seed: int, network: nn.Module, predictor: Predictor, effort: Effort = _USUAL
+    ) -> None:
         super().__init__(env, seed)
+        self._predictor, self._effort = predictor, effort
+        self.weighed: list[tuple[Question, Sequence[Sequence[int]]]] = []
+        """The drafts of its latest choice, the best first, each with the steps that it adds."""
         self._network, self._noise = network, np.random.default_rng(seed)
         self._new_observer = env.get_wrapper_attr("blank_observer")
+        self._favourites: list[Draft] = []
         self._planned: tuple[bytes, Sequence[int]] = b"", ()
 
     def __call__(self, observation: Observation, mask: Mask) -> int:
@@ -49,18 +68,49 @@ class Lookahead(Heuristic):
                     return int(action)
         return best_action(self._network, observation, mask)
 
-    def _think(self, drafts: Drafts) -> None:
-        if not drafts.is_sure:
-            with torch.no_grad(), one_torch_thread():
-                for number, draft in enumerate(self._imagined(drafts)):
-                    drafts.keep(draft, _TRUST if number else _TRUST_IN_FIRST)
-        super()._think(drafts)
+    def _choose(self, drafts: Drafts, effects: frozenset[Effect] | None) -> Draft:
+        start = drafts.start
+        found: dict[object, tuple[float, Draft]] = {}
+
+        def question(draft: Draft) -> Question:
+            return Question(draft.nodes, drafts.goal, len(start.nodes), effects)
+
+        def worth(chance: float, draft: Draft) -> float:
+            return float(
+                chance * drafts.promise(draft) ** _SAY_OF_RULES * THRIFT ** len(draft.steps)
+            )
+
+        with torch.no_grad(), one_torch_thread():
+            for batch in self._proposals(drafts, found):
+                new = {draft.steps: draft for draft in batch if draft.steps not in found}
+                chances = self._predictor.chances([*map(question, new.values())]) if new else []
+                found |= zip(new, zip(chances, new.values(), strict=True), strict=True)
+                ranked = sorted(found.values(), key=lambda pair: -worth(*pair))
+                if ranked[0][0] > _SURE:
+                    break
+        self.weighed = [(question(d), d.steps[len(start.steps) :]) for _, d in ranked]
+        self._favourites = [draft for _, draft in ranked[: self._effort.shortlist]]
+        return ranked[0][1]
+
+    def _proposals(self, drafts: Drafts, weighed: Container[object]) -> Iterator[list[Draft]]:
+        """Those of the last choice that are still open come first."""
+
+        def shortlist() -> list[Draft]:
+            return [d for d in drafts.ranked() if d.steps not in weighed][: self._effort.shortlist]
+
+        yield [drafts.start, *filter(drafts.has, self._favourites)]
+        for _ in range(self._effort.rounds):
+            for draft in (imagined := self._imagined(drafts)):
+                drafts.keep(draft)
+            yield [*imagined, *shortlist()]
+            drafts.think(self._effort.moves, doubting=True)
+            yield shortlist()
 
     def _imagined(self, drafts: Drafts) -> list[Draft]:
         """The first takes the network's best actions, and the others sample them."""
         live = dreams = [
             _Dream(drafts, self._new_observer(), self._layout, min(number, 1))
-            for number in range(_DRAFTS)
+            for number in range(self._effort.drafts)
         ]
         while live:
             observations, masks = zip(*(dream.look() for dream in live), strict=True)

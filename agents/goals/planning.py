@@ -15,7 +15,7 @@ from relay_gym.envs.build.goals import Effect, Goal
 _WIDTH = 5
 _ABSENT, _WAITING = 0.01, 0.03
 """What a missing effect counts, without its operator in the graph and with it."""
-_THRIFT = 0.97
+THRIFT = 0.97
 """An operation that is saved can mend a wrong guess."""
 _SURE = 0.85
 
@@ -29,7 +29,6 @@ class Drafts:
         self._facts: dict[object, float] = {}
         self._drafts: dict[Any, tuple[Draft, Forecast]] = {}
         self._promises: dict[Any, float] = {}
-        self._trust: dict[Any, float] = {}
         self.keep(start)
 
     def learn(self, draft: Draft, effects: Collection[Effect]) -> None:
@@ -48,6 +47,9 @@ class Drafts:
         self.start, length = draft, len(draft.steps)
         self._drafts = {s: kept for s, kept in self._drafts.items() if s[:length] == draft.steps}
 
+    def has(self, draft: Draft) -> bool:
+        return draft.steps in self._drafts and self._drafts[draft.steps][0] is draft
+
     def ranked(self) -> list[Draft]:
         """Those beyond the start, the most promising first."""
         longer = [draft for draft, _ in self._drafts.values() if draft.steps != self.start.steps]
@@ -62,17 +64,14 @@ class Drafts:
                 for effect in self.goal.wanted
             ]
             chances += [max(1 - forecast.chance(effect), _ABSENT) for effect in self.goal.avoid]
-            self._promises[draft.steps] = (
-                math.prod(chances) * self._trust[draft.steps] * _THRIFT ** len(draft.steps)
-            )
+            self._promises[draft.steps] = math.prod(chances) * THRIFT ** len(draft.steps)
         return self._promises[draft.steps]
 
     @property
     def is_sure(self) -> bool:
         """Whether the best draft is as good as sure to meet the goal."""
         return any(
-            self.promise(best) > _SURE * self._trust[best.steps] * _THRIFT ** len(best.steps)
-            for best in self.ranked()[:1]
+            self.promise(best) > _SURE * THRIFT ** len(best.steps) for best in self.ranked()[:1]
         )
 
     def expected(self, draft: Draft) -> frozenset[Effect]:
@@ -80,11 +79,11 @@ class Drafts:
         forecast = Forecast(draft.nodes, self._facts)
         return frozenset(e for e in self.goal.wanted + self.goal.avoid if forecast.chance(e) > 0.5)
 
-    def think(self, moves: int) -> None:
-        """Unless a draft is as good as sure, try so many moves on the best of each length."""
+    def think(self, moves: int, doubting: bool = False) -> None:
+        """Try so many moves on the best of each length. A sure one ends it, unless `doubting`."""
         first = len(self.start.steps)
         for length in range(first, first + self.start.construction.ops_left):
-            if self.is_sure:
+            if not doubting and self.is_sure:
                 return
             ranked = self.ranked()
             beam = _varied([d for d in [self.start, *ranked] if len(d.steps) == length])
@@ -105,13 +104,12 @@ class Drafts:
         draft = self._fitter.fit(draft, [Part(rng.choice(operators).name)])
         return self._fitter.fit(draft, draw_motif(effect, rng)) if chance < 0.95 else draft
 
-    def keep(self, last: Draft, trust: float = 1.0) -> None:
-        """Add a draft and those that it extends. `trust` multiplies the promise of the new ones."""
+    def keep(self, last: Draft) -> None:
+        """Add a draft and those that it extends."""
         for draft in lineage(last):
             if draft.steps in self._drafts:
                 return
             self._drafts[draft.steps] = draft, Forecast(draft.nodes, self._facts)
-            self._trust[draft.steps] = trust
 
 
 def lineage(draft: Draft | None) -> Iterator[Draft]:

@@ -6,20 +6,22 @@ import functools
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from relay_gym.agents.baselines import Agent
 from relay_gym.agents.goals.lookahead import Lookahead
 from relay_gym.agents.goals.network import GoalNetwork
+from relay_gym.agents.goals.predictor import Predictor
+from relay_gym.agents.goals.predictor_training import train_predictor
+from relay_gym.agents.goals.weights import load_weights, save_weights
 from relay_gym.agents.runs import load_policy
 from relay_gym.core.errors import UsageError
-from relay_gym.core.storage import PathLike, atomic_writer
+from relay_gym.core.storage import PathLike
 from relay_gym.envs.build import GoalBuildEnv
 from relay_gym.wrappers.forking import Env
 
 WEIGHTS = Path(__file__).with_name("weights.npz")
-VERSION = 1
+PREDICTOR = WEIGHTS.with_name("predictor.npz")
 
 
 def agent(env: Env, seed: int) -> Agent:
@@ -28,23 +30,27 @@ def agent(env: Env, seed: int) -> Agent:
         raise UsageError("the pretrained agent knows only the opset all-v1, with no max_passes")
     if ours.goal_passes != known.goal_passes:
         raise UsageError("the pretrained agent knows only the passes of the back end relax")
-    return Lookahead(env, seed, network())
+    return Lookahead(env, seed, network(), predictor())
 
 
 @functools.cache
-def network() -> GoalNetwork:
+def network(path: PathLike = WEIGHTS) -> GoalNetwork:
     env: Any = GoalBuildEnv()
-    with torch.random.fork_rng([]), np.load(WEIGHTS) as saved:
-        trained = GoalNetwork(env.observation_space, len(env.action_names))
-        trained.load_state_dict(
-            {name: torch.from_numpy(saved[name]) for name in trained.state_dict()}
-        )
-    return trained.requires_grad_(False)
+    with torch.random.fork_rng([]):
+        return load_weights(path, GoalNetwork(env.observation_space, len(env.action_names)))
+
+
+@functools.cache
+def predictor() -> Predictor:
+    with torch.random.fork_rng([]):
+        return load_weights(PREDICTOR, Predictor())
 
 
 def export(run: PathLike, path: PathLike) -> None:
-    """Keep the weights of a run, as float16."""
-    weights = load_policy(run).features_extractor.network.state_dict()  # type: ignore[union-attr]
-    arrays: dict[str, Any] = {name: weight.half().numpy() for name, weight in weights.items()}
-    with atomic_writer(path) as file:
-        np.savez_compressed(file, version=VERSION, **arrays)
+    """Keep the network of a run."""
+    save_weights(path, load_policy(run).features_extractor.network)  # type: ignore[union-attr,arg-type]
+
+
+def export_predictor(folder: PathLike, weights: PathLike, path: PathLike) -> None:
+    """Train a predictor in `folder` for the network in `weights`, and keep it."""
+    save_weights(path, train_predictor(folder, network(weights)))

@@ -31,7 +31,7 @@ Answers = list[tuple[str, Any]]
 
 FED = -1
 """In place of a trait's position: whether the pass rewrites an operation that feeds this one."""
-_UNKNOWN_PASS = 0.2
+UNKNOWN_PASS = 0.2
 
 
 class Forecast:
@@ -45,6 +45,7 @@ class Forecast:
             for value in node.inputs:
                 self._users[value.id].append(at)
         self._traits: dict[int, Traits] = {}
+        self._details: dict[int, list[object]] = {}
 
     def chance(self, effect: Effect) -> float:
         return max((self.chance_at(effect[0], at) for at in self.places(effect[1])), default=0.0)
@@ -56,15 +57,16 @@ class Forecast:
         alike, same = self.cases(name, at)
         if same in self._facts:
             return self._facts[same]
-        guess = self._follow(_trees().get(name, _UNKNOWN_PASS), name, at)
+        guess = self._follow(_trees().get(name, UNKNOWN_PASS), name, at)
         return (guess + 2 * self._facts[alike]) / 3 if alike in self._facts else guess
 
     def cases(self, name: str, at: int) -> tuple[object, object]:
         """Keys for `facts`: of operations that no tree tells from this one, and of its equals."""
-        node, traits = self.nodes[at], self.traits(at)
-        around = [node, *(self.nodes[i] for i in (*self.feeders(at), *self._users_of(node)))]
-        details = [(*n.attrs.values(), *(v.shape for v in n.inputs)) for n in around]
-        return (name, traits), (name, traits, *details)
+        if at not in self._details:
+            node = self.nodes[at]
+            around = [node, *(self.nodes[i] for i in (*self.feeders(at), *self._users_of(node)))]
+            self._details[at] = [(*n.attrs.values(), *(v.shape for v in n.inputs)) for n in around]
+        return (name, self.traits(at)), (name, self.traits(at), *self._details[at])
 
     def feeders(self, at: int) -> list[int]:
         return [self._makers[v.id] for v in self.nodes[at].inputs if v.id in self._makers]

@@ -27,7 +27,7 @@ def test_the_pretrained_agent_solves_most_goals_with_either_reward():
     [dense] = score(ID, ["pretrained"], 30, split="valid")
     [sparse] = score(ID, ["pretrained"], 15, split="valid", options={"reward": "success"})
     assert dense.success_rate >= 0.7 and sparse.success_rate >= 0.6
-    assert pretrained.WEIGHTS.stat().st_size < 3e6
+    assert pretrained.WEIGHTS.stat().st_size + pretrained.PREDICTOR.stat().st_size < 3e6
 
 
 def test_the_network_fails_when_it_is_shown_another_goal():
