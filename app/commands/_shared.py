@@ -52,7 +52,12 @@ _result_streams: list[TextIO] = []
 
 @contextlib.contextmanager
 def workers(ray: str | None, count: int | None = None) -> Iterator[None]:
-    """Run TVM in `count` workers: on this machine, or on the Ray cluster at an address."""
+    """Run TVM in `count` workers: on this machine, or on the Ray cluster at an address.
+
+    NumPy gets one thread meanwhile, since its others would spin on the cores that TVM needs.
+    """
+    from threadpoolctl import threadpool_limits
+
     from relay_gym.compilers.runtime.pool import LocalPool, use_pool
     from relay_gym.compilers.runtime.ray_pool import RayPool
 
@@ -60,6 +65,7 @@ def workers(ray: str | None, count: int | None = None) -> Iterator[None]:
     try:
         with (
             contextlib.redirect_stdout(sys.stderr),  # Ray prints its warnings on stdout.
+            threadpool_limits(1, "blas"),
             use_pool(LocalPool(count) if ray is None else RayPool(ray, count)),
         ):
             yield
