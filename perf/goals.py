@@ -47,7 +47,8 @@ def agents(quick: bool) -> None:
 
     The goals come from 384 witnesses, so the intervals are somewhat too narrow. `heuristic` and
     `pretrained` must guess what TVM will do, and cannot take an operation back. `search` tries its
-    guesses on forks. The shipped network's 1.6 million steps took 58 min.
+    guesses on forks. Training the shipped agent took 58 min for the policy, on a Zen 5, and 29 min
+    for the predictor, on a Zen 3. Four times the thinking gives `heuristic` nothing on valid goals.
     """
     episodes = 10 if quick else 500
     named = {name: name for name in ("heuristic", "pretrained", "search")}
@@ -75,7 +76,7 @@ def unseen(quick: bool) -> None:
 
 
 def network(quick: bool) -> None:
-    """The shipped network without its lookahead, and then blind: shown a training goal instead.
+    """The shipped policy without its lookahead, and then blind: shown a training goal instead.
 
     The goals are those of `agents`. Alone it loses to `heuristic`, whose rules are learned too.
     """

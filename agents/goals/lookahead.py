@@ -21,7 +21,6 @@ from relay_gym.envs.build.goal_observation import GoalObserver, whole_numbers
 from relay_gym.envs.build.goals import Effect
 from relay_gym.wrappers.forking import Env
 
-_SURE = 0.93
 _SAY_OF_RULES = 0.25
 """The power of their promise, beside the predictor's chance. The two err in different places."""
 
@@ -29,11 +28,12 @@ _SAY_OF_RULES = 0.25
 class Effort(NamedTuple):
     """In each round the network drafts, and then motifs are tried, until the predictor is sure."""
 
-    rounds: int = 3
+    rounds: int = 6
     drafts: int = 24
     moves: int = MOVES
     shortlist: int = 32
     """The rules show the predictor so many drafts at a time."""
+    sure: float = 0.98
 
 
 _USUAL = Effort()
@@ -86,7 +86,7 @@ class Lookahead(Heuristic):
                 chances = self._predictor.chances([*map(question, new.values())]) if new else []
                 found |= zip(new, zip(chances, new.values(), strict=True), strict=True)
                 ranked = sorted(found.values(), key=lambda pair: -worth(*pair))
-                if ranked[0][0] > _SURE:
+                if ranked[0][0] > self._effort.sure:
                     break
         self.weighed = [(question(d), d.steps[len(start.steps) :]) for _, d in ranked]
         self._favourites = [draft for _, draft in ranked[: self._effort.shortlist]]

@@ -87,12 +87,11 @@ class Predictor(nn.Module):
     @torch.no_grad()
     def chances(self, questions: Sequence[Question]) -> list[float]:
         """That each draft meets its goal. They differ only in what is not yet played."""
-        nodes, goal, played, known = first = questions[0]
-        now = first._replace(nodes=nodes[:played])
+        now = questions[0]._replace(nodes=questions[0].nodes[: questions[0].played])
         before, *after = self._logits(Sketches.of([now, *questions])).numpy()
-        shifts = np.zeros_like(before) if known is None else _corrections(now, before)
+        shifts = np.zeros_like(before) if now.known is None else _corrections(now, before)
         pairs = zip(questions, after, strict=True)
-        return [_chance(question.nodes, goal, logits + shifts) for question, logits in pairs]
+        return [_chance(question, logits + shifts) for question, logits in pairs]
 
     def _logits(self, sketches: Sketches) -> Tensor:
         words, bits = torch.from_numpy(sketches.words).int(), torch.from_numpy(sketches.relations)
@@ -131,7 +130,9 @@ def _corrections(now: Question, logits: Array) -> Array:
     return shifts
 
 
-def _chance(nodes: Sequence[Node], goal: Goal, logits: Array) -> float:
+def _chance(question: Question, logits: Array) -> float:
+    nodes, goal, *_ = question
+
     def of(effect: Effect) -> float:
         rows, column = _places(nodes, effect)
         if column is None:
@@ -178,7 +179,7 @@ def _sizes(value: Value) -> list[int]:
 
 def _relations(nodes: Sequence[Node]) -> Array:
     operators = np.array([node.op for node in nodes], str)
-    bits = (operators[:, None] == operators).astype(np.uint8) << _SAME_OPERATOR
+    bits: Array = (operators[:, None] == operators).astype(np.uint8) << _SAME_OPERATOR
     makers = {value.id: at for at, node in enumerate(nodes) for value in node.outputs}
     users: dict[int, set[int]] = defaultdict(set)
     for at, node in enumerate(nodes):

@@ -43,7 +43,7 @@ EPISODES, EPOCHS = 50, 14
 """Those of a shard, and of a fit. A shard also holds `_WITNESSES` times as many witnesses."""
 VERSION = 1
 
-_EFFORT = Effort(rounds=1, drafts=10, moves=20, shortlist=10)
+_EFFORT = Effort(rounds=1, drafts=10, moves=20, shortlist=10, sure=0.93)
 _BEST, _OTHERS = 4, 8
 """TVM is shown so many of the drafts that the agent weighs before an operation."""
 _WITNESSES = 4

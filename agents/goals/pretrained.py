@@ -34,7 +34,7 @@ def agent(env: Env, seed: int) -> Agent:
 
 
 @functools.cache
-def network(path: PathLike = WEIGHTS) -> GoalNetwork:
+def network(path: Path = WEIGHTS) -> GoalNetwork:
     env: Any = GoalBuildEnv()
     with torch.random.fork_rng([]):
         return load_weights(path, GoalNetwork(env.observation_space, len(env.action_names)))
@@ -48,9 +48,9 @@ def predictor() -> Predictor:
 
 def export(run: PathLike, path: PathLike) -> None:
     """Keep the network of a run."""
-    save_weights(path, load_policy(run).features_extractor.network)  # type: ignore[union-attr,arg-type]
+    save_weights(path, load_policy(run).features_extractor.network)  # type: ignore[arg-type]
 
 
 def export_predictor(folder: PathLike, weights: PathLike, path: PathLike) -> None:
     """Train a predictor in `folder` for the network in `weights`, and keep it."""
-    save_weights(path, train_predictor(folder, network(weights)))
+    save_weights(path, train_predictor(folder, network(Path(weights))))
