@@ -95,8 +95,7 @@ def optimize(
         if not (env_id or policy):
             env = _fitting(env, options)
         best = _search(env, search, seconds, policy, seed, stop)
-        say("Measuring the winner again, in turns with the default pipeline's program.")
-        best, result = _confirm(env, best, min(_SECONDS_TO_CONFIRM, 0.5 + seconds / 40))
+        best, result = _confirm(env, best, seconds)
         if not (default := env.draft.measurer.check(Plan())).passed:
             say(f"notice: TVM's default pipeline gives {default.verdict} {default.message:.300}")
         record = {
@@ -249,13 +248,21 @@ def _warn_of_missing_weights(env: OptimizeEnv) -> None:
 def _confirm(
     env: OptimizeEnv, best: OptimizeEnv, seconds: float
 ) -> tuple[OptimizeEnv, Measurement]:
-    """The winner with a new measurement, or else the default if it turns out no faster."""
+    """The winner and its measurement, or else the default if it turns out no faster.
+
+    A search of some `seconds` favours lucky timings, so its winner gets a new one.
+    """
     from relay_gym.agents.tuning import finished
 
-    result = env.draft.measurer.measure_again(best.draft.plan, seconds)
+    measurer, plan = env.draft.measurer, best.draft.plan
+    if seconds:
+        say("Measuring the winner again, in turns with the default pipeline's program.")
+        result = measurer.measure_again(plan, min(_SECONDS_TO_CONFIRM, 0.5 + seconds / 40))
+    else:
+        result = measurer.measure(plan)
     if result.speedup < 1 and env.validate() is None:
         best, default = finished(env), result.baseline_seconds
-        result = env.draft.measurer.check(best.draft.plan)
+        result = measurer.check(best.draft.plan)
         result = result._replace(seconds=default, baseline_seconds=default)
     return best, result
 
