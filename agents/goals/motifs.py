@@ -181,7 +181,7 @@ class Fitter:
     def _option(self, choice: Choice, hint: Any) -> Any:
         options, chance = choice.options, self._rng.random()
         if hint is not None and hint in options:
-            return hint
+            return options[options.index(hint)]  # Another operator's True equals this one's 1.
         if choice.name == "main" and chance < 0.35:
             return options[-1]
         if choice.name == "operand" and chance < 0.4:

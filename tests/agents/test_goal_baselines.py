@@ -1,3 +1,5 @@
+import random
+
 import gymnasium
 import numpy as np
 import pytest
@@ -6,14 +8,16 @@ import relay_gym
 from relay_gym.agents import load_agent
 from relay_gym.agents.baselines import SEARCH_CALLS
 from relay_gym.agents.goals.counting import count_trees, tried, witnessed
+from relay_gym.agents.goals.motifs import Draft, Fitter, Part
 from relay_gym.agents.goals.reading import read_goal, read_graph
 from relay_gym.agents.goals.rivals import rivals
 from relay_gym.agents.goals.rules import Forecast, replay
 from relay_gym.agents.scoring import score
 from relay_gym.compilers.backends.relax import BACKEND, register_pass
 from relay_gym.compilers.runtime.pool import counted_tasks
+from relay_gym.envs.build.actions import Actions
 from relay_gym.envs.build.witnesses import shipped
-from relay_gym.graph.construction import get_vocabulary
+from relay_gym.graph.construction import Construction, get_vocabulary
 
 ID = "relay_gym/GraphBuild-v1"
 
@@ -35,8 +39,8 @@ def play(env, agent, **start):
 def test_rivals_fail_where_the_heuristic_succeeds():
     others = rivals(lessons=100)
     echo = others.pop("wanted operators")
-    random, *cheats = score(ID, {"random": "random", **others}, 30, split="valid")
-    assert random.success_rate <= 0.05
+    uniform, *cheats = score(ID, {"random": "random", **others}, 30, split="valid")
+    assert uniform.success_rate <= 0.05
     assert {each.agent: each.success_rate for each in cheats if each.success_rate > 0.1} == {}
     echo, heuristic = score(ID, {"echo": echo, "heuristic": "heuristic"}, 20, split="valid")
     assert heuristic.success_rate >= max(0.5, 1.5 * echo.success_rate)
@@ -117,3 +121,13 @@ def test_counting_finds_the_operators_of_a_pass():
     cases = [*witnessed(shipped("train").witnesses[:150]), *tried(10)]
     _, operators, _, no = count_trees(cases)["DispatchSortScan"]
     assert {"sort", "cumsum"} <= {name.split()[0] for name in operators} and no < 0.01
+
+
+def test_a_flag_of_one_operators_motif_is_no_count_for_another():
+    vocabulary = get_vocabulary("all-v1")
+    graph = relay_gym.parse("def @main(%x: Tensor[(4, 1), float32]) { exp(%x) }")
+    start = Draft(Construction(vocabulary, 1, graph))
+    fitter = Fitter(Actions(vocabulary.operators, ()), random.Random(0))
+    motif = [Part("repeat", None, [("scale", True)])]
+    counts = [fitter.fit(start, motif).nodes[-1].attrs["repeats"] for _ in range(10)]
+    assert 1 in counts and {*map(type, counts)} == {int}
