@@ -92,12 +92,13 @@ def network(quick: bool) -> None:
 
 
 def levels(quick: bool) -> None:
-    """The share solved of 100 test goals."""
-    for options in ({"level": "hard"}, {"reward": "success"}):
+    """The share solved of 100 test goals. A witness has too few operations for a harder level."""
+    cases = {"at the level `hard`": {"level": "hard"}, "sparse reward": {"reward": "success"}}
+    for said, options in cases.items():
         [ours] = score(ID, ["pretrained"], 20 if quick else 100, options=options)
         is_hard = options.get("level") == "hard"
         met = ours.success_rate <= 0.5 if is_hard else None
-        report(f"`pretrained`, {options}", f"{ours.success_rate:.1%}", "50% at most" * is_hard, met)
+        report(f"`pretrained`, {said}", f"{ours.success_rate:.1%}", "50% at most" * is_hard, met)
 
 
 def training(quick: bool) -> None:

@@ -26,7 +26,7 @@ ID = "relay_gym/GraphBuild-v1"
 def test_the_pretrained_agent_solves_most_goals_with_either_reward():
     [dense] = score(ID, ["pretrained"], 30, split="valid")
     [sparse] = score(ID, ["pretrained"], 15, split="valid", options={"reward": "success"})
-    assert dense.success_rate >= 0.7 and sparse.success_rate >= 0.6
+    assert dense.success_rate >= 0.85 and sparse.success_rate >= 0.75
     assert pretrained.WEIGHTS.stat().st_size + pretrained.PREDICTOR.stat().st_size < 3e6
 
 
