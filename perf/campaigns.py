@@ -90,11 +90,6 @@ class Comparison:
         return [MEASURES[measure](records[source]) for records in self._seeds]
 
 
-def agent(quick: bool) -> None:
-    """`pretrained` and `constrained` alone, with the method of `sources`, in half its time."""
-    _beside_constrained(TODAY[:2], quick)
-
-
 def sources(quick: bool) -> None:
     """Means over the seeds, on `all-v1` with coverage. `both` mutates what `pretrained` builds.
 
@@ -102,13 +97,9 @@ def sources(quick: bool) -> None:
     way at the end are finished. Causes are merged by evidence, known ones included. `pretrained`
     chooses among drafts, whose blocks count too; its training, given under Goals, does not.
     """
-    _beside_constrained(TODAY, quick)
-
-
-def _beside_constrained(names: Sequence[str], quick: bool) -> None:
-    runs = Comparison(names, quick)
+    runs = Comparison(TODAY, quick)
     for measure in MEASURES:
-        for source in names[1:]:
+        for source in TODAY[1:]:
             ratio = runs.ratio(source, "constrained", measure)
             targets = {"causes": ("1.3x", ratio >= 1.3), "blocks": ("more", ratio > 1)}
             target = targets.get(measure) if source == "pretrained" else None
@@ -137,4 +128,4 @@ def first_release(quick: bool) -> None:
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, {part.__name__: part for part in (agent, sources, first_release)})
+    run_parts(__doc__, {part.__name__: part for part in (sources, first_release)})
