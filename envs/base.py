@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import copy
+import dataclasses
 import inspect
 import operator
 from collections.abc import Callable, Iterable, Mapping
@@ -37,6 +38,21 @@ class ResetNeeded(UsageError, gymnasium.error.ResetNeeded):
     """An environment was used before its first `reset`."""
 
 
+@dataclasses.dataclass(frozen=True)
+class Version:
+    """All that sets one version of a task apart. Each task adds the fields that it needs."""
+
+    env_id: str
+    defaults: Mapping[str, Any]
+    """Every option of the environment, with its default."""
+
+    def options(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """The given options over the defaults, or an error that lists the valid ones."""
+        for name in given.keys() - self.defaults.keys():
+            raise unknown("option", name, ["benchmark", *self.defaults, "render_mode"])
+        return {**self.defaults, **given}
+
+
 class MaskedEnv(gymnasium.Env[Observation, int], abc.ABC):
     """An environment whose episode is a list of masked choices about one benchmark.
 
@@ -45,6 +61,8 @@ class MaskedEnv(gymnasium.Env[Observation, int], abc.ABC):
     keeps its episode in values that it replaces, or copies what it mutates in `_unshare`.
     """
 
+    version: ClassVar[Version]
+    """A task has one class with all its logic. A version's public name only sets this row."""
     env_id: ClassVar[str]
     views: ClassVar[Mapping[str, Callable[[Any], Any]]] = {}
     """The named observations of `observe`, each a function of the environment."""
@@ -54,6 +72,10 @@ class MaskedEnv(gymnasium.Env[Observation, int], abc.ABC):
     """The same as an amount. Either is enough."""
     passes: tuple[str, ...] = ()
     """The passes in the spaces, where the environment has the option `passes`."""
+
+    def __init_subclass__(cls) -> None:
+        if "version" in vars(cls):
+            cls.env_id = cls.version.env_id
 
     def __init__(
         self, settings: Mapping[str, Any], benchmark: object, render_mode: str | None
