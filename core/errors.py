@@ -37,6 +37,10 @@ class StorageError(Error, OSError):
     """A file that cannot be read or written."""
 
 
+class BudgetSpent(Error):
+    """A call of TVM would pass the budget that `score --max-calls` gives an episode."""
+
+
 class Notice(UserWarning):
     """Something was assumed on the user's behalf."""
 

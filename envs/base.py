@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import copy
 import dataclasses
 import inspect
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Self
 
 import gymnasium
@@ -15,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from relay_gym.benchmarks import Benchmark, get_benchmark
+from relay_gym.compilers.runtime.calls import calls_left
 from relay_gym.core.errors import UsageError, look_up, unknown
 from relay_gym.envs.scene import Option, Scene, distinct
 from relay_gym.envs.state import EnvState
@@ -72,6 +74,12 @@ class MaskedEnv(gymnasium.Env[Observation, int], abc.ABC):
     """The same as an amount. Either is enough."""
     passes: tuple[str, ...] = ()
     """The passes in the spaces, where the environment has the option `passes`."""
+    sealed = False
+    """Whether an agent is being scored, so that whatever gives the answer away is closed."""
+    is_scored = False
+    """Whether the score comes from this very environment, and not from a fork or another one."""
+    turns = 0
+    """How many resets and actions it has taken."""
 
     def __init_subclass__(cls) -> None:
         if "version" in vars(cls):
@@ -141,6 +149,7 @@ class MaskedEnv(gymnasium.Env[Observation, int], abc.ABC):
             chosen = options["benchmark"] if benchmark is None else benchmark
             self.benchmark = None if chosen is None else get_benchmark(chosen)
         super().reset(seed=seed)
+        self.turns += 1
         episode_seed = options.get("episode_seed", int(self.np_random.integers(1 << 31)))
         self._memory = tuple(options.get("memory", self._memory if seed is None else ()))
         self._memory_at_start = self._memory
@@ -193,7 +202,7 @@ class MaskedEnv(gymnasium.Env[Observation, int], abc.ABC):
     def fork(self) -> Self:
         """An independent copy at the same step, with the same reward and random state."""
         twin = copy.copy(self)
-        twin._actions = self._actions.copy()
+        twin._actions, twin.is_scored = self._actions.copy(), False
         if self._np_random is not None:
             twin._np_random = copy_generator(self._np_random)
         twin.action_space = copy.copy(self.action_space)
@@ -221,6 +230,11 @@ class MaskedEnv(gymnasium.Env[Observation, int], abc.ABC):
     def memory(self) -> tuple[str, ...]:
         """What the rewards keep for the next episode. `reset` takes it as an option."""
         return self._memory
+
+    @property
+    def calls_left(self) -> int | None:
+        """The calls of TVM that this episode and its forks may still make, if there is a limit."""
+        return calls_left()
 
     def apply(self, state: EnvState) -> Step:
         """Replay `state` from a reset. It must come from an environment with these settings."""
@@ -265,6 +279,7 @@ class MaskedEnv(gymnasium.Env[Observation, int], abc.ABC):
             raise UsageError(f"an action is one whole number, not {action!r}") from None
         if self._terminated or self._truncated:
             return 0.0, {"episode_over": True}
+        self.turns += 1
         mask = self._mask()
         if 0 <= index < len(mask) and mask[index]:
             reward, self._terminated, info = self._advance(index)
@@ -276,6 +291,16 @@ class MaskedEnv(gymnasium.Env[Observation, int], abc.ABC):
         if self._terminated or self._truncated:
             info["benchmark"] = self._uri
         return reward, info
+
+
+@contextlib.contextmanager
+def all_sealed() -> Iterator[None]:
+    """Seal every environment of this process, so that an agent cannot ask one of its own."""
+    before, MaskedEnv.sealed = MaskedEnv.sealed, True
+    try:
+        yield
+    finally:
+        MaskedEnv.sealed = before
 
 
 def copy_generator(rng: np.random.Generator) -> np.random.Generator:

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from relay_gym.compilers.backends.interface import Checker, EffectReporter, RewriteReporter
 from relay_gym.compilers.backends.pipeline import Pipeline
 from relay_gym.compilers.backends.registry import get_backend
+from relay_gym.compilers.runtime.calls import spend
 from relay_gym.compilers.runtime.pool import current_pool
 from relay_gym.compilers.runtime.tasks import Limits, Outcome, Task
 from relay_gym.core.errors import UsageError
@@ -143,6 +144,7 @@ def host_cpu(backend: str = "relax") -> str:
 
 def run_task(task: Task) -> Outcome:
     """Run a task in the current pool, and again if something else kills its worker."""
+    spend()
     for _ in range(_ATTEMPTS_IF_KILLED):
         if not (outcome := task_runner.get(current_pool().run)(task)).killed:
             break
