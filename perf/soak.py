@@ -1,7 +1,4 @@
-"""Train in each v1 environment and fuzz with coverage, while a worker is killed every few seconds.
-
-It takes SOAK_MINUTES (60). Now and then, a fork server is killed in place of a worker.
-"""
+"""Long runs, which must lose no work and must not grow. Each part takes SOAK_MINUTES (60)."""
 
 from __future__ import annotations
 
@@ -9,6 +6,7 @@ import contextlib
 import json
 import os
 import random
+import re
 import signal
 import sqlite3
 import statistics
@@ -16,7 +14,9 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
+from typing import IO
 
 import psutil
 from peers import report, run_parts
@@ -26,15 +26,16 @@ from relay_gym.fuzz.store import FILE
 
 SECONDS_BETWEEN_KILLS = 3
 KILLS_PER_SERVER = 40
-CAMPAIGN = ("--opset", "all-v1", "--policy", "pretrained", "-g", "mutation", "--coverage")
+SECONDS_BETWEEN_SAMPLES = 2
+MOST_MEGABYTES = 6000
+CAMPAIGN = ("--opset", "all-v1", "-g", "mutation", "--coverage")
 ENVIRONMENTS = ("GraphBuild-v1", "Optimize-v1", "Layout-v1")
 
 
-def start(*arguments: object) -> psutil.Popen:
-    """Its progress and its errors show on our stderr."""
+def start(*arguments: object, stderr: IO[bytes] | None = None) -> psutil.Popen:
     command = [sys.executable, "-m", "relay_gym.cli", *map(str, arguments), "--json"]
     command += ["--workers", "1"]
-    return psutil.Popen(command, stdout=subprocess.PIPE)
+    return psutil.Popen(command, stdout=subprocess.PIPE, stderr=stderr)
 
 
 def footprint(owners: list[psutil.Popen]) -> tuple[float, int]:
@@ -44,7 +45,8 @@ def footprint(owners: list[psutil.Popen]) -> tuple[float, int]:
 
 
 def soak(minutes: float, folder: Path) -> None:
-    fuzz = start("fuzz", *CAMPAIGN, "--minutes", minutes, "--out", folder / "fuzz")
+    campaign = *CAMPAIGN, "--policy", "pretrained", "--minutes", minutes
+    fuzz = start("fuzz", *campaign, "--out", folder / "fuzz")
     runs = [start("train", "--env", e, "--steps", 10**9, "--out", folder / e) for e in ENVIRONMENTS]
     owners, rng = [fuzz, *runs], random.Random(0)
     seen: set[psutil.Process] = set()
@@ -84,26 +86,80 @@ def soak(minutes: float, folder: Path) -> None:
         "no hang, loss or leftover",
         whole and statuses == (0, *[130] * len(runs)) and all(steps.values()) and not left,
     )
-    quarter = len(samples) // 4
-    for column, name in enumerate(("megabytes", "open files")):
-        early, late = (
-            statistics.median(sample[column] for sample in part)
-            for part in (samples[quarter : 2 * quarter], samples[3 * quarter :])
-        )
-        measured = f"{early:.0f} in the second quarter, {late:.0f} in the last"
-        report(
-            f"{name} in that run", measured, "flat (within 10%)", abs(late - early) <= 0.1 * early
-        )
+    for name, column in zip(("megabytes", "open files"), zip(*samples, strict=True), strict=True):
+        report_level(f"{name} in that run", column)
+
+
+def report_level(name: str, samples: Sequence[float]) -> None:
+    size = len(samples) // 4
+    quarters = [statistics.median(samples[i * size : (i + 1) * size]) for i in range(4)]
+    medians = ", ".join(f"{median:.0f}" for median in quarters)
+    report(
+        name,
+        f"{medians} by quarter; {max(samples):.0f} at most",
+        "the last quarter within 10% of the second",
+        quarters[3] <= 1.1 * quarters[1],
+    )
+
+
+def minutes_to_run(quick: bool) -> float:
+    return 1 if quick else float(os.environ.get("SOAK_MINUTES", 60))
 
 
 def kills(quick: bool) -> None:
-    """Memory and files are those of the four commands and their fork servers.
+    """Train in each v1 environment and fuzz with coverage, while a worker is killed every 3 s.
 
-    In a run much shorter than an hour, caches are still filling and a slow leak would not show.
+    Now and then, a fork server is killed in its place. Memory and files are the medians for the
+    four commands and their fork servers. In a run much shorter than an hour, caches are still
+    filling and a slow leak would not show.
     """
     with tempfile.TemporaryDirectory() as folder:
-        soak(1 if quick else float(os.environ.get("SOAK_MINUTES", 60)), Path(folder))
+        soak(minutes_to_run(quick), Path(folder))
+
+
+def megabytes_of(process: psutil.Process) -> float:
+    try:
+        return float(process.memory_full_info().pss / 1e6)
+    except psutil.NoSuchProcess:
+        return 0.0
+
+
+def memory(quick: bool) -> None:
+    """`fuzz --opset all-v1 -g mutation --coverage --workers 1`, left alone.
+
+    Every 2 s, the memory of the command, its fork server and its workers is summed, with shared
+    pages counted once (PSS), and printed on stderr. The figures are the medians of each quarter of
+    the run, which is ended if it passes 6 GB.
+    """
+    samples: list[float] = []
+    graphs, began = "0", time.monotonic()
+    with tempfile.TemporaryDirectory() as folder, open(log := Path(folder, "log"), "wb") as file:
+        options = "--minutes", minutes_to_run(quick), "--out", Path(folder, "fuzz")
+        fuzz = start("fuzz", *CAMPAIGN, *options, stderr=file)
+        try:
+            while fuzz.poll() is None and max(samples, default=0) < MOST_MEGABYTES:
+                sizes = [megabytes_of(p) for p in (fuzz, *fuzz.children(recursive=True))]
+                samples.append(sum(sizes))
+                graphs = [graphs, *re.findall(r"(\d+) graphs", log.read_text())][-1]
+                parts = " + ".join(f"{size:.0f}" for size in sizes)
+                when = f"{time.monotonic() - began:.0f} s, {graphs} graphs"
+                print(f"{when}: {sum(sizes):.0f} MB = {parts}", file=sys.stderr)
+                time.sleep(SECONDS_BETWEEN_SAMPLES)
+        finally:
+            if fuzz.poll() is None:
+                fuzz.kill()
+        if fuzz.wait() == 0:
+            graphs = json.load(fuzz.stdout)["graphs"]
+        else:
+            print(log.read_text()[-2000:], file=sys.stderr)
+    report(
+        f"{minutes_to_run(quick):g} min of fuzzing with coverage",
+        f"{int(graphs):,} graphs, exit status {fuzz.returncode}",
+        "it ends by itself",
+        fuzz.returncode == 0,
+    )
+    report_level("megabytes in that run", samples)
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, {"kills": kills})
+    run_parts(__doc__, {"kills": kills, "memory": memory})

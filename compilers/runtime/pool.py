@@ -10,10 +10,18 @@ import re
 import threading
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
 
-from relay_gym.compilers.runtime.processes import ForkServer, WaitCutShort, Worker, WorkerLost
+from relay_gym.compilers.runtime import memory
+from relay_gym.compilers.runtime.processes import (
+    ForkServer,
+    MachineShort,
+    WaitCutShort,
+    Worker,
+    WorkerLost,
+)
 from relay_gym.compilers.runtime.tasks import Outcome, Task, Toolchain, ToolchainError, Verdict
 from relay_gym.core.errors import whole_number
 
@@ -21,6 +29,11 @@ TASKS_PER_WORKER = 200
 """A worker is then replaced, since TVM never frees some of what it compiles."""
 
 _ATTEMPTS = 4
+_SHARE_LEFT_BEHIND = 0.25
+"""A worker that holds more than this share of a task's memory limit is replaced too."""
+_TOO_LARGE = Outcome(
+    Verdict.UNSUPPORTED, message="the machine has too little free memory for it", killed=True
+)
 
 
 class Pool(Protocol):
@@ -37,7 +50,11 @@ class Pool(Protocol):
 
 
 class LocalPool:
-    """Up to `size` workers at a time on this machine, started when first needed."""
+    """Up to `size` workers at a time on this machine, started when first needed.
+
+    When the machine runs short of memory, the large tasks of all pools on it start again, each
+    with the machine to itself.
+    """
 
     def __init__(self, size: int | None = None) -> None:
         self.size = usable_cores() if size is None else whole_number("workers", size, 1)
@@ -53,6 +70,10 @@ class LocalPool:
             while failures < _ATTEMPTS:
                 try:
                     return self._run(task)
+                except MachineShort:
+                    if task.exclusive and task.fresh:
+                        return _TOO_LARGE
+                    task = replace(task, exclusive=True, fresh=True)
                 except WaitCutShort:
                     failures = 0
                 except WorkerLost as error:
@@ -94,10 +115,8 @@ class LocalPool:
             with self._lock:
                 self._workers.add(worker)
             outcome = worker.run(task)
-            keep = outcome.verdict is Verdict.OK and not task.fresh
-            return outcome
+            keep = outcome.verdict is Verdict.OK and not task.fresh and not _is_worn(worker, task)
         finally:
-            keep = keep and worker.tasks_run < TASKS_PER_WORKER
             with self._lock:
                 if keep:
                     self._idle[server].append(worker)
@@ -105,6 +124,17 @@ class LocalPool:
                     self._workers.discard(worker)
             if not keep:
                 worker.close()
+        if reused and memory.RAN_OUT.search(outcome.message + outcome.log):
+            return self._run(replace(task, fresh=True))  # It did not have all of its limit.
+        return outcome
+
+
+def _is_worn(worker: Worker, task: Task) -> bool:
+    return (
+        worker.tasks_run >= TASKS_PER_WORKER
+        or worker.growth > _SHARE_LEFT_BEHIND * task.limits.megabytes * 2**20
+        or worker.crowds_the_machine()
+    )
 
 
 def usable_cores() -> int:

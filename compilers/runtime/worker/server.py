@@ -98,6 +98,8 @@ def _fork_worker(control: socket.socket, channel: int, log: int) -> int:
         control.close()
         if sys.platform == "linux":
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+            with contextlib.suppress(OSError):  # If memory runs out, the system ends workers first.
+                Path("/proc/self/oom_score_adj").write_text("1000")
         os.dup2(log, 1)
         os.dup2(log, 2)
         faulthandler.enable()
@@ -113,35 +115,45 @@ def _fork_worker(control: socket.socket, channel: int, log: int) -> int:
 def _serve_tasks(connection: Connection) -> None:
     protocol: Any = importlib.import_module(_PROTOCOL)
     protocol.owner = connection
+    inherited = _address_space()
     while True:
-        _limit_memory(None)
-        function, arguments, memory, locks, exclusive = protocol.receive(connection)
-        protocol.send(connection, ("waiting", None))
-        with _machine(locks, exclusive):
-            protocol.stage(protocol.OWN_STAGE)
-            try:
-                module, name = function.split(":")
-                task = getattr(importlib.import_module(module), name)
-                _limit_memory(memory)
+        _serve_task(protocol, connection, inherited)
+
+
+def _serve_task(protocol: Any, connection: Connection, inherited: int) -> None:
+    """What earlier tasks have left behind counts against the limit of this one."""
+    function, arguments, memory, locks, exclusive = protocol.receive(connection)
+    protocol.send(connection, ("waiting", None))
+    with _machine(locks, exclusive):
+        protocol.stage(protocol.OWN_STAGE)
+        try:
+            module, name = function.split(":")
+            task = getattr(importlib.import_module(module), name)
+            with _address_space_within(inherited + memory):
                 reply = ("done", task(**arguments))
-            except Exception as error:
-                _limit_memory(None)
-                declared = isinstance(error, protocol.Unsupported)
-                message = str(error) if declared else f"{type(error).__name__}: {error}"
-                reply = ("failed", (declared, message, traceback.format_exc()))
-        _limit_memory(None)
-        protocol.send(connection, reply)
+        except Exception as error:
+            declared = isinstance(error, protocol.Unsupported)
+            message = str(error) if declared else f"{type(error).__name__}: {error}"
+            reply = ("failed", (declared, message, traceback.format_exc()))
+    protocol.send(connection, reply)
 
 
-def _limit_memory(extra: int | None) -> None:
-    """Allow `extra` bytes of address space beyond what the worker has. Only Linux enforces it."""
-    if sys.platform == "linux":
-        limit = hard = resource.getrlimit(resource.RLIMIT_AS)[1]
-        if extra is not None:
-            with open("/proc/self/statm") as status:
-                limit = int(status.read().split()[0]) * resource.getpagesize() + extra
-        unlimited = hard == resource.RLIM_INFINITY
-        resource.setrlimit(resource.RLIMIT_AS, (limit if unlimited else min(limit, hard), hard))
+def _address_space() -> int:
+    if sys.platform != "linux":
+        return 0
+    return int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+
+
+@contextlib.contextmanager
+def _address_space_within(size: int) -> Iterator[None]:
+    """Only Linux enforces it."""
+    soft, hard = before = resource.getrlimit(resource.RLIMIT_AS)
+    if sys.platform == "linux" and (soft == resource.RLIM_INFINITY or size < soft):
+        resource.setrlimit(resource.RLIMIT_AS, (size, hard))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, before)
 
 
 @contextlib.contextmanager
