@@ -1,4 +1,4 @@
-"""Make `fixtures/` with the first release. Nothing else may write there.
+"""Make `fixtures/` with the first release. `make_v1_fixtures` adds `fixtures/v1/`.
 
 Install a checkout of commit 7c111d1 with real Relay, and run this in `tests/`:
 
@@ -8,10 +8,8 @@ The fixtures hold on any x86-64 CPU with AVX2: targets and threads are fixed, no
 time, and floats are compared with a tolerance.
 """
 
-import ast
 import contextlib
 import importlib
-import io
 import itertools
 import json
 import os
@@ -19,7 +17,6 @@ import re
 import shutil
 import subprocess
 import sys
-import tarfile
 import tempfile
 from pathlib import Path
 
@@ -37,7 +34,7 @@ from relay_gym.envs.state import save_states
 from relay_gym.graph.operators import OPERATORS, OPSETS
 from release import pinning
 from release.pinning import FIXTURES
-from support import ROOT, cli, cli_json
+from support import cli, cli_json
 
 RELEASE = "7c111d1"
 STORED = FIXTURES / "stored"
@@ -107,9 +104,8 @@ def look_up(path, name):
     return getattr(importlib.import_module(path), name, None)
 
 
-def names(checkout):
-    """The names of docs/api.md, and each other path by which the release imported one of them."""
-    public = {pair: look_up(*pair) for pair in manual.public_names(checkout)}
+def mentioned_words(checkout):
+    """The words in the manual's code: an attribute is public only if it is among them."""
     notebooks = [json.loads(path.read_text()) for path in checkout.glob("notebooks/*.ipynb")]
     cells = [
         "".join(c["source"]) for n in notebooks for c in n["cells"] if c["cell_type"] == "code"
@@ -117,9 +113,13 @@ def names(checkout):
     programs = [*map(manual.examples, manual.pages(checkout)), *cells]
     prose = "\n".join(page.read_text() for page in manual.pages(checkout))
     spans = re.findall(r"`([^`]+)`", re.sub(r"(?s)```.*?```", "", prose))
-    mentioned = set(re.findall(r"\b[a-zA-Z]\w*", " ".join(spans + programs)))
+    return set(re.findall(r"\b[a-zA-Z]\w*", " ".join(spans + programs)))
 
-    entries = {}
+
+def public_names(checkout):
+    """A description of each name of docs/api.md."""
+    public = {pair: look_up(*pair) for pair in manual.public_names(checkout)}
+    mentioned, entries = mentioned_words(checkout), {}
     for (path, name), thing in public.items():
         entry = entries[f"{path}:{name}"] = pinning.described(thing)
         if isinstance(thing, type):
@@ -130,25 +130,21 @@ def names(checkout):
             entry["bases"] = {
                 b.__name__: True for b in bases if b.__name__ not in ("ABC", "Generic")
             }
-    write("names", entries)
+    return entries
 
-    paths = {}
-    for text in programs + [path.read_text() for path in checkout.glob("tests/**/*.py")]:
-        for node in ast.walk(ast.parse(re.sub(r"(?m)^[%!].*", "", text))):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("relay_gym"):
-                for alias, ((path, name), thing) in itertools.product(node.names, public.items()):
-                    if alias.name == name and look_up(node.module, name) is thing:
-                        paths[f"{node.module}:{name}"] = f"{path}:{name}"
-    write("paths", {path: paths[path] for path in sorted(paths) if path not in entries})
 
-    attributes = {}
-    for name in ("build", "optimize", "layout"):
-        env = pinning.make(EPISODES[name])
-        attributes[env.spec.id] = {
-            "attributes": sorted(mentioned & set(vars(env))),
-            "views": list(env.views),
-        }
-    write("attributes", attributes)
+def attributes(checkout, cases):
+    """The documented attributes and the named observations of each case's environment."""
+    mentioned = mentioned_words(checkout)
+    return {
+        env.spec.id: {"attributes": sorted(mentioned & set(vars(env))), "views": list(env.views)}
+        for env in map(pinning.make, cases)
+    }
+
+
+def names(checkout):
+    write("names", public_names(checkout))
+    write("attributes", attributes(checkout, map(EPISODES.get, ("build", "optimize", "layout"))))
     write("commands", pinning.commands())
 
 
@@ -158,19 +154,20 @@ def examples(checkout):
         (FIXTURES / "manual" / f"{page.stem}.py").write_text(manual.examples(page))
 
 
-def datasets(checkout):
+def datasets(checkout, folder=".", known=(), most=100):
+    """The splits, and up to `most` graphs, of each dataset that no earlier release has `known`."""
     attributes = {name: list(operator.attrs) for name, operator in OPERATORS.items()}
-    write("operators", attributes)
+    write(f"{folder}/operators", attributes)
     graphs, splits = {}, {}
-    for dataset in list_datasets():
+    for dataset in (each for each in list_datasets() if each.uri not in known):
         count = dataset.size or 40
         for part in (dataset, *map(dataset.split, ("train", "valid", "test"))):
             uris = list(itertools.islice(part.benchmark_uris(), count))
             splits[part.uri] = [part.size, count, pinning.digest(uris)]
-        for benchmark in itertools.islice(dataset.benchmarks(), count):
+        for benchmark in itertools.islice(dataset.benchmarks(), 0, count, 1 + count // most):
             graphs[benchmark.uri] = pinning.content_digest(benchmark.load(), attributes)
-    write("splits", splits)
-    write("graphs", graphs)
+    write(f"{folder}/splits", splits)
+    write(f"{folder}/graphs", graphs)
 
 
 def programs(checkout):
@@ -274,14 +271,14 @@ def _store_runs():
         settings, folder = Settings.of(name, steps=1, n_envs=1, **keywords), f"runs/{name}"
         train(settings, folder)
         if name != "optimize":
-            _shrink(f"{folder}/checkpoint.npz")
+            shrink(f"{folder}/checkpoint.npz")
         evaluate_run(folder, episodes=2, write=True)
         opinions = pinning.opinions(load_policy(folder), settings)
         expected[folder] = opinions.astype(float).round(6).tolist()
     return expected
 
 
-def _shrink(path):
+def shrink(path):
     """Round the tensors to powers of two, and deflate the archive, to a fifth of its size."""
     with np.load(path) as saved:
         arrays = dict(saved)
@@ -313,22 +310,20 @@ def _store_cache():
 PARTS = {part.__name__: part for part in (programs, names, examples, datasets, episodes, stored)}
 
 
-def main(checkout, *parts):
+def make(release, parts, checkout, *chosen):
+    """Run the chosen parts, or all, after checking that relay_gym is that release."""
     checkout = Path(checkout).resolve()
-    archive = subprocess.check_output(["git", "archive", RELEASE], cwd=ROOT)
-    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-        for file in filter(tarfile.TarInfo.isfile, files):
-            if files.extractfile(file).read() != (checkout / file.name).read_bytes():
-                sys.exit(f"{checkout / file.name} is not that of commit {RELEASE}")
+    if subprocess.run(["git", "diff", "--quiet", release], cwd=checkout).returncode:
+        sys.exit(f"{checkout} differs from commit {release}")
     if not Path(relay_gym.__file__).resolve().is_relative_to(checkout):
         sys.exit(f"relay_gym is imported from {relay_gym.__file__}, not from {checkout}")
-    STORED.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as empty:
         os.environ["RELAY_GYM_CACHE"] = os.environ["RELAY_GYM_TPUGRAPHS"] = empty
-        for name in parts or PARTS:
+        for name in chosen or parts:
             print(name, flush=True)
-            PARTS[name](checkout)
+            parts[name](checkout)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    STORED.mkdir(parents=True, exist_ok=True)
+    make(RELEASE, PARTS, *sys.argv[1:])

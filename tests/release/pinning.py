@@ -18,6 +18,8 @@ import typer
 import relay_gym.cli
 
 FIXTURES = Path(__file__).with_name("fixtures")
+RELEASES = ".", "v1"
+"""The folders in `FIXTURES`: of the first release, and of the one that brought each task's v1."""
 FOLDER_URI = "file:///FOLDER"
 """Stands in stored episodes for the folder that holds them."""
 
@@ -44,7 +46,7 @@ def plain(value):
         return {str(key): plain(item) for key, item in value.items()}
     if isinstance(value, tuple | list):
         return list(map(plain, value))
-    return str(value) if isinstance(value, Path) else "<object>"
+    return str(value) if isinstance(value, Path) and not value.is_absolute() else "<object>"
 
 
 def parameters(function):
@@ -177,3 +179,42 @@ def opinions(policy, settings):
         actions = torch.as_tensor(episode["action"][1:])
         results = policy.evaluate_actions(seen, actions, action_masks=episode["mask"][:-1])
     return np.stack([result.numpy().ravel() for result in results])
+
+
+def logits_and_values(policy, episode):
+    """The policy's logits, less their greatest, and its value at each stored step."""
+    import torch
+
+    seen = {key: torch.as_tensor(episode[key]) for key in policy.observation_space}
+    with torch.no_grad():
+        logits = policy.get_distribution(seen, episode["mask"]).distribution.logits.numpy()
+        values = policy.predict_values(seen).numpy()
+    return np.hstack([np.where(episode["mask"], logits - logits.max(1, keepdims=True), 0), values])
+
+
+def product(env):
+    """What a finished episode of a v1 made: a graph, a plan, or picks that earned a return."""
+    if env.spec.name == "GraphBuild":
+        return digest(relay_gym.to_relay(env.graph))
+    return env.draft.describe() if env.spec.name == "Optimize" else round(env.episode_reward, 6)
+
+
+def table_digest(races):
+    """Of all that `load_table` read."""
+    rows = [
+        [race.benchmark, race.processor, *race.cpu, race.profile.sizes, *tiling[:10], seconds]
+        for race in races
+        for tiling, seconds in race.times.items()
+    ]
+    return [len(races), len(rows), digest(rows)]
+
+
+def opinions_on_tilings(model, races):
+    """For each race: the ranker's scores of its tilings, and the tiling that the policy drafts."""
+    return [
+        {
+            "scores": model.ranker.scores(race.profile, [*race.times], race.cpu).round(6).tolist(),
+            "draft": list(model.sample(race.profile, race.cpu)[:10]),
+        }
+        for race in races
+    ]

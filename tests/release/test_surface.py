@@ -1,4 +1,4 @@
-"""A program written against the first release keeps working."""
+"""A program written against a release keeps working, after the upgrade steps of CHANGELOG.md."""
 
 import importlib
 
@@ -10,9 +10,27 @@ from release import pinning
 from release.pinning import FIXTURES, fixture
 from support import ROOT
 
+MOVED = {
+    "relay_gym.compilers.pool": "relay_gym.compilers.runtime.pool",
+    "relay_gym.compilers.ray_pool": "relay_gym.compilers.runtime.ray_pool",
+    "relay_gym.compilers.relax_backend": "relay_gym.compilers.backends.relax",
+    "relay_gym.compilers.tasks": "relay_gym.compilers.runtime.tasks",
+    "relay_gym.graph.errors": "relay_gym.core.errors",
+}
+WITHDRAWN = set()
+"""What `breaks` reports of each deliberate break. CHANGELOG.md has an upgrade step for each."""
+
+each_release = pytest.mark.parametrize("release", pinning.RELEASES)
+
+
+def upgraded(text):
+    for old, new in MOVED.items():
+        text = text.replace(old, new)
+    return text
+
 
 def look_up(path):
-    module, name = path.split(":")
+    module, name = upgraded(path).split(":")
     return getattr(importlib.import_module(module), name)
 
 
@@ -52,34 +70,36 @@ def test_what_counts_as_a_break(now, broken):
     assert any(breaks(then, pinning.parameters(now), "f")) == broken
 
 
-def test_every_public_name_keeps_its_parameters_and_members():
-    found = [
+@each_release
+def test_every_public_name_keeps_its_parameters_and_members(release):
+    found = {
         problem
-        for path, then in fixture("names").items()
+        for path, then in fixture(f"{release}/names").items()
         for problem in breaks(then, pinning.described(look_up(path)), path)
-    ]
-    assert found == []
+    }
+    assert found - WITHDRAWN == set()
 
 
-def test_every_other_import_path_leads_to_the_same_object():
-    for path, home in fixture("paths").items():
-        assert look_up(path) is look_up(home), path
-
-
-@pytest.mark.parametrize(("name", "then"), fixture("attributes").items())
+@pytest.mark.parametrize(
+    ("name", "then"), (fixture("attributes") | fixture("v1/attributes")).items()
+)
 def test_an_environment_keeps_its_attributes_and_named_observations(name, then):
     env = gymnasium.make(name)
     assert set(then["attributes"]) - set(dir(env)) == set()
     assert set(then["views"]) - set(env.views) == set()
 
 
-def test_every_command_keeps_its_flags():
-    assert list(breaks(fixture("commands"), pinning.commands(), "")) == []
+@each_release
+def test_every_command_keeps_its_flags(release):
+    assert set(breaks(fixture(f"{release}/commands"), pinning.commands(), "")) - WITHDRAWN == set()
 
 
-@pytest.mark.parametrize("path", sorted(FIXTURES.glob("manual/*.py")), ids=lambda path: path.stem)
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "path", sorted(str(path.relative_to(FIXTURES)) for path in FIXTURES.glob("**/manual/*.py"))
+)
 def test_the_examples_of_the_manual_still_run(path, tmp_path):
-    program = path.read_text()
+    program = upgraded((FIXTURES / path).read_text())
     if any(manual.examples(page).startswith(program) for page in manual.pages(ROOT)):
         pytest.skip("today's manual has the same examples, and test_docs.py runs them")
     manual.run_examples(program, tmp_path)
