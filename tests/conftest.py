@@ -1,9 +1,11 @@
 import os
 
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # Tests run side by side, a core each.
+
 import hypothesis
 import pytest
 
-os.environ.setdefault("OMP_NUM_THREADS", "1")  # Tests run side by side, a core each.
+import support
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=50
@@ -18,3 +20,4 @@ def _private_cache(tmp_path_factory):
     os.environ["RELAY_GYM_TPUGRAPHS"] = str(tmp_path_factory.mktemp("tpugraphs"))
     os.environ.pop("RELAY_GYM_PLUGINS", None)
     os.environ.pop("RELAY_GYM_RELAX_PYTHON", None)
+    support.USUAL_VARIABLES.update(support.our_variables())

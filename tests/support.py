@@ -1,18 +1,30 @@
 """Helpers that tests in several layers use."""
 
+import contextlib
 import importlib.util
+import io
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
 import venv
+import warnings
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
+import relay_gym.cli
+from relay_gym.compilers.runtime import pool as pools
+
 ROOT = Path(__file__).resolve().parents[1]
 SHARED = ROOT.parent / "shared"
+
+USUAL_VARIABLES = {}
+"""Our environment variables, as conftest.py sets them for all tests."""
+_KEPT_POOLS = {pools.current_pool().size: pools.current_pool()}
 
 
 def require(condition, reason):
@@ -42,13 +54,58 @@ def is_running(pid):
     return state.stdout.strip()[:1] not in ("", "Z")
 
 
-def cli(*arguments, status=0, **options):
-    """Run `relay-gym` as a user would, and check its exit status and that it has no traceback."""
-    command = [sys.executable, "-m", "relay_gym.cli", *map(str, arguments)]
-    result = subprocess.run(command, capture_output=True, text=True, **options)
+def our_variables():
+    return {name: value for name, value in os.environ.items() if name.startswith("RELAY_GYM_")}
+
+
+def cli(*arguments, status=0, cwd=".", own_process=False, **options):
+    """Run `relay-gym`, and check its exit status and that it has no traceback.
+
+    It runs in this process, which has imported everything and has its workers, and so saves
+    seconds. It gets a new Python for `own_process`, for an option of `subprocess.run` such as
+    `env`, and where the test has changed one of our environment variables.
+    """
+    words = list(map(str, arguments))
+    if own_process or options or our_variables() != USUAL_VARIABLES:
+        command = [sys.executable, "-m", "relay_gym.cli", *words]
+        result = subprocess.run(command, capture_output=True, text=True, cwd=cwd, **options)
+    else:
+        with contextlib.chdir(cwd):
+            result = _run_here(words)
     assert result.returncode == status, result.stdout + result.stderr
     assert "Traceback" not in result.stderr, result.stderr
     return result
+
+
+def _run_here(words):
+    """Call the command's `main`, and undo what it sets for the whole process."""
+    out, err = io.StringIO(), io.StringIO()
+    with (
+        contextlib.ExitStack() as undo,
+        contextlib.redirect_stdout(out),
+        contextlib.redirect_stderr(err),
+        mock.patch.object(sys, "argv", ["relay-gym", *words]),
+        mock.patch.object(pools, "use_pool", _use_kept_pool),
+        mock.patch.object(warnings, "formatwarning", warnings.formatwarning),
+        warnings.catch_warnings(),
+        pytest.raises(SystemExit) as ended,
+    ):
+        for number in (signal.SIGINT, signal.SIGTERM):
+            undo.callback(signal.signal, number, signal.getsignal(number))
+        warnings.simplefilter("ignore", DeprecationWarning)
+        warnings.showwarning = lambda *about: err.write(warnings.formatwarning(*about[:4]))
+        relay_gym.cli.main()
+    return subprocess.CompletedProcess(words, ended.value.code or 0, out.getvalue(), err.getvalue())
+
+
+@contextlib.contextmanager
+def _use_kept_pool(pool, use_pool=pools.use_pool):
+    """Commands share one local pool of each size, so that TVM is not imported for each."""
+    with contextlib.ExitStack() as stack:
+        if isinstance(pool, pools.LocalPool):
+            pool = _KEPT_POOLS.setdefault(pool.size, pool)
+            stack.enter_context(mock.patch.object(pool, "close"))
+        yield stack.enter_context(use_pool(pool))
 
 
 def cli_json(*arguments, **options):
