@@ -82,7 +82,7 @@ class MaskedEnv(gymnasium.Env[Observation, int], abc.ABC):
     """How many resets and actions it has taken."""
 
     def __init_subclass__(cls) -> None:
-        if "version" in vars(cls):
+        if isinstance(vars(cls).get("version"), Version):
             cls.env_id = cls.version.env_id
 
     def __init__(
