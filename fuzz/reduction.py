@@ -16,7 +16,6 @@ from numpy.typing import ArrayLike
 from relay_gym.compilers.backends import Checker, Pipeline, get_backend
 from relay_gym.compilers.backends.running import run_task
 from relay_gym.compilers.oracle import Report, check, expectation
-from relay_gym.compilers.oracle.rounding import trace
 from relay_gym.compilers.oracle.signatures import symptom_of
 from relay_gym.compilers.runtime.tasks import Limits, LoweringError
 from relay_gym.core.errors import TypeCheckError, UsageError
@@ -26,6 +25,7 @@ from relay_gym.graph.inputs import inputs_of, with_inputs
 from relay_gym.graph.ir import FLOATS, Graph, Shape, Value
 from relay_gym.graph.operators import get_operator
 from relay_gym.graph.operators.registry import MAX_RANK
+from relay_gym.graph.reference import trace
 from relay_gym.graph.sizes import marked
 
 

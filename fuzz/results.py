@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -61,6 +62,8 @@ class Result(NamedTuple):
             notes.append(f"known as {self.known}" if self.known else "not known")
         if self.pipeline.passes and report.verdict is Verdict.OK:
             notes.append(f"fired: {', '.join(report.fired) or 'no pass'}")
+        if report.judged is not None:
+            notes.append(f"{math.floor(1000 * report.judged) / 10:g}% judged")
         if self.coverage.get("blocks"):
             notes.append(f"{self.coverage['blocks']} blocks")
         noted = f" ({'; '.join(notes)})" if notes else ""
@@ -76,5 +79,5 @@ class Result(NamedTuple):
 
 
 def _fields(report: Report) -> dict[str, Any]:
-    names = "verdict", "message", "signature", "fired", "ran"
+    names = "verdict", "message", "signature", "fired", "ran", "judged"
     return {name: getattr(report, name) for name in names}

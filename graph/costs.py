@@ -10,6 +10,8 @@ MAX_ELEMENTS = 1 << 28
 """The largest tensor that the reference holds: 2 GB in float64."""
 MAX_MEGABYTES = 16384
 MAX_STEPS = 10**12
+NOISY_RUNS = 3
+"""How many runs with noise the oracle makes side by side."""
 
 
 def check_sizes(graph: Graph) -> None:
@@ -27,19 +29,29 @@ def check_sizes(graph: Graph) -> None:
 def check_evaluation(graph: Graph) -> None:
     """Refuse what one run of the reference, which frees each result after use, cannot afford."""
     check_sizes(graph)
-    live = peak = sum(value.size for value in graph.values if value.kind != "result")
+    leaves = sum(value.size for value in graph.values if value.kind != "result")
+    _check(graph, 8 * (leaves + _peak(graph, 1, 2)), MAX_MEGABYTES, MAX_STEPS)
+
+
+def check_comparison(graph: Graph, megabytes: float, steps: float = MAX_STEPS) -> int:
+    """Refuse what the oracle cannot afford, or else return the bytes that it needs.
+
+    While a result is needed, it holds the reference, the noisy runs and a bound on the error.
+    """
+    check_sizes(graph)
+    leaves = sum(value.size for value in graph.values if value.kind != "result")
+    _check(graph, size := 8 * (leaves + _peak(graph, NOISY_RUNS + 2, 6)), megabytes, steps)
+    return size
+
+
+def _peak(graph: Graph, copies: int, temporaries: int) -> int:
+    """The most elements at one time, with copies of each live result and of an operation's own."""
+    live = peak = 0
     for node, done in zip(graph.nodes, last_uses(graph), strict=True):
         live += sum(value.size for value in node.outputs)
-        peak = max(peak, live + 2 * _largest(node))
+        peak = max(peak, copies * live + temporaries * _largest(node))
         live -= sum(graph.values[id_].size for id_ in done)
-    _check(graph, 8 * peak, MAX_MEGABYTES, MAX_STEPS)
-
-
-def check_comparison(graph: Graph, megabytes: float, steps: float = MAX_STEPS) -> None:
-    """Refuse what the oracle cannot afford. It keeps each tensor with a bound on its error."""
-    check_sizes(graph)
-    kept = sum(value.size for value in graph.values)
-    _check(graph, 16 * kept + 40 * max(map(_largest, graph.nodes), default=0), megabytes, steps)
+    return peak
 
 
 def last_uses(graph: Graph) -> list[list[int]]:

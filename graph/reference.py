@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import zlib
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -43,9 +44,7 @@ def evaluate_exactly(
     known: dict[int, Array] = {}
 
     def fetch(value: Value) -> Array:
-        if value.kind == "result":
-            return known[value.id]
-        return _widened(value.data if value.kind == "constant" else arguments[value.name], value)
+        return known[value.id] if value.kind == "result" else leaf_data(value, arguments)
 
     for node, done in zip(graph.nodes, last_uses(graph), strict=True):
         operands = [fetch(value) for value in node.inputs]
@@ -56,6 +55,16 @@ def evaluate_exactly(
         for id_ in done:
             del known[id_]
     return [fetch(value) for value in graph.outputs]
+
+
+def trace(graph: Graph, arguments: Mapping[str, Array]) -> list[Array]:
+    """Every value of the graph by its id, with floats in float64."""
+    return evaluate_exactly(replace(graph, outputs=graph.values), arguments)
+
+
+def leaf_data(value: Value, arguments: Mapping[str, Array]) -> Array:
+    """The numbers of an input, a parameter or a constant, with floats in float64."""
+    return _widened(value.data if value.kind == "constant" else arguments[value.name], value)
 
 
 def evaluate_node(node: Node, operands: Sequence[Array]) -> list[Array]:

@@ -19,15 +19,15 @@ class Pipeline:
     """How a graph is compiled: some passes, and then the back end's default build.
 
     `target` is a kind such as "llvm", with options as in "llvm -mcpu=znver1", or TVM's JSON.
-    `opt_level` is LLVM's: 0 turns its optimiser off. With `strict_nan`, the compiled program
-    must give NaN wherever the reference does.
+    `opt_level` is LLVM's: 0 turns its optimiser off. The compiled program must give NaN wherever
+    the reference does, unless `strict_nan` is false.
     """
 
     backend: str = "relax"
     passes: tuple[str, ...] = ()
     target: str = "llvm"
     opt_level: int = 3
-    strict_nan: bool = False
+    strict_nan: bool = True
 
     def __post_init__(self) -> None:
         given: Iterable[str] = self.passes

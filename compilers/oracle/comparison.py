@@ -1,24 +1,25 @@
-"""Compare a compiler's outputs with the reference, and choose inputs that make that possible."""
+"""Compare a compiler's outputs with the reference."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 
-from relay_gym.compilers.oracle.nans import with_nans_required
-from relay_gym.compilers.oracle.rounding import Tolerances, error_bounds, halved
+from relay_gym.compilers.oracle.arguments import choose_arguments as choose_arguments
+from relay_gym.compilers.oracle.rounding import TINIEST, Liberties, Tolerances, error_bounds
 from relay_gym.compilers.runtime.tasks import Verdict
-from relay_gym.graph.ir import FLOATS, INTEGERS, Array, Graph, Node, TensorType, Value
-from relay_gym.graph.reference import bind, evaluate_exactly, random_inputs
+from relay_gym.graph.ir import FLOATS, Array, Graph, TensorType, Value
+from relay_gym.graph.operators.numerics import UNIT
 
-_THOROUGH_RUNS = 24
+_DRAWS = 8
+"""A draw of noise leaves a few bounds too narrow, so a mismatch counts only after this many."""
 _GRAVITY = (Verdict.OK, Verdict.INCONCLUSIVE, Verdict.WRONG_RESULT)
 _ORDINARY = {"float16": 0.05, "float32": 1e-3, "float64": 1e-3}
-"""A difference within the bounds is `ok` up to this size, relative or absolute."""
+"""A difference within the bounds is `ok` up to this share of the element and a typical one."""
+_PIECE = 1 << 16
 
 
 class Judgement(NamedTuple):
@@ -26,6 +27,16 @@ class Judgement(NamedTuple):
 
     verdict: Verdict
     message: str = ""
+
+
+class _Tally(NamedTuple):
+    """Counts of one output's elements."""
+
+    judged: int
+    differing: int
+    """Those that are not close to the reference."""
+    waived: int
+    """Those that may be anything, since a NaN may be lost."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,24 +54,19 @@ class Expectation:
     arguments: Mapping[str, Array]
     fast_math: bool = False
     half: bool = False
-    strict_nan: bool = False
+    strict_nan: bool = True
     requantized: bool = False
     again: tuple[Expectation, ...] = ()
     winograd: int = 0
     _bounds: dict[int, Tolerances] = field(default_factory=dict, init=False, repr=False)
 
-    def bounds(self, runs: int = _THOROUGH_RUNS) -> Tolerances:
-        if runs not in self._bounds:
-            liberties = self.fast_math, self.half, self.requantized, self.winograd
-            found = error_bounds(self.graph, self.arguments, runs, *liberties)
-            self._bounds[runs] = with_nans_required(self.graph, found) if self.strict_nan else found
-        return self._bounds[runs]
-
-    @property
-    def _quick_runs(self) -> int:
-        """Each run leaves under a tenth as many bounds too narrow, and one such costs all runs."""
-        elements = sum(value.size for value in self.graph.outputs)
-        return max(2, math.ceil(math.log10(elements + 1)))
+    def bounds(self, draws: int = _DRAWS) -> Tolerances:
+        """The widest bounds of that many draws of noise."""
+        if draws not in self._bounds:
+            liberties = Liberties(*(getattr(self, name) for name in Liberties._fields))
+            found = error_bounds(self.graph, self.arguments, liberties, seed=draws)
+            self._bounds[draws] = self.bounds(draws - 1).widened(found) if draws > 1 else found
+        return self._bounds[draws]
 
     def of_values(self, values: Sequence[Value]) -> Expectation:
         """The same for other outputs of the graph."""
@@ -81,27 +87,35 @@ class Expectation:
         return Judgement(verdict, f"with {sizes}, {message}" if sizes and message else message)
 
     def judge(self, outputs: Sequence[Array]) -> Judgement:
+        """`ok` needs every element close to the reference, and evidence in every output."""
         if len(outputs) != len(self.graph.outputs):
             counts = f"{len(outputs)} outputs, not {len(self.graph.outputs)}"
             return Judgement(Verdict.WRONG_RESULT, f"there are {counts}")
         if wrong := next(self.wrong_outputs(outputs), None):
             return Judgement(Verdict.WRONG_RESULT, f"output {wrong[0]} {wrong[1]}")
-        exact, _, undefined, _ = self.bounds(self._quick_runs)
-        judged = differing = 0
-        for value, got in zip(self.graph.outputs, outputs, strict=True):
-            ordinary = _ORDINARY.get(halved(value.dtype) if self.half else value.dtype, 0)
-            for piece, expected, lost in _pieces(got, exact[value.id], undefined[value.id]):
-                close = _within(piece, expected, ordinary * (np.abs(expected) + 1.0))
-                judged += int((~lost).sum())
-                differing += int((~close & ~lost).sum())
-        if differing:
-            why = "near a step, a pole or an overflow, where rounding can explain it"
-            return Judgement(
-                Verdict.INCONCLUSIVE, f"{differing} of {judged} elements differ, {why}"
-            )
-        if outputs and not judged:
-            return Judgement(Verdict.INCONCLUSIVE, "no element of the reference is finite")
+        tallies = list(map(self._tally, self.graph.outputs, outputs))
+        some_judged = any(tally.judged for tally in tallies)
+        for index, (tally, got) in enumerate(zip(tallies, outputs, strict=True)):
+            if tally.differing:
+                counts = f"{tally.differing} of {got.size} elements of output {index} differ"
+                why = "in a long sum or near a step, a pole or an overflow, where rounding may"
+                return Judgement(Verdict.INCONCLUSIVE, f"{counts}, {why} explain it")
+            if not (tally.judged or (some_judged and tally.waived)):
+                why = "none is finite in the reference"
+                return Judgement(
+                    Verdict.INCONCLUSIVE, f"no element of output {index} is judged: {why}"
+                )
         return Judgement(Verdict.OK)
+
+    def share_judged(self, outputs: Sequence[Array]) -> float:
+        """The share of the elements of all runs that are shown to be right, or to be wrong."""
+        judged = sum(
+            run._tally(value, got).judged
+            for run, part in self.by_run(outputs)
+            for value, got in zip(run.graph.outputs, part, strict=False)
+            if TensorType(got.shape, got.dtype.name) == value.type
+        )
+        return judged / max(sum(got.size for got in outputs), 1)
 
     def wrong_outputs(self, outputs: Sequence[Array]) -> Iterator[tuple[int, str]]:
         """The position of each output that rounding cannot explain, and what is wrong with it."""
@@ -109,16 +123,47 @@ class Expectation:
             if (found := TensorType(got.shape, got.dtype.name)) != value.type:
                 yield index, f"has the type {found}, not {value.type}"
                 continue
-            for runs in (self._quick_runs, _THOROUGH_RUNS):
-                exact, allowed, *_ = self.bounds(runs)
+            for draws in range(1, _DRAWS + 1):
+                exact, allowed, *_ = self.bounds(draws)
                 pieces = _pieces(got, exact[value.id], allowed[value.id])
                 wrong = np.concatenate([~_within(*piece) for piece in pieces])
                 if not wrong.any():
                     break
             else:
-                at = tuple(map(int, np.unravel_index(wrong.argmax(), value.shape)))
+                # A wrong number is named first, or a known loss of NaN could hide it.
+                numbers = wrong & np.isfinite(exact[value.id]).ravel()
+                place = (numbers if numbers.any() else wrong).argmax()
+                at = tuple(map(int, np.unravel_index(place, value.shape)))
                 first = f"at {list(at)} it is {got[at]:.9g}, not {exact[value.id][at]:.9g}"
                 yield index, f"is wrong in {wrong.sum()} of {value.size} elements: {first}"
+
+    @np.errstate(all="ignore")
+    def _tally(self, value: Value, got: Array) -> _Tally:
+        """An element is judged if it is close to a definite reference, or beyond its bound."""
+        exact, allowed = (table[value.id] for table in self.bounds(1)[:2])
+        ordinary = least = 0.0
+        if value.dtype in FLOATS:
+            dtype = "float16" if self._rounds_to_half(value) else value.dtype
+            ordinary = _ORDINARY[dtype]
+            least = ordinary * _typical(exact, allowed, value.dtype) + 4 * TINIEST[dtype]
+        counts = np.zeros(3, int)
+        for piece, expected, bound in _pieces(got, exact, allowed):
+            waived = np.isnan(expected) & (not self.strict_nan)
+            tolerance = np.nan_to_num(ordinary * np.abs(expected) + least, posinf=0)
+            close = _within(piece, expected, tolerance)
+            definite = np.isfinite(bound) | np.isfinite(expected.astype(piece.dtype))
+            judged = np.where(close, definite, ~_within(piece, expected, bound))
+            counts += (judged & ~waived).sum(), (~close & ~waived).sum(), waived.sum()
+        return _Tally(*map(int, counts))
+
+    def _rounds_to_half(self, output: Value) -> bool:
+        """Whether the output, or a result on the way to it, may be a float16."""
+        needed = {output.id: output}
+        for node in reversed(self.graph.nodes):
+            if any(value.id in needed for value in node.outputs):
+                needed |= {value.id: value for value in node.inputs if value.kind == "result"}
+        halves = ("float16", "float32") if self.half else ("float16",)
+        return any(value.dtype in halves for value in needed.values())
 
 
 def judge(graph: Graph, arguments: Mapping[str, Array], outputs: Sequence[Array]) -> Judgement:
@@ -126,70 +171,20 @@ def judge(graph: Graph, arguments: Mapping[str, Array], outputs: Sequence[Array]
     return Expectation(graph, arguments).judge(outputs)
 
 
-@np.errstate(all="ignore")
-def choose_arguments(graph: Graph, seed: int = 0) -> dict[str, Array]:
-    """Seeded arguments that keep the graph as finite as a few tries can.
+def _typical(exact: Array, allowed: Array, dtype: str) -> float:
+    """The median size of an output's elements, without its zeros and its masks, or else 1.
 
-    Data of both signs comes first, since positive data hides some faults.
+    What the reference's own rounding left of a 0 counts as one.
     """
-    best, most, tables = {}, -math.inf, _table_sizes(graph)
-    for attempt, (positive, scale) in enumerate([(False, 1), (True, 1), (False, 0.5), (True, 0.5)]):
-        drawn = random_inputs(graph, 4 * seed + attempt)
-        for name, data in drawn.items():
-            if data.dtype.kind == "f":
-                drawn[name] = (np.abs(data) if positive else data) * scale
-            elif name in tables and data.dtype.kind != "b" and data.max() >= tables[name]:
-                drawn[name] = np.asarray(data % tables[name])
-        arguments = bind(graph, drawn)
-        if (share := np.mean(_finite_shares(graph, arguments) or [1.0]) - 0.02 * attempt) > most:
-            best, most = arguments, float(share)
-        if most > 0.9:
-            break
-    return _with_masks(graph, best) if most < 1 else best
-
-
-def _with_masks(graph: Graph, arguments: dict[str, Array]) -> dict[str, Array]:
-    """An integer input may be a mask. It gets only 0 and 1, if that makes everything finite."""
-    masks = {
-        value.name: np.asarray(np.minimum(arguments[value.name], 1), value.dtype)
-        for value in graph.inputs
-        if value.dtype in INTEGERS and value.data is None
-    }
-    helps = masks and min(_finite_shares(graph, arguments | masks), default=0) == 1
-    return arguments | masks if helps else arguments
-
-
-def _table_sizes(graph: Graph) -> dict[str, int]:
-    """For an argument that leads to the indices of an unchecked `take`: its shortest table."""
-    sizes: dict[int, int] = {}
-    for node in reversed(graph.nodes):
-        found = [sizes[value.id] for value in node.outputs if value.id in sizes]
-        operands = node.inputs
-        if node.op == "take" and node.attrs["mode"] == "fast":
-            table, axis, operands = node.inputs[0], node.attrs["axis"], node.inputs[1:]
-            found = [table.size if axis is None else table.shape[axis]]
-        for value in operands if found else ():
-            sizes[value.id] = min(*found, sizes.get(value.id, found[0]))
-    return {value.name: sizes[value.id] for value in graph.inputs if value.id in sizes}
-
-
-def _finite_shares(graph: Graph, arguments: Mapping[str, Array]) -> list[float]:
-    shares = []
-
-    def count(node: Node, operands: list[Array], results: list[Array]) -> list[Array]:
-        for value, result in zip(node.outputs, results, strict=True):
-            if value.dtype in FLOATS:
-                largest = float(np.finfo(value.dtype).max)
-                shares.append(float(np.mean((-largest <= result) & (result <= largest))))
-        return results
-
-    evaluate_exactly(graph, arguments, count)
-    return shares
+    places = np.random.default_rng(0).integers(exact.size, size=min(4 * exact.size, _PIECE))
+    sizes, bounds = np.abs(exact.flat[places]), np.nan_to_num(allowed.flat[places], posinf=0)
+    sizes = sizes[(sizes > bounds * 2.0**-53 / UNIT[dtype]) & (sizes < np.finfo(dtype).max / 2)]
+    return float(np.median(sizes)) if sizes.size else 1.0
 
 
 def _pieces(*arrays: Array) -> Iterator[Sequence[Array]]:
     """Runs of elements that belong together, so that no temporary array is large."""
-    return np.nditer(arrays, ["external_loop", "buffered"], order="C", buffersize=1 << 16)
+    return np.nditer(arrays, ["external_loop", "buffered"], order="C", buffersize=_PIECE)
 
 
 @np.errstate(all="ignore")

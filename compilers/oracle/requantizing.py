@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from relay_gym.graph.ir import Array, Graph, Node
+from relay_gym.graph.reference import trace
 
 
-def requantized_steps(graph: Graph, exact: Mapping[int, Array]) -> dict[int, float]:
+def requantized_steps(graph: Graph, arguments: Mapping[str, Array]) -> dict[int, float]:
     """By id, the error allowed in each result of `qnn.quantize` that `qnn.dequantize` feeds.
 
     Across one operation it is a step of the result, and one of each operand. A longer region also
     rounds and saturates in between, at scales that the compiler chooses, so it has no bound.
     """
     fed: set[int] = set()
-    steps = {}
+    steps, exact = {}, trace(graph, arguments)
     for node in graph.nodes:
         is_fed = any(value.id in fed for value in node.inputs)
         if is_fed and node.op == "qnn.quantize":
@@ -27,7 +28,7 @@ def requantized_steps(graph: Graph, exact: Mapping[int, Array]) -> dict[int, flo
     return steps
 
 
-def _steps(graph: Graph, quantize: Node, exact: Mapping[int, Array]) -> float:
+def _steps(graph: Graph, quantize: Node, exact: Sequence[Array]) -> float:
     if (last := graph.producers.get(quantize.inputs[0].id)) is None:
         return math.inf
     operands = quantize.inputs[:1] if last.op == "qnn.dequantize" else last.inputs

@@ -1,179 +1,154 @@
 """How far a correct compiler's results may lie from the float64 reference, element by element.
 
-The reference is run several times with noise, a few times larger than rounding, put into every
-inexact operation. The spread of those runs bounds the error where the graph is smooth. Elements
-where it is not (near a step or a pole, not finite, undefined), and all that depend on them, get
-no bound. Each operator's `Numerics` say where that is.
+The reference is run side by side with a few noisy copies of itself. The noise is a few times
+larger than rounding, and is put into every inexact operation. The spread of those runs bounds the
+error where the graph is smooth. Elements where it is not (near a step, a pole or an overflow), and
+all that depend on them, get no bound. Each operator's `Numerics` say where that is.
+
+An infinity or a NaN on which all runs agree is as exact as any number, so a mask hides nothing.
 """
 
 from __future__ import annotations
 
-import itertools
+import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from relay_gym.compilers.oracle.requantizing import requantized_steps
 from relay_gym.compilers.oracle.winograd import winograd_noise
-from relay_gym.graph.costs import last_uses
+from relay_gym.graph.costs import NOISY_RUNS, last_uses
 from relay_gym.graph.ir import FLOATS, Array, Graph, Node, Value
 from relay_gym.graph.operators import get_operator
 from relay_gym.graph.operators.numerics import MARGIN, NOISE, UNIT, Numerics, Site
-from relay_gym.graph.reference import evaluate_node
+from relay_gym.graph.reference import evaluate_node, leaf_data
 
-_TINIEST = {"float16": 2.0**-24, "float32": 2.0**-126, "float64": 2.0**-126}
+TINIEST = {"float16": 2.0**-24, "float32": 2.0**-126, "float64": 2.0**-126}
 """The error of an underflow. In float32 it may flush all subnormal numbers to 0."""
 _FAST_MATH_UNIT = 1e-5
+_MOST_NOISE = 2.0**-6
+"""However long a sum is, a compiler must keep its first digit, in a wider type if need be."""
+_MOST_BIAS = 2.0**-9
+"""Equal numbers err alike, and a mean keeps that error. So some of the noise points one way."""
+_NOWHERE = np.zeros((), bool)
+
+
+class Liberties(NamedTuple):
+    """What a compiler may do besides rounding. `Expectation` describes each."""
+
+    fast_math: bool
+    half: bool
+    strict_nan: bool
+    requantized: bool
+    winograd: int
 
 
 class Tolerances(NamedTuple):
-    """By the id of each value: its reference, and the error allowed, which may be infinite."""
+    """By the id of each output: its reference, and the error allowed, which may be infinite."""
 
     exact: Mapping[int, Array]
     allowed: Mapping[int, Array]
-    undefined: Mapping[int, Array]
-    """The elements that are, or depend on, a number that is not finite in its type."""
+    unused: dict[int, Array]
     hazardous: bool
     """Whether an index or an integer divisor is undefined, so that a run may even crash."""
 
-
-def trace(
-    graph: Graph,
-    arguments: Mapping[str, Array],
-    evaluate: Callable[[Node, Sequence[Array]], list[Array]] = evaluate_node,
-) -> dict[int, Array]:
-    """Every value of the graph by its id, with floats in float64."""
-    known = _leaves(graph, arguments)
-    for node in graph.nodes:
-        results = evaluate(node, [known[value.id] for value in node.inputs])
-        known.update(zip((value.id for value in node.outputs), results, strict=True))
-    return known
+    def widened(self, other: Tolerances) -> Tolerances:
+        allowed = {id_: np.maximum(a, other.allowed[id_]) for id_, a in self.allowed.items()}
+        return Tolerances(self.exact, allowed, {}, self.hazardous or other.hazardous)
 
 
-def _leaves(graph: Graph, arguments: Mapping[str, Array]) -> dict[int, Array]:
-    known = {}
-    for value in graph.values:
-        if value.kind != "result":
-            data = np.asarray(value.data if value.kind == "constant" else arguments[value.name])
-            known[value.id] = data.astype(float, copy=False) if value.dtype in FLOATS else data
-    return known
+class _Tensor(NamedTuple):
+    exact: Array
+    runs: Sequence[Array] = ()
+    """What the noisy runs give, or nothing if no noise reaches it."""
+    radius: Array = np.zeros(())
+    far: Array = _NOWHERE
+    """Where it may have overflowed to an infinity, as the sum of two masks does."""
 
 
 @np.errstate(all="ignore")
 def error_bounds(
-    graph: Graph,
-    arguments: Mapping[str, Array],
-    runs: int,
-    fast_math: bool = False,
-    half: bool = False,
-    requantized: bool = False,
-    winograd: int = 0,
+    graph: Graph, arguments: Mapping[str, Array], liberties: Liberties, seed: int
 ) -> Tolerances:
-    """The bounds from `runs` noisy runs. More runs widen the few that came out too narrow.
+    """The bounds from one draw of noise. It keeps only the tensors that are still needed."""
+    typed = graph
+    if liberties.half:
+        typed = graph.with_values(v._replace(dtype=halved(v.dtype)) for v in graph.values)
+    steps = requantized_steps(graph, arguments) if liberties.requantized else {}
+    live: dict[int, _Tensor] = {}
+    rng, hazardous, coarse = np.random.default_rng(seed), False, {}
 
-    With `half`, the compiler may keep any float32 value in float16. With `requantized`, it may
-    compute in integers between `qnn.dequantize` and `qnn.quantize`. With `winograd`, it may use
-    that method with tiles of this side.
-    """
-    exact = trace(graph, arguments)
-    starts: list[dict[int, Array]] = [{}]
-    if half:
-        graph = graph.with_values(v._replace(dtype=halved(v.dtype)) for v in graph.values)
-        starts = [_leaves(graph, arguments), _leaves(*_rounded(graph, arguments))]
-    allowed = {id_: np.zeros(()) for id_ in exact}
-    rng = np.random.default_rng(0)
-    for start in itertools.islice(itertools.cycle(starts), runs):
-        for id_, deviation in _deviations(graph, exact, start, rng, fast_math, winograd):
-            allowed[id_] = np.maximum(allowed[id_], deviation, out=deviation)
-    undefined = {v.id: _sized(v, _overflows(v, exact[v.id])) for v in graph.values}
-    for value in graph.values:
-        if value.kind != "result" and undefined[value.id].any():
-            allowed[value.id] = np.where(undefined[value.id], np.inf, 0)
-    hazardous, coarse = False, {}
-    steps = requantized_steps(graph, exact) if requantized else {}
-    for node in graph.nodes:
-        traits = _traits(node)
-        radii = [allowed[value.id] for value in node.inputs]
-        site = Site(node, [exact[value.id] for value in node.inputs], radii, evaluate_node)
-        hazard = bool(traits.hazard and traits.hazard(site))
+    def fetch(value: Value) -> _Tensor:
+        if value.kind == "result":
+            return live[value.id]
+        exact = leaf_data(value, arguments)
+        if (dtype := typed.values[value.id].dtype) == value.dtype:
+            return _Tensor(exact)
+        runs = [exact, *[exact.astype(dtype).astype(float)] * (NOISY_RUNS - 1)]
+        return _Tensor(exact, runs, _spread_of(runs, exact))
+
+    for original, node, done in zip(graph.nodes, typed.nodes, last_uses(graph), strict=True):
+        operands = [fetch(value) for value in original.inputs]
+        site = Site(node, [x.exact for x in operands], [x.radius for x in operands], evaluate_node)
+        exact = evaluate_node(original, site.operands)
+        runs = _noisy_runs(node, operands, exact[0], rng, liberties)
+        hazard = bool((is_hazard := _traits(node).hazard) and is_hazard(site))
         hazardous |= hazard
-        near = hazard | _near_trouble(site)
-        unbounded = _reached(site, [np.isinf(radius) for radius in radii])
-        spoilt = _reached(site, [undefined[value.id] for value in node.inputs])
-        # An approximation scales by a power of 2, which may overflow before its result does.
-        headroom = 2 if fast_math and traits.approximated else 1
-        for index, value in enumerate(node.outputs):
-            radius = allowed[value.id]
-            lost = _overflows(value, exact[value.id], radius, headroom) | near | unbounded[index]
-            if value.dtype not in FLOATS:
-                lost = lost | (radius != 0)
-            if value.id in steps:  # It has a bound as an output, and none as an operand.
-                coarse[value.id] = _sized(
-                    value, np.where(unbounded[index], np.inf, steps[value.id])
-                )
-                lost = np.True_
-            radius = np.where(lost, np.inf, radius) if np.any(lost) else radius
-            allowed[value.id] = _sized(value, radius)
-            if np.any(spoilt[index]):
-                undefined[value.id] = undefined[value.id] | spoilt[index]
-    return Tolerances(exact, allowed | coarse, undefined, hazardous)
-
-
-def _deviations(
-    graph: Graph,
-    exact: Mapping[int, Array],
-    start: Mapping[int, Array],
-    rng: np.random.Generator,
-    fast_math: bool,
-    winograd: int,
-) -> Iterator[tuple[int, Array]]:
-    """One noisy run, from other leaves where `start` has them. It skips what no noise reaches."""
-
-    def deviation(id_: int) -> tuple[int, Array]:
-        found = np.asarray(np.subtract(noisy[id_], exact[id_], dtype=float))
-        return id_, np.multiply(np.abs(found, out=found), MARGIN, out=found)
-
-    noisy = dict(start)
-    yield from map(deviation, start)
-    for node, done in zip(graph.nodes, last_uses(graph), strict=True):
-        if _unit(node, fast_math) or any(value.id in noisy for value in node.inputs):
-            ids = [value.id for value in node.outputs]
-            operands = [noisy.get(value.id, exact[value.id]) for value in node.inputs]
-            results = _evaluate_noisily(node, operands, rng, fast_math, winograd)
-            noisy.update(zip(ids, results, strict=True))
-            yield from map(deviation, ids)
+        results = _bounded(site, operands, exact, runs, hazard | _near_trouble(site), liberties)
+        live.update(zip((value.id for value in node.outputs), results, strict=True))
+        if (id_ := node.outputs[0].id) in steps:  # It has a bound as an output, and as no operand.
+            unbounded = _reached(site, [np.isinf(x.radius) for x in operands])[0]
+            coarse[id_] = np.where(unbounded, np.inf, steps[id_])
+            live[id_] = live[id_]._replace(radius=np.full(exact[0].shape, np.inf))
         for id_ in done:
-            noisy.pop(id_, None)
-
-
-def _sized(value: Value, data: Array) -> Array:
-    """In the value's shape. What is the same everywhere takes no memory."""
-    return data if data.shape == value.shape else np.broadcast_to(data, value.shape)
+            del live[id_]
+    outputs = {value.id: fetch(value) for value in graph.outputs}
+    allowed = {
+        id_: np.broadcast_to(coarse.get(id_, _except(x.far, x.radius)), x.exact.shape)
+        for id_, x in outputs.items()
+    }
+    return Tolerances({id_: x.exact for id_, x in outputs.items()}, allowed, {}, hazardous)
 
 
 def halved(dtype: str) -> str:
     return "float16" if dtype == "float32" else dtype
 
 
-def _rounded(graph: Graph, arguments: Mapping[str, Array]) -> tuple[Graph, dict[str, Array]]:
-    """The constants and the arguments, rounded to the types that the graph gives them."""
-    constants = (v._replace(data=np.asarray(v.data, v.dtype)) for v in graph.constants)
-    given = graph.inputs + graph.parameters
-    return graph.with_values(constants), {v.name: arguments[v.name].astype(v.dtype) for v in given}
-
-
-def _overflows(value: Value, data: Array, radius: Any = 0.0, headroom: int = 1) -> Array:
-    if value.dtype in FLOATS:
-        largest = float(np.finfo(value.dtype).max)
-        if not headroom * max(data.max(), -data.min()) + np.max(radius) <= largest:
-            return np.asarray(~(headroom * np.abs(data) + radius <= largest))
-    return np.zeros((), bool)
-
-
 def _traits(node: Node) -> Numerics:
     return get_operator(node.op).numerics
+
+
+def _largest(dtype: str) -> float:
+    return float(np.finfo(dtype).max)
+
+
+def _peak(x: Array) -> float:
+    """The largest magnitude, or NaN."""
+    return float(np.maximum(x.max(), -x.min()))
+
+
+def _except(lost: Any, radius: Array) -> Array:
+    return np.where(lost, np.inf, radius) if np.any(lost) else radius
+
+
+def _noisy_runs(
+    node: Node,
+    operands: Sequence[_Tensor],
+    exact: Array,
+    rng: np.random.Generator,
+    liberties: Liberties,
+) -> list[list[Array]]:
+    """The results of each run, or none if they would all be exact."""
+    unit = _unit(node, liberties.fast_math)
+    if not any(x.runs for x in operands) and (not unit or _is_whole(node, operands, exact)):
+        return []
+    each = zip(*(x.runs or [x.exact] * NOISY_RUNS for x in operands), strict=True)
+    return [
+        _evaluate_noisily(node, run, unit, rng, liberties) if unit else evaluate_node(node, run)
+        for run in (each if operands else [()] * NOISY_RUNS)
+    ]
 
 
 def _unit(node: Node, fast_math: bool) -> float:
@@ -189,36 +164,118 @@ def _unit(node: Node, fast_math: bool) -> float:
     return max(8 * unit, _FAST_MATH_UNIT) if fast_math and traits.approximated else unit
 
 
+def _is_whole(node: Node, operands: Sequence[_Tensor], result: Array) -> bool:
+    """Whether it makes whole numbers of whole numbers without rounding, as 1 - mask does."""
+    return (
+        _traits(node).keeps_whole
+        and all(np.array_equal(x.exact, np.trunc(x.exact)) for x in operands)
+        and np.array_equal(result, result.astype(node.outputs[0].dtype))
+    )
+
+
 def _evaluate_noisily(
-    node: Node, operands: Sequence[Array], rng: np.random.Generator, fast_math: bool, winograd: int
+    node: Node,
+    operands: Sequence[Array],
+    unit: float,
+    rng: np.random.Generator,
+    liberties: Liberties,
 ) -> list[Array]:
     """Noise in the operands stands for cancellation within the operation, or across a rewrite."""
-    if not (unit := _unit(node, fast_math)):
-        return evaluate_node(node, operands)
-    traits = _traits(node)
-    growth = math.sqrt(traits.terms(node))
-    level = NOISE * unit * growth
+    traits, dtype = _traits(node), node.outputs[0].dtype
+    level = min(NOISE * unit * math.sqrt(traits.terms(node)), max(NOISE * unit, _MOST_NOISE))
+    growth = math.sqrt(traits.terms(node)) if traits.sums_operands else 1
 
-    def shaken(x: Array, floor: Any = 0.0) -> Array:
+    def shaken(x: Array, level: float, floor: Any = 0.0) -> Array:
         if x.dtype.kind != "f":
             return x
-        bias = 0.5 * rng.standard_normal()  # Equal numbers err alike, and a mean keeps that error.
+        bias = 0.5 * min(1, _MOST_BIAS / level) * rng.standard_normal()
         noise = level * np.abs(x) + floor
         noise *= rng.normal(bias, 1, x.shape)
         noise += x
-        return np.asarray(noise)
+        if _peak(x) < (largest := _largest(dtype)):
+            return np.asarray(noise)
+        is_mask = np.isinf(x) | ((np.abs(x) == largest) & traits.takes_infinity)
+        return np.where(is_mask, x, noise)
 
     count = 1 if traits.product else traits.shaken or len(operands)
-    first, *others = evaluate_node(node, [*map(shaken, operands[:count]), *operands[count:]])
+    noisy = [shaken(x, min(level, NOISE * unit * growth)) for x in operands[:count]]
+    first, *others = evaluate_node(node, [*noisy, *operands[count:]])
+    floor: Any = NOISE * TINIEST[dtype] * growth * (traits.approximated or first != 0)
     if traits.saturating:
-        floor: Any = NOISE * unit
+        floor = NOISE * unit
     elif traits.floor:
-        floor = traits.floor(Site(node, operands, (), evaluate_node), level)
-    else:
-        floor = NOISE * _TINIEST[node.outputs[0].dtype] * growth * (first != 0)
-    if winograd:
-        floor = floor + winograd_noise(node, operands, winograd)
-    return [shaken(first, floor), *others]
+        floor = floor + traits.floor(Site(node, operands, (), evaluate_node), level)
+    if liberties.winograd:
+        floor = floor + winograd_noise(node, operands, liberties.winograd)
+    return [shaken(first, level, floor), *others]
+
+
+def _spread_of(runs: Sequence[Array], exact: Array) -> Array:
+    """The radius that the runs show. It is infinite where only some give an infinity or a NaN."""
+
+    def deviation(run: Array) -> Array:
+        found = np.abs(np.subtract(run, exact, dtype=float))
+        if np.isnan(found.max()):
+            same = (run == exact) | (np.isnan(run) & np.isnan(exact))
+            return np.where(same, 0, np.where(np.isnan(found), np.inf, found))
+        return np.asarray(found)
+
+    return np.asarray(MARGIN * functools.reduce(np.maximum, map(deviation, runs), 0.0))
+
+
+def _bounded(
+    site: Site,
+    operands: Sequence[_Tensor],
+    exact: Sequence[Array],
+    runs: Sequence[Sequence[Array]],
+    near: Any,
+    liberties: Liberties,
+) -> list[_Tensor]:
+    """The results, with no bound where they are `near` trouble or depend on what has none."""
+    node, traits = site.node, _traits(site.node)
+    doubtful = [np.isinf(x.radius) for x in operands]
+    nans = [np.isnan(x.exact) for x in operands]
+    if not traits.takes_infinity:
+        doubtful = [d | x.far | np.isinf(x.exact) for d, x in zip(doubtful, operands, strict=True)]
+    unbounded = _reached(site, doubtful)
+    # Only a test or a comparison makes a definite number of a NaN.
+    is_test = traits.exact and node.outputs[0].dtype == "bool"
+    after_nan = _reached(site, [] if is_test else nans)
+    saturated = exact
+    if traits.takes_infinity and any(x.far.any() for x in operands):
+        overflowed = [np.where(x.far, x.exact * np.inf, x.exact) for x in operands]
+        typed = (x.astype(y.dtype) for x, y in zip(overflowed, site.operands, strict=True))
+        saturated = evaluate_node(node, list(typed))
+    results = []
+    for index, (value, result) in enumerate(zip(node.outputs, exact, strict=True)):
+        own = [run[index] for run in runs]
+        radius, far = _spread_of(own, result), _NOWHERE
+        lost = near | unbounded[index] | (after_nan[index] & ~np.isnan(result))
+        if saturated is not exact:
+            far = np.isinf(saturated[index]) & (saturated[index] * result > 0)
+            lost = lost | (~far & (_spread_of([saturated[index]], result) > MARGIN * radius))
+        if value.dtype not in FLOATS:
+            lost = lost | (radius != 0)
+        elif not _peak(result) + radius.max() <= _largest(value.dtype) / 2:
+            far, beyond = _beyond_range(node, value, result, radius, far, liberties)
+            lost = lost | beyond
+        radius = np.broadcast_to(_except(lost, radius), value.shape)
+        results.append(_Tensor(result, own, radius, np.asarray(far & np.isfinite(result))))
+    return results
+
+
+def _beyond_range(
+    node: Node, value: Value, result: Array, radius: Array, far: Array, liberties: Liberties
+) -> tuple[Array, Array]:
+    """Where a result is at worst an infinity of its own sign, and where it may be anything."""
+    traits = _traits(node)
+    # An approximation scales by a power of 2, which may overflow before its result does.
+    headroom = 2 if liberties.fast_math and traits.approximated else 1
+    over = headroom * np.abs(result) + radius > _largest(value.dtype)
+    lost = np.isnan(result) & (not liberties.strict_nan)
+    if traits.approximated or not traits.takes_infinity:
+        return far, lost | over
+    return far | over, lost | (over & (2 * radius > np.abs(result)))
 
 
 def _near_trouble(site: Site) -> Any:
@@ -231,7 +288,8 @@ def _near_trouble(site: Site) -> Any:
     if dtype not in FLOATS:
         rounds = traits.rounds_integers
         return near | (rounds(node) if callable(rounds) else rounds)
-    if not traits.trouble and _unit(node, False) and (terms := traits.terms(node)) > 1:
+    sums = traits.sums_operands and _unit(node, False)
+    if sums and not traits.trouble and (terms := traits.terms(node)) > 1:
         factors = operands[: 2 if traits.product else 1]  # A partial sum may overflow.
         sizes = (float(np.max(np.abs(o), where=np.isfinite(o), initial=0)) for o in factors)
         if terms * math.prod(sizes) > site.largest:

@@ -20,9 +20,12 @@ from relay_gym.compilers.backends.running import (
     host_cpu,
     toolchain_version,
 )
-from relay_gym.compilers.oracle.comparison import Expectation, choose_arguments
+from relay_gym.compilers.oracle.arguments import choose_arguments
+from relay_gym.compilers.oracle.comparison import Expectation
 from relay_gym.compilers.oracle.signatures import family, place_of, symptom_of
 from relay_gym.compilers.runtime import cache as disk_cache
+from relay_gym.compilers.runtime import memory
+from relay_gym.compilers.runtime.calls import spend
 from relay_gym.compilers.runtime.tasks import CompilerError, Limits, Outcome, Verdict
 from relay_gym.compilers.runtime.worker.protocol import NOTHING_RAN
 from relay_gym.core.errors import TooLarge, whole_number
@@ -37,6 +40,7 @@ from relay_gym.graph.sizes import both_sizes
 _ATTEMPTS_IF_INCONCLUSIVE = 2
 _STEPS_A_SECOND = 5e8
 """Unscheduled kernels do at least this many, so that a timeout is not due to the program's size."""
+_OPERATORS_A_MINUTE = 5000
 _IN_PLACE = "DataflowUseInplaceCalls"
 _RAN = {Verdict.OK, Verdict.INCONCLUSIVE, Verdict.WRONG_RESULT}
 
@@ -68,6 +72,8 @@ class Report:
     """Whether compiled code ran. For a target that cannot, `ok` means only that it compiles."""
     place: str = ""
     """For an error: the file and the line of TVM's that raised it."""
+    judged: float | None = None
+    """If outputs were compared: the share of their elements that are shown right or wrong."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "fired", tuple(self.fired))
@@ -97,11 +103,15 @@ def check(
     seed, limits = whole_number("seed", seed, 0), limits or Limits()
     key = _cache_key(graph, pipeline, seed, limits) if cache else None
     if key and (record := disk_cache.load(key)):
+        spend()
         return Report(**record | {"verdict": Verdict(record["verdict"])})
     try:
-        report = _check(graph, pipeline, seed, limits)
+        with memory.reserved(_bytes_needed(graph, limits)):
+            report = _check(graph, pipeline, seed, limits)
     except _Killed as killed:
-        return Report(Verdict.CRASH, killed.outcome.stage, killed.outcome.message, seed=seed)
+        return Report(
+            killed.outcome.verdict, killed.outcome.stage, killed.outcome.message, seed=seed
+        )
     except (TooLarge, MemoryError) as error:
         message = f"too large to check: {str(error) or 'out of memory'}"
         return Report(Verdict.UNSUPPORTED, message=message, seed=seed)
@@ -115,7 +125,8 @@ def expectation(graph: Graph, pipeline: Pipeline, seed: int) -> Expectation:
     fast_math = "fast-math" in pipeline.target or any("FastMath" in p for p in pipeline.passes)
     half = any(name.startswith("ToMixedPrecision") for name in pipeline.passes)
     requantized = any(name.startswith("FakeQuantizationToInteger") for name in pipeline.passes)
-    options = fast_math, half, pipeline.strict_nan, requantized
+    strict_nan = pipeline.strict_nan and "fast-math" not in pipeline.target  # It assumes no NaN.
+    options = fast_math, half, strict_nan, requantized
     first, *again = (
         Expectation(each, choose_arguments(each, seed), *options)
         for each in (graph, *both_sizes(graph)[1:])
@@ -123,9 +134,16 @@ def expectation(graph: Graph, pipeline: Pipeline, seed: int) -> Expectation:
     return replace(first, again=tuple(again))
 
 
+def _bytes_needed(graph: Graph, limits: Limits) -> int:
+    """Raises `TooLarge` for a program that could pass a limit by its size alone."""
+    seconds = max(limits.seconds, 120)
+    if len(graph.nodes) > (most := int(_OPERATORS_A_MINUTE * seconds / 60)):
+        raise TooLarge(f"it has {len(graph.nodes)} operators, and the limit is {most}")
+    steps = _STEPS_A_SECOND * seconds
+    return sum(check_comparison(sized, limits.megabytes, steps) for sized in both_sizes(graph))
+
+
 def _check(graph: Graph, pipeline: Pipeline, seed: int, limits: Limits) -> Report:
-    for sized in both_sizes(graph):
-        check_comparison(sized, limits.megabytes, _STEPS_A_SECOND * max(limits.seconds, 120))
     for attempt in range(seed, seed + _ATTEMPTS_IF_INCONCLUSIVE):
         expected = expectation(graph, pipeline, attempt)
         report = replace(_observe(expected, pipeline, limits), seed=attempt)
@@ -146,10 +164,10 @@ def _observe(expected: Expectation, pipeline: Pipeline, limits: Limits) -> Repor
     """One run. The signature holds only the symptom so far."""
     outcome = _execute(expected, pipeline, limits)
     verdict, message = outcome.verdict, outcome.message.strip()[:2000]
-    symptom, ran = symptom_of(outcome), outcome.stage == "run"
+    symptom, ran, judged = symptom_of(outcome), outcome.stage == "run", None
     if verdict is Verdict.OK:
         verdict, message = expected.judge_runs(outcome.value)
-        symptom = _kind_of_difference(message)
+        symptom, judged = _kind_of_difference(message), expected.share_judged(outcome.value)
     elif message.startswith(NOTHING_RAN):
         verdict = Verdict.OK
     elif "SIGILL" in message and ran and not _is_for_this_cpu(pipeline):
@@ -160,7 +178,7 @@ def _observe(expected: Expectation, pipeline: Pipeline, limits: Limits) -> Repor
         message += ", but an index or an integer divisor is undefined for these inputs"
     report = Report(verdict, outcome.stage, message, symptom, outcome.seconds)
     place = place_of(outcome) if verdict.is_fault else ""
-    return replace(report, fired=outcome.fired, ran=ran, place=place)
+    return replace(report, fired=outcome.fired, ran=ran, place=place, judged=judged)
 
 
 def _is_for_this_cpu(pipeline: Pipeline) -> bool:
@@ -171,6 +189,8 @@ def _is_for_this_cpu(pipeline: Pipeline) -> bool:
 def _kind_of_difference(message: str) -> str:
     if message.endswith("not nan"):
         return "a lost NaN"
+    if message.endswith(("not inf", "not -inf")):
+        return "a lost infinity"
     return "values" if "is wrong in" in message else "type"
 
 

@@ -67,6 +67,11 @@ def _lost_phase(site: Site) -> Any:
     return site.radii[0] > 1
 
 
+def _lost_scale(site: Site) -> Any:
+    """An exponential that is sure to underflow, as that of a mask does, is 0 all the same."""
+    return _lost_phase(site) & (site.operands[0] + 2 * site.radii[0] > -1000)
+
+
 def _near_tan_pole(site: Site) -> Any:
     x, unit = site.operands[0], UNIT[site.node.outputs[0].dtype]
     return np.abs(np.cos(x)) <= 2 * (site.radii[0] + MARGIN * unit * np.abs(x))
@@ -78,7 +83,7 @@ def _of_floats(name: str, function: Callable[..., Any], numerics: Numerics, **de
 
 _STAIRS = Numerics(exact=True, trouble=steps)
 _WAVE = Numerics(saturating=True, trouble=_lost_phase)
-_OVERFLOWING = Numerics(overflowing=True)
+_ARITHMETIC = Numerics(overflowing=True, keeps_whole=True, infinities=True)
 _SIGNS = Numerics(exact=True, overflowing=True)
 LOGICAL = Numerics(spread=by_element)
 
@@ -91,9 +96,9 @@ _of_floats("sin", np.sin, _WAVE)
 _of_floats("tan", np.tan, Numerics(trouble=_near_tan_pole))
 _of_floats("erf", _erf, Numerics(saturating=True, approximated=True))
 _of_floats("tanh", np.tanh, Numerics(saturating=True, approximated=True))
-_of_floats("sigmoid", _sigmoid, Numerics(saturating=True))
-_of_floats("exp", np.exp, Numerics(approximated=True, trouble=_lost_phase))
-_of_floats("log", np.log, Numerics(saturating=True, trouble=pole()), positive=[0])
+_of_floats("sigmoid", _sigmoid, Numerics(saturating=True, infinities=True))
+_of_floats("exp", np.exp, Numerics(approximated=True, infinities=True, trouble=_lost_scale))
+_of_floats("log", np.log, Numerics(saturating=True, infinities=True, trouble=pole()), positive=[0])
 _of_floats("sqrt", np.sqrt, Numerics(trouble=pole()), positive=[0])
 _of_floats("rsqrt", lambda x: 1 / np.sqrt(x), Numerics(trouble=pole()), positive=[0])
 declare("abs", np.abs, dtypes=NUMBERS, numerics=_SIGNS)
@@ -164,7 +169,7 @@ def _cast_trouble(site: Site) -> Any:
     return (low != high) | (low < limits.min) | (high >= limits.max + 1)
 
 
-CAST = Numerics(unit=_cast_unit, trouble=_cast_trouble, spread=by_element)
+CAST = Numerics(unit=_cast_unit, infinities=True, trouble=_cast_trouble, spread=by_element)
 
 declare(
     "cast",
@@ -251,6 +256,12 @@ def _divides_by_zero(site: Site) -> bool:
     return divisor.dtype.kind != "f" and bool(site.radii[1].any() or not divisor.all())
 
 
+def _near_division_pole(site: Site) -> Any:
+    """The sign of a divisor of 0 is not to be relied on, so only 0 / 0 has a sure result."""
+    dividend, divisor = site.operands
+    return pole(operand=1)(site) | ((divisor == 0) & (dividend != 0))
+
+
 def _near_power_pole(site: Site) -> Any:
     (base, exponent), radii = site.operands, site.radii
     whole = (radii[1] == 0) & (exponent >= 0) & (exponent % 1 == 0)
@@ -263,14 +274,18 @@ def _near_tie(site: Site) -> Any:
 
 
 DIVISION = Numerics(
-    overflowing=True, trouble=pole(operand=1), hazard=_divides_by_zero, spread=by_element
+    overflowing=True,
+    infinities=True,
+    trouble=_near_division_pole,
+    hazard=_divides_by_zero,
+    spread=by_element,
 )
 _POWER = Numerics(shaken=1, overflowing=True, trouble=_near_power_pole, spread=by_element)
 _COMPARISON = Numerics(exact=True, trouble=_near_tie, spread=by_element)
 
-declare_binary("add", np.add, dtypes=NUMBERS, numerics=_OVERFLOWING)
-declare_binary("subtract", np.subtract, dtypes=NUMBERS, numerics=_OVERFLOWING)
-declare_binary("multiply", np.multiply, numerics=_OVERFLOWING)
+declare_binary("add", np.add, dtypes=NUMBERS, numerics=_ARITHMETIC)
+declare_binary("subtract", np.subtract, dtypes=NUMBERS, numerics=_ARITHMETIC)
+declare_binary("multiply", np.multiply, numerics=_ARITHMETIC)
 declare_binary("maximum", np.maximum, numerics=EXACT)
 declare_binary("minimum", np.minimum, numerics=EXACT)
 # An integer division by zero is undefined, so generated graphs divide floats only.

@@ -21,7 +21,7 @@ from relay_gym.graph.choices import (
 )
 from relay_gym.graph.ir import FLOATS, NUMBERS, Array, Attrs, Node, Shape, TensorType, Value
 from relay_gym.graph.operators.attributes import Flag, Int, Real
-from relay_gym.graph.operators.numerics import MARGIN, NOISE, UNIT, Numerics, Site
+from relay_gym.graph.operators.numerics import Numerics, Site
 from relay_gym.graph.operators.registry import (
     at_least,
     declare,
@@ -151,35 +151,23 @@ def _scaling_overflows(site: Site) -> Any:
 def standardizing(groups: Callable[[Shape, Attrs], tuple[Shape, Sequence[int]]]) -> Numerics:
     """For a norm over the axes that `groups` gives, of the data in the shape that it gives.
 
-    Where TVM takes E[x²] - E[x]² for the variance, it does so in float32, even for float16.
+    It is bounded by the two-pass formula, which takes the mean off before it squares. The noise in
+    the data covers that formula, and not the cancellation in E[x²] - E[x]².
     """
 
     def terms(node: Node) -> int:
         shape, axes = groups(node.inputs[0].shape, node.attrs)
         return math.prod(shape[axis] for axis in axes)
 
-    def moments(site: Site) -> tuple[Array, Array, float]:
-        """E[x] and E[x²] over each element's group, and the relative noise of the second."""
+    def sums_overflow(site: Site) -> Any:
         x = site.operands[0]
         shape, axes = groups(x.shape, site.node.attrs)
-        means = ((x.reshape(shape) ** n).mean(tuple(axes), keepdims=True) for n in (1, 2))
-        mean, square = (np.broadcast_to(each, shape).reshape(x.shape) for each in means)
-        return mean, square, NOISE * UNIT["float32"] * math.sqrt(terms(site.node))
+        grouped = x.reshape(shape)
+        squares = terms(site.node) * grouped.var(tuple(axes), keepdims=True)
+        sums = np.maximum(squares, np.abs(grouped).sum(tuple(axes), keepdims=True))
+        return np.broadcast_to(sums > site.largest, shape).reshape(x.shape)
 
-    def floor(site: Site, level: float) -> Any:
-        node, (mean, square, noise) = site.node, moments(site)
-        ratio = square / (np.maximum(square - mean**2, 0) + node.attrs["epsilon"])
-        uncentred = node._replace(attrs=Attrs(node.attrs | {"center": False}))
-        size = np.abs(site.evaluate(uncentred, site.operands)[0])
-        gain = np.abs(site.operands[1]).max() if node.attrs["scale"] else 1.0
-        return level + noise * (size * ratio + gain * np.sqrt(ratio))
-
-    def trouble(site: Site) -> Any:
-        mean, square, noise = moments(site)
-        lost = MARGIN * noise * square > square - mean**2 + site.node.attrs["epsilon"]
-        return lost | (square * terms(site.node) > site.largest)
-
-    return Numerics(terms=terms, floor=floor, trouble=trouble)
+    return Numerics(terms=terms, floor=lambda site, level: level, trouble=sums_overflow)
 
 
 def _instances(shape: Shape, attrs: Mapping[str, Any]) -> tuple[Shape, Sequence[int]]:

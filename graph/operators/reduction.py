@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -140,12 +141,16 @@ _SOFTMAX: dict[str, Any] = {
     "dtypes": FLOATS,
     "ranks": at_least(1),
 }
+_EXPONENTIALS = Numerics(terms=along_axis, sums_operands=False, infinities=True)
 declare(
     "nn.softmax",
     lambda x, axis: np.exp(_log_softmax(x, axis)),
-    numerics=Numerics(terms=along_axis, saturating=True, approximated=True),
+    numerics=replace(_EXPONENTIALS, approximated=True),
     **_SOFTMAX,
 )
 declare(
-    "nn.log_softmax", _log_softmax, numerics=Numerics(terms=along_axis, saturating=True), **_SOFTMAX
+    "nn.log_softmax",
+    _log_softmax,
+    numerics=replace(_EXPONENTIALS, floor=lambda site, level: level),
+    **_SOFTMAX,
 )

@@ -51,7 +51,7 @@ def test_the_other_files_get_their_verdicts():
     assert huge["verdict"] == "unsupported" != other["verdict"]
 
 
-@pytest.mark.parametrize(("body", "most"), [("nn.relu(%x)", 28), ("exp(%x)", 72)])
+@pytest.mark.parametrize(("body", "most"), [("nn.relu(%x)", 28), ("exp(%x)", 96)])
 def test_the_bytes_that_judging_takes_for_each_element(body, most):
     graph = program("(1024, 1024)", body)
     outputs = relay_gym.evaluate(graph, choose_arguments(graph))

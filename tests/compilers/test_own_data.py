@@ -13,20 +13,20 @@ from relay_gym.core.errors import FormatError, UsageError
 from relay_gym.graph.inputs import read_inputs, with_inputs, write_inputs
 from support import cli, cli_json, shared
 
-STRICT = Pipeline(opt_level=0, strict_nan=True)
+STRICT, LAX = Pipeline(opt_level=0), Pipeline(opt_level=0, strict_nan=False)
 CHAIN = "def @main(%x: Tensor[(2, 3), float32]) { exp(maximum(tanh(negative(%x)), 3f)) }"
 WITH_NAN = np.array([[np.nan, 1, 2], [3, 4, 5]])
 
 
 def test_a_lost_nan_is_wrong_only_if_strict():
     graph = relay_gym.load(shared("reports/lost-nan.relay"))
-    assert check(graph, Pipeline(opt_level=0)).verdict == "ok"
+    assert (check(graph, LAX).verdict, check(graph, LAX).judged) == ("ok", 0.5)
     assert check(graph, STRICT).signature == "wrong-result in maximum: a lost NaN"
 
 
 def test_a_kept_nan_is_ok_if_strict():
     graph = relay_gym.parse("def @main(%x: Tensor[(3), float32]) { sqrt(-1f - abs(%x)) * %x }")
-    assert check(graph, Pipeline(opt_level=0)).verdict == "inconclusive"
+    assert check(graph, LAX).verdict == "inconclusive"
     assert check(graph, STRICT).verdict == "ok"
 
 

@@ -2,26 +2,16 @@
 
 import numpy as np
 import pytest
+from spoiling import rounded_at_every_step
 
 from relay_gym.compilers.oracle.comparison import Expectation, choose_arguments, judge
-from relay_gym.compilers.oracle.rounding import trace
 from relay_gym.graph.generators import generate_graph
-from relay_gym.graph.reference import evaluate, evaluate_exactly
+from relay_gym.graph.reference import evaluate, trace
 from relay_gym.graph.text import parse
 
 
 def program(body, dtype="float32", shape="(4)"):
     return parse(f"def @main(%x: Tensor[{shape}, {dtype}]) {{ {body} }}")
-
-
-def rounded_at_every_step(graph, arguments):
-    def after(node, operands, results):
-        pairs = zip(results, node.outputs, strict=True)
-        return [r.astype(value.dtype).astype(r.dtype) for r, value in pairs]
-
-    with np.errstate(all="ignore"):
-        outputs = evaluate_exactly(graph, arguments, after)
-        return [r.astype(v.dtype) for r, v in zip(outputs, graph.outputs, strict=True)]
 
 
 def test_rounding_alone_is_never_a_fault_and_most_elements_are_judged():
@@ -30,7 +20,7 @@ def test_rounding_alone_is_never_a_fault_and_most_elements_are_judged():
         graph = generate_graph("constrained", index)
         expected = Expectation(graph, choose_arguments(graph))
         verdicts.append(expected.judge(rounded_at_every_step(graph, expected.arguments)).verdict)
-        allowed = expected.bounds(2).allowed
+        allowed = expected.bounds(1).allowed
         bounded += [np.isfinite(allowed[value.id]).mean() for value in graph.outputs]
     assert "wrong-result" not in verdicts
     assert verdicts.count("ok") > 50
@@ -80,17 +70,24 @@ def _moved(array, index):
 
 
 @pytest.mark.parametrize(
-    ("body", "dtype", "first"),
-    [("nn.relu(log(%x))", "float32", -1), ("divide(multiply(%x, %x), %x)", "float16", 300)],
+    ("body", "dtype", "first", "strict", "verdict"),
+    [
+        ("nn.relu(log(%x))", "float32", -1, True, "wrong-result"),
+        ("nn.relu(log(%x))", "float32", -1, False, "ok"),
+        ("divide(multiply(%x, %x), %x)", "float16", 300, True, "inconclusive"),
+        ("add(log(%x), %x)", "float32", 0, False, "wrong-result"),
+    ],
 )
-def test_what_follows_from_a_nan_or_an_overflow_may_be_anything(body, dtype, first):
+def test_what_follows_from_a_nan_or_an_infinity(body, dtype, first, strict, verdict):
     graph = program(body, dtype, "(2)")
-    arguments = {"x": np.array([first, 2], dtype)}
-    [output] = evaluate(graph, arguments)
-    for anything in (0, np.inf, np.nan):
+    expected = Expectation(graph, {"x": np.array([first, 2], dtype)}, strict_nan=strict)
+    [output] = evaluate(graph, expected.arguments)
+    assert expected.judge([output]).verdict == "ok"
+    for anything in (0, np.inf):
         output[0] = anything
-        assert judge(graph, arguments, [output]).verdict == "ok"
-    assert judge(graph, arguments, [_moved(output, 1)]).verdict == "wrong-result"
+        assert expected.judge([output]).verdict == verdict
+    assert expected.share_judged([output]) == (1 if verdict == "wrong-result" else 0.5)
+    assert expected.judge([_moved(output, 1)]).verdict == "wrong-result"
 
 
 def test_a_subnormal_result_may_be_flushed_to_zero():
@@ -117,8 +114,8 @@ def test_a_nan_where_the_reference_has_a_number_is_a_fault():
     assert judge(graph, choose_arguments(graph), outputs).verdict == "wrong-result"
 
 
-def test_nothing_finite_is_inconclusive():
-    graph = program("log(negative(exp(%x)))")
+def test_an_output_that_only_overflows_is_inconclusive():
+    graph = program("exp(add(%x, 100f))")
     arguments = choose_arguments(graph)
     assert judge(graph, arguments, evaluate(graph, arguments)).verdict == "inconclusive"
 
@@ -133,5 +130,5 @@ def test_shape_dtype_and_count_are_checked():
 
 def test_inputs_keep_the_graph_finite_and_have_both_signs_if_they_can():
     graph = program("sqrt(add(%x, %x))", shape="(50)")
-    assert all(np.isfinite(x).all() for x in trace(graph, choose_arguments(graph)).values())
+    assert all(np.isfinite(x).all() for x in trace(graph, choose_arguments(graph)))
     assert choose_arguments(program("nn.relu(%x)", shape="(50)"))["x"].min() < 0

@@ -1,0 +1,100 @@
+"""Choose the inputs on which a graph is checked, so that its results can be judged."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from relay_gym.graph.ir import FLOATS, INTEGERS, Array, Graph, Node, Value
+from relay_gym.graph.operators import get_operator
+from relay_gym.graph.reference import bind, evaluate_exactly, random_inputs
+
+_LEAST_PENALTY = 1e4
+"""BERT subtracts this from the scores that it masks, and later models more."""
+
+
+@np.errstate(all="ignore")
+def choose_arguments(graph: Graph, seed: int = 0) -> dict[str, Array]:
+    """Seeded arguments that keep the graph as finite as a few tries can.
+
+    Data of both signs comes first, since positive data hides some faults.
+    """
+    best, most, tables, masks = {}, -math.inf, _table_sizes(graph), _masks(graph)
+    for attempt, (positive, scale) in enumerate([(False, 1), (True, 1), (False, 0.5), (True, 0.5)]):
+        drawn = random_inputs(graph, 4 * seed + attempt)
+        for name, data in drawn.items():
+            if name in masks:
+                drawn[name] = np.asarray(np.abs(data) > 0.5, data.dtype)
+                drawn[name].reshape(-1, *data.shape[-1:])[..., 0] = 1  # No row is all masked.
+            elif data.dtype.kind == "f":
+                drawn[name] = (np.abs(data) if positive else data) * scale
+            elif name in tables and data.dtype.kind != "b" and data.max() >= tables[name]:
+                drawn[name] = np.asarray(data % tables[name])
+        arguments = bind(graph, drawn)
+        if (share := np.mean(_finite_shares(graph, arguments) or [1.0]) - 0.02 * attempt) > most:
+            best, most = arguments, float(share)
+        if most > 0.9:
+            break
+    return _with_binary_integers(graph, best) if most < 1 and not masks else best
+
+
+def _masks(graph: Graph) -> set[str]:
+    """The inputs that are used as in (1 - mask) * -10000, and so should hold only 0 and 1."""
+    shifted: dict[int, bool] = {}  # What leads to such a product, and whether through a shift.
+    for node in reversed(graph.nodes):
+        found = [shifted[value.id] for value in node.outputs if value.id in shifted]
+        sizes = [_size_of_scalar(value) for value in node.inputs]
+        if node.op == "multiply" and max(sizes) >= _LEAST_PENALTY:
+            found.append(False)
+        elif node.op in ("add", "subtract") and 1 in sizes:
+            found = [True] if found else []
+        elif node.op not in ("cast", "multiply") and not get_operator(node.op).numerics.exact:
+            continue
+        for value in node.inputs if found else ():
+            shifted[value.id] = any(found) or shifted.get(value.id, False)
+    return {value.name for value in graph.inputs if shifted.get(value.id)}
+
+
+def _size_of_scalar(value: Value) -> float:
+    return abs(value.data.item()) if value.data is not None and value.size == 1 else 0
+
+
+def _with_binary_integers(graph: Graph, arguments: dict[str, Array]) -> dict[str, Array]:
+    """An integer input may be a mask of another form. It gets 0 and 1, if all is finite then."""
+    masks = {
+        value.name: np.asarray(np.minimum(arguments[value.name], 1), value.dtype)
+        for value in graph.inputs
+        if value.dtype in INTEGERS and value.data is None
+    }
+    helps = masks and min(_finite_shares(graph, arguments | masks), default=0) == 1
+    return arguments | masks if helps else arguments
+
+
+def _table_sizes(graph: Graph) -> dict[str, int]:
+    """For an argument that leads to the indices of an unchecked `take`: its shortest table."""
+    sizes: dict[int, int] = {}
+    for node in reversed(graph.nodes):
+        found = [sizes[value.id] for value in node.outputs if value.id in sizes]
+        operands = node.inputs
+        if node.op == "take" and node.attrs["mode"] == "fast":
+            table, axis, operands = node.inputs[0], node.attrs["axis"], node.inputs[1:]
+            found = [table.size if axis is None else table.shape[axis]]
+        for value in operands if found else ():
+            sizes[value.id] = min(*found, sizes.get(value.id, found[0]))
+    return {value.name: sizes[value.id] for value in graph.inputs if value.id in sizes}
+
+
+def _finite_shares(graph: Graph, arguments: Mapping[str, Array]) -> list[float]:
+    shares = []
+
+    def count(node: Node, operands: list[Array], results: list[Array]) -> list[Array]:
+        for value, result in zip(node.outputs, results, strict=True):
+            if value.dtype in FLOATS:
+                largest = float(np.finfo(value.dtype).max)
+                shares.append(float(np.mean((-largest <= result) & (result <= largest))))
+        return results
+
+    evaluate_exactly(graph, arguments, count)
+    return shares

@@ -1,0 +1,152 @@
+"""The oracle must pass what is right, and nothing that is plainly wrong."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from spoiling import rounded_at_every_step, spoilt
+
+import relay_gym
+from relay_gym.compilers.oracle import Expectation, judge
+from relay_gym.compilers.oracle.arguments import choose_arguments
+from relay_gym.graph.choices import Bounds
+from relay_gym.graph.generators import generate
+from relay_gym.graph.ir import DTYPES
+
+FAST = relay_gym.Pipeline(opt_level=0)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_no_spoilt_output_of_a_generated_graph_is_ok(dtype):
+    samples = generate(opset="all-v1", max_ops=6, bounds=Bounds(dtypes=(dtype,)))
+    right, wrong = [], []
+    for _, sample in zip(range(12), samples, strict=False):
+        expected = Expectation(sample.graph, choose_arguments(sample.graph))
+        outputs = rounded_at_every_step(sample.graph, expected.arguments)
+        right.append(expected.judge(outputs).verdict)
+        wrong += [expected.judge(bad).verdict for _, _, bad in spoilt(outputs)]
+    assert "wrong-result" not in right
+    assert right.count("ok") >= 10
+    assert "ok" not in wrong
+    assert wrong.count("wrong-result") > 0.8 * len(wrong) > 10
+
+
+def lowest(x):
+    return torch.finfo(x.dtype).min
+
+
+def penalty(x, hidden):
+    return hidden.to(x.dtype) * lowest(x)
+
+
+CAUSAL = torch.ones(6, 6, dtype=torch.bool).tril()
+MASKINGS = {
+    "infinity": lambda s, m: s.masked_fill(m == 0, -math.inf).softmax(-1),
+    "infinity, then scaled": lambda s, m: (s.masked_fill(m == 0, -math.inf) / 3).softmax(-1),
+    "lowest": lambda s, m: s.masked_fill(m == 0, lowest(s)).softmax(-1),
+    "added": lambda s, m: (s + (1.0 - m.to(s.dtype)) * lowest(s)).softmax(-1),
+    "ten thousand": lambda s, m: (s + (1.0 - m.to(s.dtype)) * -1e4).softmax(-1),
+    "two that overflow": lambda s, m: (s + penalty(s, m == 0) + penalty(s, ~CAUSAL)).softmax(-1),
+    "widened": lambda s, m: (s + penalty(s, m == 0)).softmax(-1, torch.float32).to(s.dtype),
+    "logarithm": lambda s, m: (s + (m != 0).to(s.dtype).log()).log_softmax(-1).exp(),
+    "by hand": lambda s, m: ((t := s + penalty(s, m == 0)) - t.logsumexp(-1, True)).exp(),
+    "sdpa": None,
+}
+
+
+def transformer(masking, dtype):
+    """Two layers. It returns its logits, and its last keys as a cache would."""
+
+    def forward(x, mask, w):
+        mask = mask[:, None, :]
+        for _ in range(2):
+            keys = torch.nn.functional.layer_norm(x, (8,)) @ w / 4
+            if masking is None:
+                x = x + torch.nn.functional.scaled_dot_product_attention(
+                    x, keys, keys, (mask != 0) & CAUSAL
+                )
+            else:
+                x = x + masking(x @ keys.mT / 4, mask) @ keys
+        return x, keys
+
+    x, w = torch.ones(2, 6, 8, dtype=dtype), torch.ones(8, 8, dtype=dtype)
+    return relay_gym.trace(forward, x, torch.ones(2, 6, dtype=torch.int64), w)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("name", MASKINGS)
+def test_what_lies_behind_a_mask_is_judged(name, dtype):
+    graph = transformer(MASKINGS[name], dtype)
+    mask = np.array([[1, 1, 1, 1, 0, 0], [1, 0, 1, 1, 1, 1]])
+    expected = Expectation(graph, choose_arguments(graph) | {"mask": mask})
+    logits, keys = outputs = rounded_at_every_step(graph, expected.arguments)
+    assert (expected.judge(outputs).verdict, expected.share_judged(outputs)) == ("ok", 1)
+    filled = [[np.full_like(logits, number), keys] for number in (1000, np.nan)]
+    verdicts = [expected.judge(bad).verdict for bad in filled + [s[2] for s in spoilt(outputs)]]
+    assert verdicts[:2] == ["wrong-result"] * 2
+    assert "ok" not in verdicts
+    assert dtype == torch.float16 or set(verdicts) == {"wrong-result"}
+
+
+@pytest.mark.parametrize("name", ["added", "ten thousand", "sdpa"])
+def test_check_chooses_data_that_suits_a_mask(name):
+    report = relay_gym.check(transformer(MASKINGS[name], torch.float32), FAST)
+    assert (report.verdict, report.judged) == ("ok", 1)
+
+
+def test_a_row_that_is_all_masked_is_judged_too():
+    for name in ("sdpa", "added"):
+        graph = transformer(MASKINGS[name], torch.float32)
+        mask = np.array([[0, 0, 1, 1, 1, 1], [0] * 6])
+        expected = Expectation(graph, choose_arguments(graph) | {"mask": mask})
+        outputs = rounded_at_every_step(graph, expected.arguments)
+        assert expected.judge(outputs).verdict == "ok"
+        assert {expected.judge(s[2]).verdict for s in spoilt(outputs)} == {"wrong-result"}
+
+
+def program(body, dtype, shape):
+    return relay_gym.parse(f"def @main(%x: Tensor[{shape}, {dtype}]) {{ {body} }}")
+
+
+def test_an_output_that_cannot_be_judged_is_not_made_up_for_by_another():
+    graph = program("(exp(abs(%x) + 100f), abs(%x))", "float32", (4,))
+    report = relay_gym.check(graph, FAST)
+    assert (report.verdict, report.judged) == ("inconclusive", 0.5)
+    assert "output 0" in report.message
+
+
+@pytest.mark.parametrize(
+    ("body", "shape"),
+    [
+        ("nn.softmax(%x)", (4, 512)),
+        ("nn.softmax(%x)", (1, 32000)),
+        ("nn.avg_pool2d(%x, pool_size=[56, 56])", (1, 8, 56, 56)),
+        ("nn.global_avg_pool2d(%x)", (1, 8, 56, 56)),
+    ],
+)
+def test_small_float16_results_are_not_taken_for_zeros(body, shape):
+    graph = program(body, "float16", shape)
+    expected = Expectation(graph, choose_arguments(graph))
+    outputs = rounded_at_every_step(graph, expected.arguments)
+    assert expected.judge(outputs).verdict == "ok"
+    assert {expected.judge(s[2]).verdict for s in spoilt(outputs)} == {"wrong-result"}
+
+
+def test_a_float16_sum_that_stalls_is_wrong():
+    graph, ones = program("nn.dense(%x, %x)", "float16", (2, 4096)), np.ones((2, 4096), "float16")
+    assert judge(graph, {"x": ones}, [np.full((2, 2), 2048, "float16")]).verdict == "wrong-result"
+    assert judge(graph, {"x": ones}, [np.full((2, 2), 4096, "float16")]).verdict == "ok"
+
+
+@pytest.mark.parametrize(("mean", "size"), [(50000, 2), (3000, 256)])
+def test_a_norm_is_held_to_the_two_pass_formula(mean, size):
+    graph = relay_gym.parse(f"""
+    def @main(%x: Tensor[(1, 2, {size}), float32], %w: Tensor[(2), float32]) {{
+      nn.group_norm(%x, %w, %w, num_groups=1)
+    }}""")
+    x = (mean + np.random.default_rng(0).normal(size=(1, 2, size))).astype("float32")
+    w = np.ones(2, "float32")
+    two_passes = (x - x.mean()) / np.sqrt(((x - x.mean()) ** 2).mean() + 1e-5) + 1
+    assert not judge(graph, {"x": x, "w": w}, [two_passes]).verdict.is_fault
+    assert relay_gym.check(graph, FAST, inputs={"x": x, "w": w}).verdict == "wrong-result"
