@@ -6,7 +6,6 @@ import importlib
 import os
 import pkgutil
 import runpy
-import signal
 import sys
 import warnings
 from pathlib import Path
@@ -14,6 +13,7 @@ from pathlib import Path
 import typer
 
 from relay_gym import commands
+from relay_gym.commands._stopping import obeying_signals
 from relay_gym.core.errors import Error, Notice, UsageError
 
 PLUGINS = "RELAY_GYM_PLUGINS"
@@ -49,19 +49,17 @@ def load_plugins() -> None:
 
 def main() -> None:
     """Exit with 0 if all is fine, 1 if a checked program is not `ok`, 2 on bad usage or input."""
-    # A scheduler's SIGTERM stops a run as gently as Ctrl-C, and so does SIGINT in a background job.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.default_int_handler)
     usual = warnings.formatwarning
     warnings.formatwarning = lambda message, category, *rest: (
         f"notice: {message}\n" if issubclass(category, Notice) else usual(message, category, *rest)
     )
-    try:
-        load_plugins()
-        build_app()(prog_name="relay-gym")
-    except (Error, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(2)
+    with obeying_signals():
+        try:
+            load_plugins()
+            build_app()(prog_name="relay-gym")
+        except (Error, OSError) as error:
+            print(f"error: {error}", file=sys.stderr)
+            sys.exit(2)
 
 
 if __name__ == "__main__":

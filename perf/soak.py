@@ -57,7 +57,7 @@ def soak(minutes: float, folder: Path) -> None:
             with contextlib.suppress(psutil.NoSuchProcess, IndexError):
                 samples.append(footprint(owners))
                 seen.update(p for owner in owners for p in owner.children(recursive=True))
-                server = rng.choice([p for owner in owners for p in owner.children()])
+                server = rng.choice([p for o in owners for p in o.children() if p.children()])
                 (
                     rng.choice(server.children()) if (killed + 1) % KILLS_PER_SERVER else server
                 ).kill()
