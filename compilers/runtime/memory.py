@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from relay_gym.compilers.runtime import cgroups
 from relay_gym.core.errors import TooLarge
 
 SMALL = 128 << 20
@@ -23,9 +24,6 @@ RAN_OUT = re.compile(r"MemoryError|bad_alloc|out of memory|Cannot allocate", re.
 """How Python, C++, LLVM and the system say that a worker has reached its limit."""
 
 _SHARE_LEFT_FREE = 0.1
-_CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
-_VERSION_1 = "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"
-_VERSION_2 = "memory.max", "memory.current", ""
 
 
 class Memory(NamedTuple):
@@ -46,8 +44,8 @@ def machine_memory() -> Memory:
         text = Path("/proc/meminfo").read_text()
     except FileNotFoundError:
         return Memory(math.inf, math.inf)
-    machine = Memory(*(1024 * _field(text, name) for name in ("MemTotal:", "MemAvailable:")))
-    return min([machine, *_cgroup_memories()], key=lambda memory: memory.spare)
+    machine = [int(size) << 10 for size in re.findall(r"Mem(?:Total|Available): *(\d+)", text)]
+    return min(map(Memory._make, [machine, *cgroups.memories()]), key=lambda each: each.spare)
 
 
 def private_bytes(pid: int) -> int:
@@ -83,26 +81,3 @@ def reserved(size: float) -> Iterator[None]:
         with _released:
             _reservations.remove(size)
             _released.notify_all()
-
-
-def _cgroup_memories() -> Iterator[Memory]:
-    """A group's usage includes cached files, which the system gives up when it must."""
-    for folder, (limit, usage, prefix) in _cgroups():
-        with contextlib.suppress(OSError, ValueError):  # It has no limit.
-            total, used = (int((folder / name).read_text()) for name in (limit, usage))
-            status = (folder / "memory.stat").read_text()
-            cached = sum(_field(status, f"{prefix}{age}_file") for age in ("active", "inactive"))
-            yield Memory(total, total - used + cached)
-
-
-def _cgroups() -> Iterator[tuple[Path, tuple[str, str, str]]]:
-    """The control groups that hold this process, each with the names that its version uses."""
-    with contextlib.suppress(OSError):
-        for tree, group in re.findall(r"(?m)^\d+:(|memory):/(.*)", _OWN_CGROUPS.read_text()):
-            for each in (Path(group), *Path(group).parents):
-                yield _CGROUPS / tree / each, _VERSION_1 if tree else _VERSION_2
-
-
-def _field(text: str, name: str) -> int:
-    words = text.split()
-    return int(words[words.index(name) + 1])

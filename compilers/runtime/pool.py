@@ -14,7 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
 
-from relay_gym.compilers.runtime import memory
+from relay_gym.compilers.runtime import cgroups, memory
 from relay_gym.compilers.runtime.processes import (
     ForkServer,
     MachineShort,
@@ -138,7 +138,9 @@ def _is_worn(worker: Worker, task: Task) -> bool:
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Those that this process may run on, or fewer if a container's quota of time allows fewer."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min([cores or 1, *cgroups.cores()])
 
 
 def cpu_name() -> str:

@@ -11,10 +11,11 @@ import psutil
 import pytest
 
 from relay_gym.compilers.backends.relax import BACKEND
-from relay_gym.compilers.runtime import memory
-from relay_gym.compilers.runtime.pool import current_pool
+from relay_gym.compilers.runtime import cgroups, memory
+from relay_gym.compilers.runtime.pool import current_pool, usable_cores
 from relay_gym.compilers.runtime.tasks import Limits, Task
 from relay_gym.core.errors import TooLarge
+from relay_gym.core.storage import write_file
 
 MB = 1 << 20
 
@@ -126,21 +127,31 @@ def test_threads_wait_for_room_for_what_they_reserve(monkeypatch):
         work(700)
 
 
-@pytest.mark.parametrize(
-    ("line", "folder", "names"),
-    [
-        ("0::/job/step", "job", ("memory.max", "memory.current", "")),
-        ("4:memory:/job", "memory", ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")),
-    ],
-)
-def test_a_container_with_a_limit_is_the_machine(line, folder, names, tmp_path, monkeypatch):
+VERSION_1 = {
+    "own": "4:memory:/job\n1:cpu,cpuacct:/job",
+    "memory/memory.limit_in_bytes": "1000",
+    "memory/memory.usage_in_bytes": "900",
+    "memory/memory.stat": "active_file 7\ntotal_inactive_file 200\ntotal_active_file 100",
+    "cpu,cpuacct/job/cpu.cfs_quota_us": "50000",
+    "cpu,cpuacct/job/cpu.cfs_period_us": "100000",
+    "cpu,cpuacct/cpu.cfs_quota_us": "-1",
+    "cpu,cpuacct/cpu.cfs_period_us": "100000",
+}
+VERSION_2 = {
+    "own": "0::/job/step",
+    "job/memory.max": "1000",
+    "job/memory.current": "900",
+    "job/memory.stat": "inactive_file 200\nactive_file 100",
+    "job/cpu.max": "100000 100000",
+    "job/step/cpu.max": "max 100000",
+}
+
+
+@pytest.mark.parametrize("files", [VERSION_1, VERSION_2])
+def test_a_container_with_limits_is_the_machine(files, tmp_path, monkeypatch):
     assert 0 < memory.machine_memory().total <= psutil.virtual_memory().total
-    limit, usage, prefix = names
-    (group := tmp_path / folder).mkdir()
-    (group / limit).write_text("1000\n")
-    (group / usage).write_text("900\n")
-    (group / "memory.stat").write_text(f"{prefix}inactive_file 200\n{prefix}active_file 100\n")
-    (tmp_path / "own").write_text(f"1:cpu:/\n{line}\n")
-    monkeypatch.setattr(memory, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(memory, "_OWN_CGROUPS", tmp_path / "own")
-    assert memory.machine_memory() == (1000, 400)
+    for name, text in files.items():
+        write_file(tmp_path / name, f"{text}\n")
+    monkeypatch.setattr(cgroups, "_ROOT", tmp_path)
+    monkeypatch.setattr(cgroups, "_OWN", tmp_path / "own")
+    assert (memory.machine_memory(), usable_cores()) == ((1000, 400), 1)
