@@ -14,7 +14,14 @@ from relay_gym.graph.ir import DTYPES, TensorType
 from relay_gym.graph.operators import OPERATORS
 from relay_gym.graph.text import syntax
 from relay_gym.graph.text.scanner import Scanner, Source, Token, UnsupportedConstruct
-from relay_gym.graph.text.syntax import MAX_NESTING, Expression, Type, Variable, origin
+from relay_gym.graph.text.syntax import (
+    MAX_NESTING,
+    MAX_OPERATORS,
+    Expression,
+    Type,
+    Variable,
+    origin,
+)
 
 _INFIX = {  # The operator, and how tightly it binds.
     "==": ("equal", 1),
@@ -43,7 +50,7 @@ class Parser(Scanner):
         self.functions: dict[str, syntax.Function] = {}
         self._free: list[Variable] = []
         self._scope: ChainMap[str, Variable] = ChainMap()
-        self._depth = 0
+        self._depth = self._operators = 0
 
     def program(self) -> syntax.Function:
         """The main function of a module, a lone function, or an expression as a function."""
@@ -174,7 +181,7 @@ class Parser(Scanner):
             elif self.accept("("):
                 left = syntax.Call(left.at, left, [self._block() for _ in self.items(")")])
             elif token.text in _INFIX and _INFIX[token.text][1] > tightness:
-                op, tighter = _INFIX[self.take().text]
+                op, tighter = _INFIX[self._take_operator().text]
                 left = syntax.Operation(token.at, op, [left, self._expression(tighter)], {})
             elif token.text == ":=":
                 raise self._refusal(token, "a mutable reference (:=)")
@@ -232,7 +239,7 @@ class Parser(Scanner):
         return syntax.Field(at, whole, index)
 
     def _operation(self) -> Expression:
-        name = self.take()
+        name = self._take_operator()
         if name.text.startswith("dyn."):
             raise self._refusal(name, f"a dynamic shape ({name.text:.60})")
         if name.text not in OPERATORS:
@@ -319,6 +326,14 @@ class Parser(Scanner):
         if len(digits) > 20 or not digits.isdecimal():
             raise self.source.error(at, f"{digits:.60} is not an integer of at most 64 bits")
         return int(digits)
+
+    def _take_operator(self) -> Token:
+        """Count it now, so that a text far past the limit is not read to its end."""
+        self._operators += 1
+        if self._operators > MAX_OPERATORS:
+            message = f"a program is limited to {MAX_OPERATORS:,} operators"
+            raise self.source.error(self.token.at, message)
+        return self.take()
 
     def _descend(self) -> None:
         self._depth += 1

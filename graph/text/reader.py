@@ -28,12 +28,11 @@ from relay_gym.graph.text import syntax
 from relay_gym.graph.text.grammar import Parser, commented_type
 from relay_gym.graph.text.metadata import read_object
 from relay_gym.graph.text.scanner import Source, UnsupportedConstruct
-from relay_gym.graph.text.syntax import ANY, MAX_NESTING, Expression, Type, Variable
+from relay_gym.graph.text.syntax import ANY, MAX_NESTING, MAX_OPERATORS, Expression, Type, Variable
 
 MAX_TEXT = 1 << 30
 MAX_PROGRAM = 32 << 20
 """Characters before the metadata."""
-MAX_OPERATORS = 100_000
 MAX_STEPS = 2_000_000
 """Operands, results, fields and numbers in attributes, once functions are inlined."""
 

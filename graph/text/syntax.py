@@ -8,6 +8,7 @@ from typing import Any
 from relay_gym.graph.ir import Array, TensorType
 
 MAX_NESTING = 100
+MAX_OPERATORS = 100_000
 ANY = -1
 """A `?` in a shape."""
 

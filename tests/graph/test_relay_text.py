@@ -285,3 +285,11 @@ def test_files_load_in_any_usual_encoding(tmp_path, encoding):
     path.write_text(main("%y"), encoding)
     with pytest.raises(FormatError, match=r"model\.relay, line 2, column 3"):
         load(path)
+
+
+@pytest.mark.parametrize("operation", ["exp(%x)", "%x + %x"])
+def test_a_text_with_too_many_operators_is_not_read_to_its_end(operation, monkeypatch):
+    monkeypatch.setattr("relay_gym.graph.text.grammar.MAX_OPERATORS", 100)
+    lines = "".join(f"%{n} = {operation};\n" for n in range(1000))
+    with pytest.raises(FormatError, match=r"line 102.*limited to 100 operators"):
+        parse(f"def @main(%x: Tensor[(2), float32]) {{\n{lines} not Relay")
