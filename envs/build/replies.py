@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import json
 import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, overload
 
 import gymnasium
@@ -12,7 +14,7 @@ import gymnasium
 from relay_gym.compilers.backends.running import effects
 from relay_gym.compilers.runtime.tasks import CompilerError, Limits
 from relay_gym.core.errors import Error, Notice, UsageError, whole_number
-from relay_gym.envs.build.goal_env import GoalBuildEnv
+from relay_gym.envs.build import GoalBuildEnv
 from relay_gym.envs.build.goals import Effect, Goal
 from relay_gym.envs.build.wording import goal_text
 from relay_gym.graph.construction import get_vocabulary
@@ -23,12 +25,16 @@ from relay_gym.graph.text.printer import listing
 from relay_gym.graph.text.reader import read_graph
 
 MAX_REPLY = 100_000
-"""Characters."""
+"""Characters, apart from a `<think>` block before the answer."""
 
 _MAX_STEPS = 20_000
 _LIMITS = Limits(seconds=20)
-_FENCE = re.compile(r"```|~~~")
-_PROGRAM = re.compile(r"\bdef\s+@|\bfn\s*\(")
+_HEAD = re.compile(
+    r"\b(?:def\s+(?P<name>@[\w.]+)|fn)\s*\((?P<signature>(?>(?!def\s+@)[^{}`])*+)(?P<body>\{)?"
+)
+_IN_BODY = re.compile(r"//.*|/\*.*?(?:\*/|$)|[{}]|(?P<cut>```|~~~|\bdef\s+@|\Z)", re.MULTILINE)
+_BLANK = re.compile(r"(?>\s|//.*)*+")
+_METADATA = re.compile(r"\s*#\[metadata\]\s*")
 
 _PROMPT = """{goal}
 
@@ -114,16 +120,56 @@ def _grade(goal: Goal, start: Graph, budget: int, reply: str) -> Grade:
 
 def _read(reply: str) -> Graph:
     """The last program in a reply, without the words around it."""
+    answer = reply.rpartition("</think>")[2]
+    if any(_functions(answer[:MAX_REPLY])):
+        reply = answer
     if len(reply) > MAX_REPLY:
         raise UsageError(f"the reply has {len(reply):,} characters, and the limit is {MAX_REPLY:,}")
-    parts = _FENCE.split(reply)
-    found = [part for part in parts[1::2] if _PROGRAM.search(part)] or parts[::2]
-    for part in reversed(found):
-        if begin := _PROGRAM.search(part):
-            with warnings.catch_warnings(action="ignore", category=Notice):
-                text = part[begin.start() : part.rfind("}") + 1 or None]
-                return read_graph(text, max_steps=_MAX_STEPS)
-    raise UsageError("the reply holds no program that begins with def @main")
+    functions = list(_functions(reply))
+    if not (functions := [each for each in functions if each.name] or functions):
+        raise UsageError("the reply holds no program that begins with def @main")
+    name, start, end = functions.pop()
+    names = {name}
+    for earlier in reversed(functions):  # Those that stand right before it belong to its module.
+        if earlier.name in names or not _BLANK.fullmatch(reply, earlier.end, start):
+            break
+        names.add(earlier.name)
+        start = earlier.start
+    if metadata := _METADATA.match(reply, end):
+        with contextlib.suppress(ValueError, RecursionError):
+            end = json.JSONDecoder().raw_decode(reply, metadata.end())[1]
+    with warnings.catch_warnings(action="ignore", category=Notice):
+        return read_graph(reply[start:end], max_steps=_MAX_STEPS)
+
+
+class _Function(NamedTuple):
+    name: str | None
+    start: int
+    end: int
+
+
+def _functions(text: str) -> Iterator[_Function]:
+    """The outermost ones, whole or cut short. A mention in a sentence has no body."""
+    end = 0
+    while head := _HEAD.search(text, end):
+        end, depth = head.end(), 1
+        if head["body"] and _is_signature(head["signature"]):
+            for token in _IN_BODY.finditer(text, end):
+                depth += (token[0] == "{") - (token[0] == "}")
+                end = token.end() if token["cut"] is None else token.start()
+                if not depth or token["cut"] is not None:
+                    break
+            yield _Function(head["name"], head.start(), end)
+
+
+def _is_signature(text: str) -> bool:
+    """Whether only a type or a comment follows the bracket that closes the arguments."""
+    depth = 1
+    for bracket in re.finditer(r"[()]", text):
+        depth += 1 if bracket[0] == "(" else -1
+        if not depth:
+            return text[bracket.end() :].lstrip()[:2] in ("", "->", "/*", "//")
+    return False
 
 
 def _clauses(verb: str, some: Sequence[Effect]) -> list[str]:

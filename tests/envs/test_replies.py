@@ -50,6 +50,16 @@ def test_a_reply_earns_what_the_episode_does(seed):
         f"Here it is:\n{GOOD}\nThat should do.",
         f"\ufeffFirst\r\n```\r\n{GOAL['start']}\r\n```\r\nthen\r\n```relay\r\n{GOOD}\r\n```\r\n{{}}",
         f"```rust\n{GOOD}",
+        f"A draft:\n```\n{GOAL['start']}\n```\nBetter:\n{GOOD}",
+        f"<think>Perhaps {GOAL['start']}, or def @main({X}) {{ exp(</think>\n{GOOD}",
+        pytest.param(f"<think>{'Hm. ' * 50_000}</think>{GOOD}", id="long thoughts"),
+        f"<think>{GOOD}</think> That was it.",
+        f"{GOOD}\nThe set {{exp, tanh}} is fused /* in def @main(%x), as fn(%y) {{ %y }} is.",
+        f"I extend def @main({X}) as follows. {GOOD} Here def @main(%x) uses {{exp}}.",
+        f"{GOAL['start']}\n{GOOD}",
+        f"def @main({X}) {{ exp(\nNo, again:\n{GOOD}",
+        f"```\ndef @f(%y) {{ exp(%y) }}\n// }}\n{program('tanh(@f(nn.softmax(%x)))')}\n```",
+        f"fn({X}) {{ // {{\n tanh(exp(nn.softmax(%x))) }} and so {{on}}",
     ],
 )
 def test_the_last_program_counts_however_it_is_wrapped(reply):
@@ -72,6 +82,9 @@ TRICKS = {
     "the limit is 100,000": GOOD * 100_000,
     "no program": "```python\nraise SystemExit\n```",
     "does not rewrite exp": GOAL["start"],
+    "FuseOps does not": f"```\n{GOOD}\n```\n{GOAL['start']}",
+    "the end of the text": f"{GOOD} {GOOD[:-2]}",
+    "holds no": "fn(" * 33_000,
 }
 
 
