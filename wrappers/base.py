@@ -46,7 +46,10 @@ class Wrapper(gymnasium.Wrapper[Any, Any, Any, Any], RecordConstructorArgs):
     ) -> tuple[Any, Info]:
         if benchmark is not None:
             options = {**(options or {}), "benchmark": benchmark}
-        return self.env.reset(seed=seed, options=options, **more)
+        return self._after_reset(*self.env.reset(seed=seed, options=options, **more))
+
+    def _after_reset(self, observation: Any, info: Info) -> tuple[Any, Info]:
+        return observation, info
 
     def fork(self) -> Self:
         """The same as `relay_gym.fork(self)`."""

@@ -12,7 +12,7 @@ from gymnasium import spaces
 
 from relay_gym.core.errors import UsageError
 from relay_gym.envs.base import Info
-from relay_gym.envs.build import GraphBuildEnv
+from relay_gym.envs.build import GoalBuildEnv, GraphBuildEnv
 from relay_gym.envs.build.observation import KINDS
 from relay_gym.envs.layout import LayoutEnv
 from relay_gym.envs.optimize import OptimizeEnv
@@ -45,7 +45,7 @@ class GraphObservation(Wrapper):
 
     def __init__(self, env: Env) -> None:
         inner, seen = layers(env)[-1], env.observation_space
-        if not isinstance(inner, GraphBuildEnv | OptimizeEnv | LayoutEnv):
+        if not isinstance(inner, GraphBuildEnv | GoalBuildEnv | OptimizeEnv | LayoutEnv):
             raise UsageError(f"GraphObservation needs one of relay-gym's environments, not {env}")
         if not isinstance(seen, spaces.Dict):
             raise UsageError(f"GraphObservation adds to a Dict, not to a {type(seen).__name__}")
@@ -58,8 +58,7 @@ class GraphObservation(Wrapper):
         graph = spaces.Graph(nodes, spaces.Box(0, _LARGEST, (1,)))
         self.observation_space = spaces.Dict({**seen.spaces, "graph": graph})
 
-    def reset(self, **arguments: Any) -> tuple[Any, Info]:
-        observation, info = super().reset(**arguments)
+    def _after_reset(self, observation: Any, info: Info) -> tuple[Any, Info]:
         return self._extended(observation), info
 
     def step(self, action: Any) -> Step:

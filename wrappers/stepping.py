@@ -25,10 +25,9 @@ class ForkOnStep(Wrapper):
         super().__init__(env)
         self._history: list[Env] = []  # Never stepped or closed, since forks share them.
 
-    def reset(self, **arguments: Any) -> tuple[Any, Info]:
-        result = super().reset(**arguments)
+    def _after_reset(self, observation: Any, info: Info) -> tuple[Any, Info]:
         self._history = []
-        return result
+        return observation, info
 
     def step(self, action: Any) -> Step:
         before = fork(self.env)

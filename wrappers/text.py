@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import difflib
 import string
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from gymnasium import spaces
+from gymnasium.vector.utils import read_from_shared_memory
 
 from relay_gym.core.errors import UsageError
 from relay_gym.envs.base import Info, MaskedEnv
@@ -32,11 +33,11 @@ class TextInterface(Wrapper):
         if any(hasattr(layer, "action") for layer in layers(env)):
             raise UsageError("TextInterface cannot lie over a wrapper that changes the actions")
         super().__init__(env)
-        self.observation_space = spaces.Text(MAX_CHARACTERS, charset=string.printable)
+        self.observation_space = _SharedText(MAX_CHARACTERS, charset=string.printable)
         self.action_space = spaces.Text(_LONGEST_ACTION, charset=string.printable)
 
-    def reset(self, **arguments: Any) -> tuple[str, Info]:
-        return self._told(super().reset(**arguments)[1])
+    def _after_reset(self, observation: Any, info: Info) -> tuple[str, Info]:
+        return self._told(info)
 
     def step(self, action: Any) -> Step:
         preface = ""
@@ -66,6 +67,27 @@ class TextInterface(Wrapper):
     def _told(self, info: Info, preface: str = "", over: bool = False) -> tuple[str, Info]:
         scene = self._scene()._replace(options=()) if over else self._scene()
         return scene.text(preface), {**info, "actions": [option.text for option in scene.options]}
+
+
+class _SharedText(spaces.Text):
+    """Gymnasium reads `Text` from its workers' shared memory once, before they have written any."""
+
+
+@read_from_shared_memory.register(_SharedText)  # type: ignore[untyped-decorator]
+class _LiveTexts(Sequence[str]):
+    """Reads them whenever it is asked. A copy, as a vector environment returns, is a tuple."""
+
+    def __init__(self, space: _SharedText, memory: Any, n: int = 1) -> None:
+        self._read = lambda: read_from_shared_memory.dispatch(spaces.Text)(space, memory, n)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._read()[index]
+
+    def __len__(self) -> int:
+        return len(self._read())
+
+    def __deepcopy__(self, memo: object) -> tuple[str, ...]:
+        return tuple(self._read())
 
 
 def find_action(text: str, options: tuple[Option, ...]) -> int:

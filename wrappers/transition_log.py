@@ -73,8 +73,7 @@ class SynchronousSqliteLogger(Wrapper):
         self._previous: str | None = None
         self._steps = 0
 
-    def reset(self, **arguments: Any) -> tuple[Any, Info]:
-        observation, info = super().reset(**arguments)
+    def _after_reset(self, observation: Any, info: Info) -> tuple[Any, Info]:
         self._begin(info.get("benchmark"))
         return observation, info
 

@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 import itertools
 import multiprocessing
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import gymnasium
 import numpy as np
+from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorWrapper
 
 from relay_gym.benchmarks import get_benchmark
@@ -66,14 +67,15 @@ def make_vec_env(
     from stable_baselines3.common.monitor import Monitor
     from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 
-    def monitored(make: Callable[[], Env]) -> Callable[[], Env]:
-        return lambda: Monitor(make())
-
-    makers = list(
-        map(monitored, _makers(env, n_envs, benchmarks, order, subprocess, env_kwargs, skip_errors))
-    )
+    make, suite = _maker(env, env_kwargs), None if benchmarks is None else listed(benchmarks)
     if seed is not None:
         seed = whole_number("the seed", seed, 0)
+    if subprocess:
+        _rehearse(lambda: _of_arrays(make()), None if skip_errors else suite)
+    makers: list[Callable[[], Env]] = [
+        functools.partial(_wrapped, each, lambda env: Monitor(_of_arrays(env)))
+        for each in _makers(make, n_envs, suite, order, skip_errors)
+    ]
     envs = SubprocVecEnv(makers, _START_METHOD) if subprocess else DummyVecEnv(makers)
     if seed is not None:
         envs.seed(seed)
@@ -95,49 +97,62 @@ def make_vector_env(
 
     `vector_kwargs`, such as `autoreset_mode`, go to Gymnasium's class.
     """
-    makers = _makers(env, n_envs, benchmarks, order, subprocess, env_kwargs, skip_errors)
-    if subprocess:
-        vector_kwargs.setdefault("context", _START_METHOD)
-        return MaskedVectorEnv(AsyncVectorEnv(makers, **vector_kwargs))
-    return MaskedVectorEnv(SyncVectorEnv(makers, **vector_kwargs))
+    make, suite = _maker(env, env_kwargs), None if benchmarks is None else listed(benchmarks)
+    makers = _makers(make, n_envs, suite, order, skip_errors)
+    if not subprocess:
+        return MaskedVectorEnv(SyncVectorEnv(makers, **vector_kwargs))
+    space = _rehearse(make, None if skip_errors else suite)
+    defaults = {"context": _START_METHOD, "shared_memory": _has_fixed_shape(space)}
+    return MaskedVectorEnv(AsyncVectorEnv(makers, **defaults | vector_kwargs))
 
 
-def _makers(
-    env: str | Callable[..., Env],
-    n_envs: int,
-    benchmarks: Iterable[Any] | None,
-    order: str,
-    subprocess: bool,
-    env_kwargs: dict[str, Any] | None,
-    skip_errors: bool,
-) -> list[Callable[[], Env]]:
-    n_envs = whole_number("n_envs", n_envs, 1)
-    if order not in _ORDERS:
-        raise unknown("order", order, _ORDERS)
+def _maker(env: str | Callable[..., Env], env_kwargs: dict[str, Any] | None) -> Callable[[], Env]:
     if isinstance(env, str):  # A spec travels to workers in which the id is not registered.
         env = functools.partial(gymnasium.make, gymnasium.registry.get(env, env))
     elif not callable(env):
         raise ArgumentError(f"expected an id or a function that makes an environment, not {env}")
-    make = functools.partial(env, **(env_kwargs or {}))
-    suite = None if benchmarks is None else listed(benchmarks)
-    if subprocess:
-        _rehearse(make, None if skip_errors else suite)
-    wrappers: Sequence[Callable[[Env], Env] | None] = [None] * n_envs
-    if suite is not None and order == "random":
-        wrappers = [
-            functools.partial(RandomOrderBenchmarks, benchmarks=suite, skip_errors=skip_errors)
-        ] * n_envs
-    elif suite is not None:
-        wrappers = [_share(suite, worker, n_envs, skip_errors) for worker in range(n_envs)]
-    return [functools.partial(_make, make, wrap, Registrations()) for wrap in wrappers]
+    return functools.partial(env, **(env_kwargs or {}))
 
 
-def _rehearse(make: Callable[[], Env], suite: Suite | None) -> None:
+def _makers(
+    make: Callable[[], Env], n_envs: int, suite: Suite | None, order: str, skip_errors: bool
+) -> list[Callable[[], Env]]:
+    def wrapper(worker: int) -> Callable[[Env], Env]:
+        if suite is None:
+            return lambda env: env
+        if order == "random":
+            return lambda env: RandomOrderBenchmarks(env, suite, skip_errors=skip_errors)
+        return _share(suite, worker, n_envs, skip_errors)
+
+    if order not in _ORDERS:
+        raise unknown("order", order, _ORDERS)
+    workers = range(whole_number("n_envs", n_envs, 1))
+    return [functools.partial(_wrapped, make, wrapper(n), Registrations()) for n in workers]
+
+
+def _rehearse(make: Callable[[], Env], suite: Suite | None) -> spaces.Space[Any]:
     """Raise the usual mistakes here: from a worker, one arrives as a broken pipe."""
     with make() as env:
         if isinstance(env.unwrapped, MaskedEnv) and isinstance(suite, tuple):
             for benchmark in suite:
                 get_benchmark(benchmark)
+        return env.observation_space
+
+
+def _of_arrays(env: Env) -> Env:
+    if not _has_fixed_shape(env.observation_space):
+        raise UsageError(
+            f"stable-baselines3 takes only arrays of a fixed shape as observations, not the text of"
+            f" TextInterface or the graph of GraphObservation: for {env}, use make_vector_env"
+        )
+    return env
+
+
+def _has_fixed_shape(space: spaces.Space[Any]) -> bool:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        parts = space.values() if isinstance(space, spaces.Dict) else space
+        return all(map(_has_fixed_shape, parts))
+    return space.shape is not None
 
 
 def _share(suite: Suite, worker: int, n_envs: int, skip_errors: bool) -> Callable[[Env], Env]:
@@ -156,8 +171,8 @@ def _share(suite: Suite, worker: int, n_envs: int, skip_errors: bool) -> Callabl
     return functools.partial(CycleOverBenchmarks, benchmarks=share, skip_errors=skip_errors)
 
 
-def _make(
-    make: Callable[[], Env], wrap: Callable[[Env], Env] | None, registrations: Registrations
+def _wrapped(
+    make: Callable[[], Env], wrap: Callable[[Env], Env], registrations: Registrations | None = None
 ) -> Env:
     """`registrations` are here to be unpickled in the worker."""
-    return wrap(make()) if wrap else make()
+    return wrap(make())
