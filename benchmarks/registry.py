@@ -27,13 +27,11 @@ class _InMemory(Benchmark):
 
 
 def register_dataset(dataset: Dataset) -> Dataset:
-    """Make a dataset's URIs resolve, and return it. It replaces one registered under its URI."""
+    """Make a dataset's URIs resolve, and return it. It hides any other under its URI."""
     if not isinstance(dataset, Dataset):
         raise UsageError(f"expected a Dataset, such as a NamedDataset, not {dataset!r}")
     if not re.fullmatch(r"(?!file:|memory:)[\w+.-]+://[^/\s]+", dataset.uri):
         raise UsageError(f"a dataset's URI must look like benchmark://name-v0, not {dataset.uri}")
-    if dataset.uri in _built_in(dataset.uri) and not re.search(r"-v[1-9]\d*$", dataset.uri):
-        raise UsageError(f"{dataset.uri} is built in: choose another name")  # Later ones yield.
     DATASETS.register(dataset.uri, dataset)
     return dataset
 

@@ -119,9 +119,9 @@ def test_junk_gets_our_error(junk):
         get_benchmark(junk)
 
 
-@pytest.mark.parametrize("uri", ["benchmark://models-v0", "file://x", "a/b"])
+@pytest.mark.parametrize("uri", ["file://x", "a/b"])
 def test_some_names_cannot_be_registered(uri):
-    with pytest.raises(relay_gym.Error, match=r"built in|must look like"):
+    with pytest.raises(relay_gym.Error, match="must look like"):
         register_dataset(NumberedDataset(uri, relu))
 
 
