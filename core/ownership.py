@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import hashlib
 import json
 import os
 import re
@@ -11,7 +12,14 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from relay_gym.core.errors import Error, StorageError, UsageError
-from relay_gym.core.storage import PathLike, read_text, storage_errors
+from relay_gym.core.storage import (
+    PathLike,
+    cache_dir,
+    partial_path,
+    read_text,
+    storage_errors,
+    write_file,
+)
 
 IsOurs = Callable[[Path], bool]
 """Whether the command wrote an existing file. One that it cannot read is not its own."""
@@ -50,9 +58,11 @@ def claim_folder(folder: PathLike, patterns: Iterable[str], is_ours: IsOurs) -> 
         except OSError:
             pass  # Some network file systems cannot lock a folder.
         _require_writable(folder, folder)
-        for pattern in patterns:
-            for path in folder.glob(pattern):
+        for pattern in map(Path, patterns):
+            for path in folder.glob(str(pattern)):
                 claim_file(path, is_ours)
+            for left_by_a_kill in folder.glob(str(partial_path(pattern, "[0-9a-f]" * 8))):
+                left_by_a_kill.unlink(missing_ok=True)
         try:
             yield
         finally:
@@ -74,6 +84,41 @@ def begins_with(pattern: bytes) -> IsOurs:
             return re.match(pattern, file.read(4096), re.DOTALL) is not None
 
     return matches
+
+
+def checksum(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:12]
+
+
+def signed(text: str, command: str, comment: str) -> str:
+    """The text with a comment, after its leading `#` lines, by which `signed_by` knows it."""
+    line = f"{comment} Written by relay-gym {command}: {checksum(text.encode())}\n"
+    return re.sub(r"\A(?:#.*\n)*", lambda header: header[0] + line, text)
+
+
+def signed_by(command: str, comment: str) -> IsOurs:
+    """For a text that is `signed`, and has not been edited since."""
+
+    def matches(path: Path) -> bool:
+        text = read_text(path)
+        bare = re.sub(rf"(?m)^{comment} Written by relay-gym .*\n", "", text, count=1)
+        return text == signed(bare, command, comment)
+
+    return matches
+
+
+def note(path: Path) -> None:
+    """For a file whose format has no room for a mark: keep its checksum in the cache."""
+    with contextlib.suppress(StorageError):
+        write_file(_note_of(path), "")
+
+
+def is_noted(path: Path) -> bool:
+    return _note_of(path).exists()
+
+
+def _note_of(path: Path) -> Path:
+    return cache_dir() / "written-v1" / checksum(path.read_bytes())
 
 
 def _format(path: Path) -> object:

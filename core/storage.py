@@ -36,11 +36,16 @@ def storage_errors(verb: str, path: PathLike) -> Iterator[None]:
         raise StorageError(f"cannot {verb} {path}: {error.strerror or error}{advice}") from None
 
 
+def partial_path(target: Path, token: str) -> Path:
+    """Where `atomic_writer` keeps a file until it is whole."""
+    return target.parent / f".{target.name[:100]}.{token}.partial"
+
+
 @contextlib.contextmanager
 def atomic_writer(path: PathLike) -> Iterator[BinaryIO]:
     """A binary file that replaces `path` only once it is whole. Missing folders are made."""
     target = Path(path)
-    partial = target.parent / f".{target.name[:100]}.{secrets.token_hex(4)}.partial"
+    partial = partial_path(target, secrets.token_hex(4))
     with storage_errors("write", target):
         target.parent.mkdir(parents=True, exist_ok=True)
         try:

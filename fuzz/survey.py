@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import concurrent.futures
 import contextlib
+import io
 import itertools
+import re
 import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -13,8 +15,8 @@ from typing import Any
 from relay_gym.compilers.backends.running import infer_types, toolchain_version
 from relay_gym.compilers.runtime.pool import current_pool
 from relay_gym.compilers.runtime.tasks import Verdict
-from relay_gym.core.ownership import begins_with, claim_folder
-from relay_gym.core.storage import read_text, write_file
+from relay_gym.core.ownership import begins_with, checksum, claim_file, claim_folder
+from relay_gym.core.storage import write_file
 from relay_gym.graph.diversity import Diversity
 from relay_gym.graph.generators import Sample
 from relay_gym.graph.operators import get_opset
@@ -52,7 +54,8 @@ class Survey:
                 self._seconds += time.perf_counter() - began
                 for sample, passed in zip(batch, threads.map(self._passes, batch), strict=True):
                     if folder is not None:
-                        write_file(folder / _name(self._graphs, count), to_relay(sample.graph))
+                        path = folder / _name(self._graphs, count)
+                        write_file(path, to_relay(sample.graph))
                     self._add(sample, passed)
                 _, vertex, edge = self._curve[-1]
                 status = f"{self._passed} valid, vertex diversity {vertex:.3f}, edge {edge:.3f}"
@@ -60,20 +63,19 @@ class Survey:
 
     @contextlib.contextmanager
     def writing(self, folder: Path, count: int, title: str) -> Iterator[None]:
-        """Hold a folder for `count` graphs and the picture, which marks it as ours."""
-
-        def is_ours(path: Path) -> bool:
-            return _is_our_picture(folder / PICTURE) and (
-                path.name == PICTURE or is_printed(read_text(path))
-            )
-
-        names = itertools.chain([PICTURE], (_name(number, count) for number in range(count)))
-        with claim_folder(folder, names, is_ours):
+        """Hold a folder for `count` graphs and the picture, in place of an earlier run's."""
+        with claim_folder(folder, [PICTURE], _is_our_picture):
+            earlier = _generated_in(folder)
+            for path in _in_the_way(folder, count):
+                claim_file(path, earlier.__contains__)
+            for path in earlier:
+                path.unlink()
             write_file(folder / PICTURE, self.picture(title))
             try:
                 yield
             finally:
-                write_file(folder / PICTURE, self.picture(title))
+                checksums = " ".join(map(_checksum, _in_the_way(folder, count)))
+                write_file(folder / PICTURE, self.picture(title, checksums))
 
     def results(self) -> dict[str, Any]:
         """`ms_per_graph` is the time to generate one, without TVM's to judge it."""
@@ -89,11 +91,9 @@ class Survey:
             "ms_per_graph": 1000 * self._seconds / self._graphs,
         }
 
-    def picture(self, title: str) -> bytes:
-        """A PNG of diversity against operators generated."""
+    def picture(self, title: str, checksums: str | None = None) -> bytes:
+        """A PNG of diversity against operators generated. It lists the graphs' `checksums`."""
         from matplotlib.figure import Figure
-
-        from relay_gym.graph.picture import png_of
 
         figure = Figure(figsize=(7, 4), dpi=100, layout="constrained")
         axes = figure.add_subplot(xlabel="operators generated", ylabel="diversity")
@@ -103,7 +103,9 @@ class Survey:
         axes.set_title(title, parse_math=False)
         axes.set_ylim(bottom=0)
         axes.legend()
-        return png_of(figure)
+        listed = None if checksums is None else f"{checksums}."
+        figure.savefig(png := io.BytesIO(), format="png", metadata={"Graphs": listed})
+        return png.getvalue()
 
     def _passes(self, sample: Sample) -> bool:
         """An ill-typed program has no lowering to Relax, so only real Relay gets to judge one."""
@@ -119,6 +121,40 @@ class Survey:
             self._diversity.add(sample.graph)
         measures = self._diversity.vertex_diversity, self._diversity.edge_diversity
         self._curve.append((self._operators, *measures))
+
+
+def _in_the_way(folder: Path, count: int) -> list[Path]:
+    """The files under the names of `count` graphs, or of their weights."""
+    number = "[0-9]" * len(str(count - 1))
+    files = (path for end in ("", ".npz") for path in folder.glob(f"{number}.relay{end}"))
+    return sorted(path for path in files if int(path.name.partition(".")[0]) < count)
+
+
+def _generated_in(folder: Path) -> set[Path]:
+    """The files that a run wrote, and that are still as it left them.
+
+    The picture lists them. If it does not, as after a kill, they are the unbroken run of numbered
+    files that are laid out as `to_relay` does it.
+    """
+    if not (folder / PICTURE).exists():
+        return set()
+    listed = re.search(rb"tEXtGraphs\0([0-9a-f ]*)\.", (folder / PICTURE).read_bytes())
+    numbered = (path for path in sorted(folder.glob("*.relay")) if path.stem.isdecimal())
+    bare = [path for path in numbered if path.is_file() and not Path(f"{path}.npz").exists()]
+    if listed:
+        checksums = set(listed[1].decode().split())
+        return {path for path in bare if _checksum(path) in checksums}
+    found: set[Path] = set()
+    for path in bare:
+        number, width = int(path.stem), len(path.stem)
+        follows = not number or path.with_stem(f"{number - 1:0{width}}") in found
+        if follows and is_printed(path.read_text(errors="replace")):
+            found.add(path)
+    return found
+
+
+def _checksum(path: Path) -> str:
+    return checksum(path.name.encode() + path.read_bytes())
 
 
 def _name(number: int, count: int) -> str:

@@ -56,17 +56,17 @@ def reduce(
     from relay_gym.compilers.backends import Pipeline, ScriptWriter, get_backend
     from relay_gym.compilers.loading import wrong_import
     from relay_gym.compilers.runtime.tasks import Limits
-    from relay_gym.core.ownership import begins_with, claim_file
+    from relay_gym.core.ownership import claim_file, signed, signed_by
     from relay_gym.core.storage import write_file
     from relay_gym.graph.inputs import inputs_of, write_inputs
-    from relay_gym.graph.text import save
-    from relay_gym.graph.text.files import claim_program
+    from relay_gym.graph.text.files import claim_program, save_signed
 
     context.with_resource(own_build(python, backend))
     pipeline = Pipeline(backend, split_names(passes), target, opt_level, strict_nan)
     data = Data.from_options(dim, inputs, run_python)
-    loaded = data.read(file, Limits(timeout))
-    if (wrong := wrong_import(loaded, seed, Limits(timeout))) and wrong.verdict.is_fault:
+    limits = Limits(timeout, megabytes)
+    loaded = data.read(file, limits)
+    if (wrong := wrong_import(loaded, seed, limits)) and wrong.verdict.is_fault:
         raise UsageError(f"a graph cannot show this fault, so it is not reduced: {wrong.message}")
     graph, best = loaded.graph, None
     if len({path.resolve() for path in (file, out, script) if path}) < (3 if script else 2):
@@ -74,10 +74,10 @@ def reduce(
     reduced_inputs = Path(f"{out}.inputs.npz")
     if inputs and inputs.resolve() in {p.resolve() for p in (out, script, reduced_inputs) if p}:
         raise UsageError(f"the results would replace {inputs}: choose another --out or --script")
-    claim_program(out)
+    claim_program(out, "reduce")
     if script:
         get_backend(backend).require(ScriptWriter)
-        claim_file(script, begins_with(rb"(# [^\n]*\n)*# Seen with [^\n]*\nimport numpy as np\n"))
+        claim_file(script, signed_by("reduce", "#"))
     if inputs:
         claim_file(reduced_inputs, lambda _: out.exists())
     with progress("reducing", len(graph.nodes)) as update:
@@ -86,7 +86,7 @@ def reduce(
             """The output always holds the best so far, so an interrupt loses nothing."""
             nonlocal best
             if case.graph is not best:
-                save(best := case.graph, out)
+                save_signed(best := case.graph, out, "reduce")
                 if inputs:
                     write_inputs(reduced_inputs, inputs_of(best))
             left = len(case.graph.nodes)
@@ -97,13 +97,13 @@ def reduce(
             pipeline,
             seed=seed,
             seconds=60 * minutes,
-            limits=Limits(timeout, megabytes),
+            limits=limits,
             on_progress=keep,
             cache=cache,
         )
         keep(case)
     if script:
-        write_file(script, fuzz.standalone_script(case))
+        write_file(script, signed(fuzz.standalone_script(case), "reduce", "#"))
     options = {
         "backend": backend,
         "passes": ",".join(case.pipeline.passes),

@@ -13,10 +13,10 @@ from pathlib import Path
 import numpy as np
 
 from relay_gym.core.errors import Error, FormatError
-from relay_gym.core.ownership import claim_file
+from relay_gym.core.ownership import claim_file, signed, signed_by
 from relay_gym.core.storage import PathLike, atomic_writer, read_text, storage_errors, write_file
 from relay_gym.graph.ir import Array, Graph, TensorType
-from relay_gym.graph.text.printer import is_printed, to_relay
+from relay_gym.graph.text.printer import to_relay
 from relay_gym.graph.text.reader import MAX_TEXT, read_graph
 
 _FORMAT = {"format": "relay-gym weights", "version": 1}
@@ -30,7 +30,16 @@ _DAMAGE = (
 
 def save(graph: Graph, path: PathLike) -> None:
     """Write the graph's text to `path`, and the data of its parameters to `path` + ".npz"."""
-    text, beside = to_relay(graph), Path(f"{path}.npz")
+    _save(graph, to_relay(graph), path)
+
+
+def save_signed(graph: Graph, path: PathLike, command: str) -> None:
+    """`save`, with a comment by which the command knows the file from a user's saved model."""
+    _save(graph, signed(to_relay(graph), command, "//"), path)
+
+
+def _save(graph: Graph, text: str, path: PathLike) -> None:
+    beside = Path(f"{path}.npz")
     claim_file(beside, _holds_weights)
     weights = {value.name: value.data for value in graph.parameters if value.data is not None}
     if not weights:
@@ -46,16 +55,10 @@ def save(graph: Graph, path: PathLike) -> None:
         write_file(path, text)  # If this fails, the old weights stay with the old text.
 
 
-def is_saved(path: PathLike) -> bool:
-    """Whether this is the very text that `save` writes for its program."""
-    text = read_text(path, MAX_TEXT)
-    return is_printed(text) and to_relay(read_graph(text, str(path))) == text
-
-
-def claim_program(path: PathLike) -> None:
-    """Refuse a place where `save` would replace a text or an archive that it did not write."""
-    claim_file(path, is_saved)
-    claim_file(f"{path}.npz", _holds_weights)
+def claim_program(path: PathLike, command: str) -> None:
+    """Refuse a place where `save_signed` would replace what it did not write for this command."""
+    claim_file(path, signed_by(command, "//"))
+    claim_file(f"{path}.npz", lambda beside: os.path.exists(path) and _holds_weights(beside))
 
 
 def load(path: PathLike, dims: Mapping[str, int] | None = None) -> Graph:

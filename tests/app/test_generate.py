@@ -58,3 +58,27 @@ def test_a_saved_graph_is_not_taken_for_a_generated_one(tmp_path):
     assert (
         "1.relay would be replaced" in cli("generate", "-n", 2, "--out", tmp_path, status=2).stderr
     )
+
+
+def names(folder):
+    return sorted(path.name for path in folder.glob("*.relay"))
+
+
+@pytest.mark.parametrize("killed", [False, True])
+def test_a_shorter_run_leaves_its_own_graphs_and_the_users(tmp_path, killed):
+    survey(tmp_path, 12)
+    if killed:
+        (tmp_path / "diversity.png").write_bytes(Survey("all", "relax").picture("unfinished"))
+    for name in "99.relay", "mine.relay":
+        relay_gym.save(relay_gym.parse("def @main(%x: float32) { exp(%x) }"), tmp_path / name)
+    survey(tmp_path, 5)
+    assert names(tmp_path) == [f"{name}.relay" for name in (0, 1, 2, 3, 4, 99, "mine")]
+
+
+def test_a_graph_that_the_user_saved_over_a_generated_one_stays(tmp_path):
+    survey(tmp_path, 4)
+    relay_gym.save(relay_gym.parse("def @main(%x: float32) { exp(%x) }"), tmp_path / "3.relay")
+    with pytest.raises(relay_gym.Error, match=r"3\.relay would be replaced"):
+        survey(tmp_path, 4)
+    survey(tmp_path, 2)
+    assert names(tmp_path) == ["0.relay", "1.relay", "3.relay"]

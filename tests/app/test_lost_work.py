@@ -1,6 +1,5 @@
 """No command replaces a stranger's file, and Ctrl-C keeps the best so far."""
 
-import itertools
 import json
 import shutil
 import signal
@@ -18,7 +17,6 @@ from relay_gym.agents.cost_model import CostModel
 from relay_gym.cli import build_app
 from relay_gym.envs.state import load_states
 from relay_gym.graph.generators import generate
-from relay_gym.graph.text.files import is_saved
 from relay_gym.graph.text.printer import is_printed
 from release.pinning import FIXTURES
 
@@ -103,19 +101,34 @@ def test_what_the_printer_prints_is_recognised(generator):
     assert all(is_printed(relay_gym.to_relay(next(samples).graph)) for _ in range(100))
 
 
-def test_so_is_a_program_with_unknown_sizes_or_no_operation():
-    for body in "exp(%x)", "%x", "(%x, 1f)":
-        relay_gym.save(relay_gym.parse(f"def @main(%x: Tensor[(?, 2), float32]) {{ {body} }}"), "a")
-        assert is_saved("a")
+@pytest.mark.parametrize("lost", [None, "small"])
+def test_reduce_does_not_take_a_saved_model_for_its_own(folder, lost):
+    builder = relay_gym.GraphBuilder()
+    builder.call("exp", builder.parameter("w", (2,), "float32", np.ones(2, "float32")))
+    relay_gym.save(builder.build(), "small")
+    if lost:
+        (folder / lost).unlink()
+    before = contents(folder)
+    with pytest.raises(relay_gym.Error, match="would be replaced"):
+        run(REDUCE)
+    assert contents(folder) == before
 
 
-def test_a_saved_program_is_ours_until_it_is_edited(folder):
-    for sample in itertools.islice(generate("constrained", opset="all-v1", max_ops=8), 40):
-        relay_gym.save(sample.graph, "a")
-        assert is_saved("a")
-    relay_gym.save(relay_gym.parse(FAULTY), "a")
-    (folder / "a").write_text((folder / "a").read_text().replace("False", "False, center=True"))
-    assert not is_saved("a")
+@pytest.mark.parametrize(
+    ("command", "name"), [(REDUCE, "small"), (REDUCE, "small.py"), (PREDICT, "submission.csv")]
+)
+def test_a_result_is_ours_until_it_is_edited(folder, command, name):
+    run(command)
+    (folder / name).write_text((folder / name).read_text() + "\n")
+    with pytest.raises(relay_gym.Error, match=f"{name} would be replaced"):
+        run(command)
+
+
+def test_what_a_killed_command_was_writing_is_cleared_away(folder):
+    ours, other = folder / ".weights.npz.0123abcd.partial", folder / ".mine.0123abcd.partial"
+    ours.touch(), other.touch()
+    run(f"{TRAIN} --steps 1")
+    assert (ours.exists(), other.exists()) == (False, True)
 
 
 def interrupted(command, stop):
