@@ -6,7 +6,7 @@ import csv
 import io
 import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ import numpy as np
 from relay_gym.agents.cost_model.model import CostModel
 from relay_gym.agents.cost_model.training import Source, can_be_ranked, load
 from relay_gym.benchmarks.tpugraphs import GraphFile, ranking_metrics
+from relay_gym.benchmarks.tpugraphs.rows import PAPERS_KS, at_rows
 from relay_gym.core.errors import Notice, UsageError, whole_number
 from relay_gym.core.ownership import begins_with
 from relay_gym.core.storage import PathLike, atomic_writer, write_file
@@ -25,11 +26,10 @@ _PANELS = 12
 _PLOTTER = "relay-gym tpugraphs eval"
 
 is_plot = begins_with(rb"\x89PNG.{37}Software\0" + _PLOTTER.encode())
-is_submission = begins_with(rb"ID,TopConfigs\n")
 
 
 class Evaluation(NamedTuple):
-    """A model's scores for distinct configurations of one graph, and their `ranking_metrics`."""
+    """A model's scores for configurations or rows of one graph, and their `ranking_metrics`."""
 
     path: Path
     scores: Array
@@ -59,6 +59,23 @@ def evaluate(
     if left_out:
         message = f"{left_out} graphs are unlabelled or have one run time: left out"
         warnings.warn(message, Notice, stacklevel=2)
+
+
+def evaluate_rows(
+    model: CostModel, files: Sequence[GraphFile], rows: Mapping[str, Sequence[int]]
+) -> Iterator[Evaluation]:
+    """As TpuGraphs' paper does it: each graph that `rows` names, on just those rows of its file."""
+    for name in rows:
+        if len(found := [file for file in files if file.name == name]) != 1:
+            advice = "choose one --collection and --split" if found else "name the data that has it"
+            raise UsageError(f"{len(found)} graphs have the name {name!r}: {advice}")
+    for file in files:
+        if file.name in rows:
+            configs, runtimes = at_rows(graph := file.load(), rows[file.name])
+            distinct, places = np.unique(configs, return_inverse=True)
+            scores = model.scores(graph, distinct)[places]
+            metrics = ranking_metrics(scores, runtimes, PAPERS_KS)
+            yield Evaluation(graph.path, scores, runtimes, metrics)
 
 
 def mean_metrics(results: Sequence[Evaluation]) -> dict[str, float]:

@@ -10,7 +10,7 @@ import typer
 from relay_gym.commands._shared import Json, Seed, Target, emit, progress, say, split_names
 from relay_gym.commands._stopping import gentle_stop
 from relay_gym.core.errors import Error, UsageError
-from relay_gym.core.ownership import begins_with, claim_file
+from relay_gym.core.ownership import begins_with, claim_file, is_noted, note
 
 if TYPE_CHECKING:
     from relay_gym.benchmarks.tpugraphs import GraphFile
@@ -211,17 +211,22 @@ def evaluate(
     max_configs: Annotated[
         int, typer.Option(help="Sample at most this many configurations of a graph.")
     ] = _EVALUATED_CONFIGS,
+    rows: Annotated[
+        Path | None,
+        typer.Option(help="The paper's JSON file of each graph's rows, in place of a sample."),
+    ] = None,
     plot: Annotated[Path | None, typer.Option(help="The PNG. Default: MODEL/eval.png.")] = None,
     device: Device = None,
     as_json: Json = False,
 ) -> None:
     """Judge a cost model, and draw a plot.
 
-    Prints tau, slowdown@1/5/10 and ordered-pair accuracy.
+    Prints tau, slowdown@1/5/10 (with --rows, @1/10/100) and ordered-pair accuracy.
     """
     from relay_gym.agents import cost_model
-    from relay_gym.agents.cost_model.evaluation import is_plot
+    from relay_gym.agents.cost_model.evaluation import evaluate_rows, is_plot
     from relay_gym.benchmarks.tpugraphs import GraphFile, find_files
+    from relay_gym.benchmarks.tpugraphs.rows import read_rows
 
     loaded = cost_model.CostModel.load(model, device)
     plot, usual = plot or model / "eval.png", model / "eval.png"
@@ -229,14 +234,18 @@ def evaluate(
     is_older_plot = begins_with(rb"\x89PNG.{37}Software\0Matplotlib")
     claim_file(plot, lambda path: is_plot(path) or (path == usual and is_older_plot(path)))
     files = find_files(data, collection, split)
-    files = _prefer([f for f in files if f.collection in loaded.collections] or files, "valid")
+    files = [file for file in files if file.collection in loaded.collections] or files
+    if rows:
+        evaluations = evaluate_rows(loaded, files, read_rows(rows))
+    else:
+        evaluations = cost_model.evaluate(loaded, _prefer(files, "valid"), max_configs)
 
     def show(fields: dict[str, object], metrics: dict[str, float], label: str) -> None:
         cells = [f"{value:{len(name)}.4f}" for name, value in metrics.items()]
         emit({**fields, **metrics}, as_json, "  ".join([*cells, label]))
 
     results: list[cost_model.Evaluation] = []
-    for result in cost_model.evaluate(loaded, files, max_configs):
+    for result in evaluations:
         if not results and not as_json:
             print(*result.metrics, "file", sep="  ")
         results.append(result)
@@ -262,14 +271,14 @@ def predict(
 ) -> None:
     """Write a cost model's rankings as Kaggle's CSV."""
     from relay_gym.agents import cost_model
-    from relay_gym.agents.cost_model.evaluation import is_submission
     from relay_gym.benchmarks.tpugraphs import find_files
 
-    claim_file(out, is_submission)
+    claim_file(out, is_noted)
     models = [cost_model.CostModel.load(folder, device) for folder in [model, *(more or [])]]
     files = _prefer(find_files(data, collection, split), "test")
     with progress("ranking", len(files)) as update:
         count = cost_model.write_submission(models, files, out, lambda n: update(n, f"{n} graphs"))
+    note(out)
     emit({"file": str(out), "graphs": count}, as_json, f"wrote {count} rankings to {out}")
 
 

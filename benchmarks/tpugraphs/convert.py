@@ -28,7 +28,7 @@ def convert(npz: NpzFile, out: BinaryIO) -> tuple[str, np.dtype, Shape, dict[str
     _check_shape(npz, key, shape, expected)
     if 0 in (shape[0], shape[-1]):
         npz.refuse(f"{key} is empty: its shape is {shape}")
-    row_times = _row_times(npz, shape[0], tile)
+    times = row_times(npz, shape[0], tile)
 
     # A node has few distinct settings, so one byte nearly always names one.
     for dtype in (np.uint8, np.uint16, np.int8, np.float32):
@@ -41,7 +41,7 @@ def convert(npz: NpzFile, out: BinaryIO) -> tuple[str, np.dtype, Shape, dict[str
     assert config_of_row is not None
     first_row = np.unique(config_of_row, return_index=True)[1]
     runtimes = np.full(len(first_row), np.nan)
-    np.fmin.at(runtimes, config_of_row, row_times)
+    np.fmin.at(runtimes, config_of_row, times)
     arrays.update(
         runtimes=runtimes, config_of_row=config_of_row, first_row=first_row, _settings=book.settings
     )
@@ -114,7 +114,7 @@ def _graph(npz: NpzFile, tile: bool) -> dict[str, Array]:
     }
 
 
-def _row_times(npz: NpzFile, rows: int, tile: bool) -> Array:
+def row_times(npz: NpzFile, rows: int, tile: bool) -> Array:
     """Each row's run time. The files write 0 for none."""
     times = _times(npz, "config_runtime", rows)
     if tile:

@@ -20,7 +20,7 @@ from relay_gym.core.errors import FormatError, StorageError, UsageError, unknown
 from relay_gym.core.ownership import claim_file
 from relay_gym.core.storage import PathLike, atomic_writer, read_text, storage_errors, write_file
 
-UPSTREAM = "http://download.tensorflow.org/data/tpu_graphs/v0/"
+UPSTREAM = "https://storage.googleapis.com/download.tensorflow.org/data/tpu_graphs/v0/"
 COLLECTIONS = (
     "layout-xla-default",
     "layout-xla-random",

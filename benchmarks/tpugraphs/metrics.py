@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -43,11 +44,13 @@ def ordered_pair_accuracy(scores: ArrayLike, runtimes: ArrayLike) -> float:
     return (decided + lead) / 2 / by_time
 
 
-def ranking_metrics(scores: ArrayLike, runtimes: ArrayLike) -> dict[str, float]:
-    """`kendall_tau`, `slowdown@1`, `@5` and `@10`, and `ordered_pair_accuracy`."""
+def ranking_metrics(
+    scores: ArrayLike, runtimes: ArrayLike, ks: Iterable[int] = (1, 5, 10)
+) -> dict[str, float]:
+    """`kendall_tau`, `slowdown@K` for each of `ks`, and `ordered_pair_accuracy`."""
     return {
         "kendall_tau": kendall_tau(scores, runtimes),
-        **{f"slowdown@{k}": slowdown(scores, runtimes, k) for k in (1, 5, 10)},
+        **{f"slowdown@{k}": slowdown(scores, runtimes, k) for k in ks},
         "ordered_pair_accuracy": ordered_pair_accuracy(scores, runtimes),
     }
 
