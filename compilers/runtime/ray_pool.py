@@ -49,8 +49,11 @@ class RayPool:
     """One worker for each CPU of each node, or `size` at most. Nodes may come and go.
 
     A task is a pure function, and its outcome is returned once. So a task whose node is lost is
-    simply run again on another. Exclusive tasks, which measure time, all go to one node for as
-    long as it lives. Every node needs the same relay-gym installed.
+    simply run again on another. Every node needs the same relay-gym installed.
+
+    The oldest node stands for the cluster, whose processors may differ. It gets the exclusive
+    tasks, which measure time, and those without arguments, which ask about the machine. It also
+    gets any task that uses an instruction which another node lacks.
     """
 
     def __init__(self, address: str, size: int | None = None) -> None:
@@ -66,8 +69,9 @@ class RayPool:
 
     def run(self, task: Task) -> Outcome:
         errors, refusals = self._ray.exceptions, 0
+        on_oldest = task.exclusive or not task.arguments
         while True:
-            node = self._claim(task.exclusive)
+            node = self._claim(on_oldest)
             try:
                 result: Outcome | Error = self._ray.get(node.host.run.remote(task))
             except (errors.RayActorError, errors.NodeDiedError) as error:
@@ -87,7 +91,9 @@ class RayPool:
                     self._changed.notify_all()
             if isinstance(result, Error):
                 raise result
-            return dataclasses.replace(result, node=node.name)
+            if on_oldest or "SIGILL" not in result.message:
+                return dataclasses.replace(result, node=node.name)
+            on_oldest = True
 
     def close(self) -> None:
         with self._changed:
@@ -96,7 +102,7 @@ class RayPool:
             self._nodes.clear()
         self._ray.shutdown()
 
-    def _claim(self, exclusive: bool) -> _Node:
+    def _claim(self, on_oldest: bool) -> _Node:
         deadline = time.monotonic() + SECONDS_WITHOUT_NODES
         with self._changed:
             while True:
@@ -104,7 +110,7 @@ class RayPool:
                     self._survey()
                 nodes = list(self._nodes.values())
                 free = [
-                    node for node in nodes[: 1 if exclusive else None] if node.busy < node.slots
+                    node for node in nodes[: 1 if on_oldest else None] if node.busy < node.slots
                 ]
                 if free:
                     node = min(free, key=lambda node: node.busy / node.slots)

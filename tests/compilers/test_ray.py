@@ -13,6 +13,7 @@ import pytest
 from ray_cluster import ray_cluster
 from relay_gym.compilers.backends.relax import BACKEND
 from relay_gym.compilers.runtime.ray_pool import RayPool
+from relay_gym.compilers.runtime.tasks import Outcome, Task, Verdict
 from relay_gym.fuzz.store import FILE
 from support import cli, cli_json
 
@@ -49,6 +50,25 @@ def test_a_host_that_ray_refuses_is_replaced_and_our_signal_handler_stays(cluste
             options = {"num_cpus": 0, "scheduling_strategy": place}
             node.host = ray.remote(Exhausted).options(**options).remote()
         assert pool.run(BACKEND.task("version")).verdict == "ok"
+
+
+def test_a_node_that_lacks_an_instruction_is_no_fault_of_tvm(cluster):
+    with contextlib.closing(RayPool(cluster.address)) as pool:
+        import ray
+
+        class Processor:
+            def __init__(self, outcome):
+                self.outcome = outcome
+
+            def run(self, task):
+                return self.outcome
+
+        illegal = Outcome(Verdict.CRASH, message="the worker ended with SIGILL")
+        oldest, other = pool._nodes.values()
+        for node, outcome in (oldest, Outcome(Verdict.OK)), (other, illegal):
+            node.host = ray.remote(Processor).options(num_cpus=0).remote(outcome)
+        oldest.slots, oldest.busy = 2, 1
+        assert pool.run(Task(BACKEND, "os:getcwd", {"any": 1})).node == oldest.name
 
 
 def addresses_in_use():
