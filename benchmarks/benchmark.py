@@ -80,11 +80,7 @@ class Call:
 
 def constant(graph: Graph) -> Loader:
     """The loader of a graph that is already in memory."""
-    return functools.partial(_identity, graph)
-
-
-def _identity(graph: Graph) -> Graph:
-    return graph
+    return lambda: graph
 
 
 @functools.lru_cache(maxsize=32)

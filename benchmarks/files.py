@@ -12,7 +12,7 @@ from relay_gym.benchmarks.benchmark import Benchmark, Call, Loader
 from relay_gym.benchmarks.dataset import Dataset, NamedDataset
 from relay_gym.compilers.loading import load, program_files
 from relay_gym.core.errors import UsageError
-from relay_gym.core.storage import PathLike, storage_errors
+from relay_gym.core.storage import PathLike, absolute, storage_errors
 
 
 def file_benchmark(where: PathLike) -> Benchmark:
@@ -49,7 +49,7 @@ def local_path(where: PathLike) -> Path:
         text = text.removeprefix("file://")
         if not os.path.exists(text) or os.path.exists(unquote(text, errors="surrogateescape")):
             text = unquote(text, errors="surrogateescape")
-    return Path(os.path.abspath(os.path.expanduser(text)))
+    return absolute(text)
 
 
 def _existing(where: PathLike) -> Path:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import hashlib
-import json
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -16,6 +15,7 @@ from relay_gym.core.storage import (
     PathLike,
     cache_dir,
     partial_path,
+    read_json,
     read_text,
     storage_errors,
     write_file,
@@ -122,11 +122,8 @@ def _note_of(path: Path) -> Path:
 
 
 def _format(path: Path) -> object:
-    try:
-        record = json.loads(read_text(path))
-        return record["format"] if "version" in record else None
-    except (ValueError, TypeError, KeyError, RecursionError):
-        return None
+    record = read_json(path)
+    return record.get("format") if isinstance(record, dict) and "version" in record else None
 
 
 def _require_writable(folder: Path, wanted: PathLike) -> None:

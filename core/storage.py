@@ -18,6 +18,11 @@ PathLike = str | os.PathLike[str]
 CACHE_ADVICE = "RELAY_GYM_CACHE chooses another cache folder"
 
 
+def absolute(path: PathLike) -> Path:
+    """With `~` expanded, and links left as they are."""
+    return Path(os.path.abspath(os.path.expanduser(path)))
+
+
 def cache_dir() -> Path:
     """The folder for all that can be made again: `RELAY_GYM_CACHE`, or the user's cache."""
     chosen = os.environ.get("RELAY_GYM_CACHE")
@@ -82,6 +87,13 @@ def read_text(path: PathLike, max_bytes: int = 256 << 20) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+def read_json(path: PathLike) -> Any:
+    try:
+        return json.loads(read_text(path))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise FormatError(f"{path} is not valid JSON: {error}") from None
+
+
 def write_record(path: PathLike, kind: str, version: int, fields: Mapping[str, Any]) -> None:
     """Write one JSON object that names its format and the format's version."""
     write_file(path, json.dumps({"format": kind, "version": version, **fields}, indent=2) + "\n")
@@ -97,10 +109,7 @@ def read_record(
 
     `migrations` turn the fields of an earlier version into those of the next.
     """
-    try:
-        record = json.loads(read_text(path))
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise FormatError(f"{path} is not valid JSON: {error}") from None
+    record = read_json(path)
     if not isinstance(record, dict) or record.pop("format", None) != kind:
         raise FormatError(f"{path} is not a {kind} file")
     found = record.pop("version", None)

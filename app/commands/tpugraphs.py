@@ -118,11 +118,8 @@ def record(
     """
     from relay_gym.benchmarks import get_benchmark
     from relay_gym.benchmarks.tpugraphs import data_root
-    from relay_gym.benchmarks.tpugraphs.recording import (
-        record_collection,
-        record_families,
-        small_network,
-    )
+    from relay_gym.benchmarks.tpugraphs.families import small_network
+    from relay_gym.benchmarks.tpugraphs.recording import record_collection, record_families
 
     if benchmarks and families:
         raise UsageError("give either graphs of your own or --families")

@@ -7,11 +7,9 @@ import zlib
 from typing import Any
 
 from relay_gym.benchmarks.suites.blocks import Weights
+from relay_gym.benchmarks.suites.kernels_v1 import Spec
 from relay_gym.graph.builder import GraphBuilder
 from relay_gym.graph.ir import Graph, Value
-
-Spec = tuple[Any, ...]
-"""A method of `Layers`, and its arguments."""
 
 
 def graph_of(spec: Spec) -> Graph:

@@ -22,7 +22,14 @@ from relay_gym.benchmarks.tpugraphs.convert import convert
 from relay_gym.benchmarks.tpugraphs.measurements import Measurements
 from relay_gym.benchmarks.tpugraphs.npz import NpzFile
 from relay_gym.core.errors import StorageError, UsageError
-from relay_gym.core.storage import PathLike, atomic_writer, cache_dir, storage_errors, write_file
+from relay_gym.core.storage import (
+    PathLike,
+    absolute,
+    atomic_writer,
+    cache_dir,
+    storage_errors,
+    write_file,
+)
 
 VERSION = 1
 
@@ -33,7 +40,7 @@ _LARGE_BYTES = 1 << 20
 
 def read(path: PathLike) -> Measurements:
     """A layout or tile file. The first read of its content checks it and fills the cache."""
-    path = Path(os.path.abspath(os.path.expanduser(path)))
+    path = absolute(path)
     folder = cache_dir() / f"tpugraphs-v{VERSION}"
     with storage_errors("read", path):
         status = path.stat()

@@ -192,6 +192,27 @@ def family_network(family: str, number: int) -> Graph:
     return net.builder.build()
 
 
+def small_network(number: int) -> Graph:
+    """A seeded network of three to six layers, as in `layout-cpu-shipped`.
+
+    Three in four are convolutional, some with shortcuts. The others are perceptrons.
+    """
+    net = _Net(rng := np.random.default_rng([whole_number("number", number, 0), 0x1A70]))
+    convolutional, side = rng.random() < 0.75, net.pick((12, 16, 28, 40))
+    if convolutional:
+        x = net.builder.input("x", (1, side, side, net.pick((3, 8, 16, 32))))
+    else:
+        x = net.builder.input("x", rng.choice([16, 64, 160], 2))
+    for _ in net.times(3, 6):
+        if convolutional:
+            size, stride = net.pick((1, 3, 3)), 2 if x.shape[1] > 8 and rng.random() < 0.25 else 1
+            y = net.conv(x, size, net.pick((8, 16, 32, 64)), strides=(stride, stride))
+        else:
+            y = net.dense(x, net.pick((32, 96, 192, 384)))
+        x = net.relu(net.call("add", y, x) if y.shape == x.shape else y)
+    return net.builder.build()
+
+
 def family_networks(count: int) -> Iterator[tuple[str, Graph]]:
     """`count` distinct networks, of each family in turn, with names such as `test/unet007`."""
     seen: set[Graph] = set()

@@ -13,7 +13,7 @@ from relay_gym.benchmarks.dataset import SPLITS, Dataset, NamedDataset
 from relay_gym.benchmarks.tpugraphs.cache import read
 from relay_gym.benchmarks.tpugraphs.measurements import Measurements
 from relay_gym.core.errors import UsageError, unknown
-from relay_gym.core.storage import PathLike
+from relay_gym.core.storage import PathLike, absolute
 
 SHIPPED = "layout-cpu-shipped"
 """The collection that comes with relay-gym: CPU measurements, not TPU ones."""
@@ -48,7 +48,7 @@ class GraphFile(NamedTuple):
 
 def data_root() -> Path:
     """Where `tpugraphs://` URIs look: `RELAY_GYM_TPUGRAPHS`, or upstream's ~/data/tpugraphs."""
-    return _absolute(os.environ.get("RELAY_GYM_TPUGRAPHS") or "~/data/tpugraphs")
+    return absolute(os.environ.get("RELAY_GYM_TPUGRAPHS") or "~/data/tpugraphs")
 
 
 def find_files(
@@ -61,7 +61,7 @@ def find_files(
     """
     if isinstance(where, str) and where.startswith("tpugraphs://"):
         files = _files_of_uri(where)
-    elif not os.path.exists(root := _absolute(where)):
+    elif not os.path.exists(root := absolute(where)):
         raise UsageError(f"there is no file or folder {root}")
     else:
         files = _scan(root).files if root.is_dir() else [GraphFile.at(root)]
@@ -84,7 +84,7 @@ def datasets() -> list[Dataset]:
 def folder_dataset(where: PathLike) -> Dataset:
     """The files at any level of the tree as one dataset of `file://` benchmarks."""
     files = find_files(where)
-    root = _absolute(where)
+    root = absolute(where)
     prefix = (root if root.is_dir() else root.parent).as_uri().removesuffix("/") + "/"
     return _dataset(prefix, {file.path.as_uri().removeprefix(prefix): file for file in files})
 
@@ -152,7 +152,3 @@ def _files_of_uri(uri: str) -> list[GraphFile]:
     if not found:
         raise unknown(f"part of {collection}:", rest, sorted({f.split for f in named.values()}))
     return found[::-1]
-
-
-def _absolute(where: PathLike) -> Path:
-    return Path(os.path.abspath(os.path.expanduser(where)))

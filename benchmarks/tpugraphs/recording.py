@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
-import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,9 +23,8 @@ from relay_gym.compilers.runtime.pool import cpu_name, current_pool
 from relay_gym.compilers.runtime.tasks import Limits, Task
 from relay_gym.core.errors import UsageError, whole_number
 from relay_gym.core.ownership import beside_record, claim_folder
-from relay_gym.core.storage import PathLike, atomic_writer, read_record, write_record
-from relay_gym.graph.builder import GraphBuilder
-from relay_gym.graph.ir import Array, Graph, Value
+from relay_gym.core.storage import PathLike, absolute, atomic_writer, read_record, write_record
+from relay_gym.graph.ir import Array, Graph
 from relay_gym.graph.reference import bind, random_inputs
 
 VERSION = 1
@@ -101,17 +100,10 @@ def record_collection(
     Of every six, one is `valid` and one is `test`, which has run times too. `recording.json`
     names the CPU and holds each graph's `Recording`.
     """
-    folder = _local(root)
-    if any(folder.glob("*/*.npz")):
-        raise UsageError(f"{folder} holds a recording already: delete it, or choose another folder")
-    done, index = {}, folder / "recording.json"
-    with claim_folder(folder, [index.name], beside_record(index, _FORMAT)):
+    with _index(root, options, resume=False) as (folder, _, add):
         for (name, graph), split in zip(graphs.items(), itertools.cycle(_SPLIT_CYCLE)):
             path = folder / split / f"{name}.npz"
-            recording = record(graph, path, **options)
-            done[f"{split}/{name}"] = recording._asdict()
-            fields = {"cpu": cpu_name(), "toolchain": toolchain_version(), "options": options}
-            write_record(index, _FORMAT, VERSION, {**fields, "graphs": done})
+            add(f"{split}/{name}", recording := record(graph, path, **options))
             yield path, recording
 
 
@@ -122,69 +114,41 @@ def record_families(
 
     The layouts of all graphs share their compiled kernels, which makes hundreds affordable.
     """
-    folder = _local(root)
-    index = folder / "recording.json"
     options = {"families": True, "configs": configs, "seed": seed, "target": target}
-    fields = {"cpu": cpu_name(), "toolchain": toolchain_version(), "options": options}
     whole_number("configs", configs, 2, 1000)
-    with claim_folder(folder, [index.name], beside_record(index, _FORMAT)):
-        before = read_record(index, _FORMAT, VERSION) if index.exists() else {}
-        done = before.get("graphs", {})
-        if any(folder.glob("*/*.npz")) and any(before.get(k) != v for k, v in fields.items()):
-            raise UsageError(
-                f"{folder} holds another recording: delete it, or choose another folder"
-            )
-        write_record(index, _FORMAT, VERSION, {**fields, "graphs": done})
-        for position, (name, graph) in enumerate(
-            family_networks(whole_number("graphs", graphs, 1))
-        ):
+    networks = family_networks(whole_number("graphs", graphs, 1))
+    with _index(root, options, resume=True) as (folder, done, add):
+        for position, (name, graph) in enumerate(networks):
             path = folder / f"{name}.npz"
             if name not in done or not path.exists():
                 drawn = draw_layouts(graph, configs, [seed, position])
                 timings, _ = time_layouts(graph, drawn, target)
-                recording = _write(path, graph, drawn, timings, timings.mean(0))
-                done[name] = {key: round(value, 4) for key, value in recording._asdict().items()}
-                write_record(index, _FORMAT, VERSION, {**fields, "graphs": done})
+                add(name, recording := _write(path, graph, drawn, timings, timings.mean(0)))
                 yield path, recording
 
 
-def _local(root: PathLike) -> Path:
-    return Path(os.path.expanduser(root), "npz", "layout", "cpu", "local")
+@contextlib.contextmanager
+def _index(
+    root: PathLike, options: Mapping[str, Any], resume: bool
+) -> Iterator[tuple[Path, Container[str], Callable[[str, Recording], None]]]:
+    """Hold `layout-cpu-local`. Yields its folder, the graphs in its index, and how to add one."""
+    folder = absolute(root) / "npz/layout/cpu/local"
+    index = folder / "recording.json"
+    fields = {"cpu": cpu_name(), "toolchain": toolchain_version(), "options": options}
+    with claim_folder(folder, [index.name], beside_record(index, _FORMAT)):
+        before = read_record(index, _FORMAT, VERSION) if resume and index.exists() else {}
+        if any(folder.glob("*/*.npz")) and any(before.get(k) != v for k, v in fields.items()):
+            held = "another recording" if resume else "a recording already"
+            raise UsageError(f"{folder} holds {held}: delete it, or choose another folder")
+        done = before.get("graphs", {})
 
+        def add(name: str, recording: Recording) -> None:
+            done[name] = {key: round(value, 4) for key, value in recording._asdict().items()}
+            write_record(index, _FORMAT, VERSION, {**fields, "graphs": done})
 
-def small_network(number: int) -> Graph:
-    """A seeded network of three to six layers that runs in a millisecond or so.
-
-    Three in four are convolutional, some with shortcuts. The others are perceptrons.
-    """
-    rng = np.random.default_rng([whole_number("number", number, 0), 0x1A70])
-    builder = GraphBuilder()
-    convolutional = rng.random() < 0.75
-    side = rng.choice([12, 16, 28, 40])
-    shape = (
-        (1, side, side, rng.choice([3, 8, 16, 32]))
-        if convolutional
-        else rng.choice([16, 64, 160], 2)
-    )
-    x = builder.input("x", shape)
-    for layer in range(rng.integers(3, 7)):
-        if convolutional:
-            y = _convolution(builder, rng, x, f"w{layer}")
-        else:
-            weight = builder.parameter(f"w{layer}", (rng.choice([32, 96, 192, 384]), x.shape[1]))
-            y = builder.call("nn.dense", x, weight)
-        if y.shape == x.shape:
-            y = builder.call("add", y, x)
-        x = builder.call("nn.relu", y)
-    return builder.build()
-
-
-def _convolution(builder: GraphBuilder, rng: np.random.Generator, x: Value, name: str) -> Value:
-    size = int(rng.choice([1, 3, 3]))
-    stride = 2 if x.shape[1] > 8 and rng.random() < 0.25 else 1
-    weight = builder.parameter(name, (size, size, x.shape[3], rng.choice([8, 16, 32, 64])))
-    attrs = {"strides": [stride] * 2, "padding": [size // 2] * 4}
-    return builder.call("nn.conv2d", x, weight, data_layout="NHWC", kernel_layout="HWIO", **attrs)
+        if resume:
+            write_record(index, _FORMAT, VERSION, {**fields, "graphs": done})
+        yield folder, done, add
 
 
 def draw_layouts(graph: Graph, count: int, seed: int | list[int]) -> list[dict[int, Layout]]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,7 +10,7 @@ from relay_gym.benchmarks.tpugraphs.convert import row_times
 from relay_gym.benchmarks.tpugraphs.measurements import Measurements
 from relay_gym.benchmarks.tpugraphs.npz import NpzFile
 from relay_gym.core.errors import FormatError, UsageError
-from relay_gym.core.storage import PathLike, read_text, storage_errors
+from relay_gym.core.storage import PathLike, read_json, storage_errors
 from relay_gym.graph.ir import Array
 
 PAPERS_KS = (1, 10, 100)
@@ -20,10 +19,7 @@ PAPERS_KS = (1, 10, 100)
 
 def read_rows(path: PathLike) -> dict[str, list[int]]:
     """A JSON file that maps each graph's name to a list of its rows."""
-    try:
-        rows = json.loads(read_text(path))
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise FormatError(f"{path} is not valid JSON: {error}") from None
+    rows = read_json(path)
     if not isinstance(rows, dict) or not rows:
         raise FormatError(f"{path} must map the names of graphs to lists of row numbers")
     for name, numbers in rows.items():

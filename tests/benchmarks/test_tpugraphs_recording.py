@@ -6,11 +6,11 @@ import pytest
 import relay_gym
 from relay_gym.benchmarks.tpugraphs import find_files, read
 from relay_gym.benchmarks.tpugraphs.copies import Copies
-from relay_gym.benchmarks.tpugraphs.families import FAMILIES, family_network
+from relay_gym.benchmarks.tpugraphs.families import FAMILIES, family_network, small_network
 from relay_gym.benchmarks.tpugraphs.features import layout_arrays
 from relay_gym.benchmarks.tpugraphs.layouts import Layout, lay_out, layouts_of
 from relay_gym.benchmarks.tpugraphs.preprocess import signed_log, subgraph
-from relay_gym.benchmarks.tpugraphs.recording import draw_layouts, record, small_network
+from relay_gym.benchmarks.tpugraphs.recording import draw_layouts, record
 from relay_gym.benchmarks.tpugraphs.sequences import time_layouts, without_drift
 from relay_gym.graph.builder import GraphBuilder
 from relay_gym.graph.reference import bind, random_inputs
