@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -94,6 +94,30 @@ class GraphBuilder:
             leaf = leaf._replace(id=len(self.values), name=name)
         self.values.append(leaf)
         return leaf
+
+    def extend(
+        self,
+        graph: Graph,
+        inputs: Sequence[Value] = (),
+        rewrite: Callable[[Node, Sequence[Value]], Value | None] = lambda node, operands: None,
+    ) -> list[Value]:
+        """Append another graph, with these values for its first inputs, and return its outputs.
+
+        `rewrite(node, operands)` may append something else in place of a node, and return its
+        result. It is not asked about a node of which a result after the first is used.
+        """
+        known = {theirs.id: ours for theirs, ours in zip(graph.inputs, inputs, strict=False)}
+        leaves = [value for value in graph.values if value.kind != "result"]
+        known |= {value.id: self.adopt(value) for value in leaves if value.id not in known}
+        used = {v.id for node in graph.nodes for v in node.inputs} | {v.id for v in graph.outputs}
+        for node in graph.nodes:
+            operands, ids = [known[v.id] for v in node.inputs], [v.id for v in node.outputs]
+            if used.isdisjoint(ids[1:]) and (made := rewrite(node, operands)):
+                known[ids[0]] = made
+            else:
+                results = self.append(node.op, operands, node.attrs, [v.type for v in node.outputs])
+                known.update(zip(ids, results, strict=True))
+        return [known[value.id] for value in graph.outputs]
 
     def build(self, outputs: Iterable[Value] | None = None) -> Graph:
         """The graph so far.

@@ -209,7 +209,6 @@ def exactly(rank: int) -> range:
 OPERATORS: Registry[Operator] = Registry(
     "relay_gym.graph.operators",
     "operator",
-    reserved=OPSETS["all"],
     copier=lambda operator: functools.partial(Operator, **vars(operator)),
 )
 

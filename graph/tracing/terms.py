@@ -15,9 +15,10 @@ from typing import Any
 
 import numpy as np
 
+from relay_gym.core.errors import UsageError
 from relay_gym.graph.builder import GraphBuilder
 from relay_gym.graph.ir import DTYPES, Array, Attrs, Graph, Kind, Node, Shape, TensorType, Value
-from relay_gym.graph.operators import get_operator
+from relay_gym.graph.operators import OPERATORS, get_operator
 from relay_gym.graph.reference import evaluate_node
 from relay_gym.graph.tracing.errors import TraceError, Untranslatable
 
@@ -119,13 +120,19 @@ def as_term(x: Any, dtype: str) -> Term:
 
 def apply(op: str, *operands: Term, **given: Any) -> list[Term]:
     """All the results of an operator. On constants alone, they are constants."""
+    if any(term.kind != "constant" for term in operands):
+        return unfolded(op, *operands, **given)
     values = tuple([Value(0, term.shape, term.dtype) for term in operands])
     attrs, types = get_operator(op).check(values, given)
-    if all(term.kind == "constant" for term in operands):
-        node = Node(op, values, attrs, tuple(Value(0, *type_) for type_ in types))
-        arrays = [np.asarray(t.data, float if t.is_float else None) for t in operands]
-        results = zip(evaluate_node(node, arrays), types, strict=True)
-        return [constant(result, type_.dtype) for result, type_ in results]
+    node = Node(op, values, attrs, tuple(Value(0, *type_) for type_ in types))
+    arrays = [np.asarray(term.data, float if term.is_float else None) for term in operands]
+    results = zip(evaluate_node(node, arrays), types, strict=True)
+    return [constant(result, type_.dtype) for result, type_ in results]
+
+
+def unfolded(op: str, *operands: Term, **given: Any) -> list[Term]:
+    """All the results of an operator, which the graph will compute."""
+    attrs, types = get_operator(op).check([Value(0, t.shape, t.dtype) for t in operands], given)
     if any(term.size == 0 for term in operands):
         raise Untranslatable("a graph has no empty tensors")
     operation = Operation(op, operands, attrs, types, next(_serials))
@@ -137,13 +144,23 @@ def apply(op: str, *operands: Term, **given: Any) -> list[Term]:
 
 
 def call(op: str, *operands: Term, **attrs: Any) -> Term:
-    """The first result of an operator."""
-    return apply(op, *operands, **attrs)[0]
+    """The first result of a built-in operator."""
+    return apply(built_in(op), *operands, **attrs)[0]
 
 
-def to_graph(inputs: Sequence[Term], outputs: Sequence[Term]) -> Graph:
-    """The graph of all the inputs and of what the outputs need, in the order of the program."""
-    assembly = _Assembly()
+def built_in(op: str) -> str:
+    """The name, unless it now stands for a user's operator, which may compute anything."""
+    if not OPERATORS.is_built_in(op):
+        raise UsageError(f"the built-in operator {op} is needed, and yours hides it: rename yours")
+    return op
+
+
+def to_graph(inputs: Sequence[Term], outputs: Sequence[Term], compact: bool = True) -> Graph:
+    """The graph of all the inputs and of what the outputs need, in the order of the program.
+
+    If it is `compact`, equal constants are one value, and none holds repeats.
+    """
+    assembly = _Assembly(compact)
     for term in inputs:
         assembly.value(term)
     for operation in sorted(_needed(outputs), key=lambda operation: operation.serial):
@@ -162,8 +179,8 @@ def _needed(outputs: Sequence[Term]) -> set[Operation]:
 
 
 class _Assembly:
-    def __init__(self) -> None:
-        self.builder = GraphBuilder()
+    def __init__(self, compact: bool) -> None:
+        self.builder, self._compact = GraphBuilder(), compact
         self._results: dict[Operation, tuple[Value, ...]] = {}
         self._leaves: dict[Term, Value] = {}
         self._constants: dict[object, Value] = {}
@@ -191,6 +208,8 @@ class _Assembly:
         if term.kind == "parameter":
             name = self._unique(term.name)
             return self.builder.parameter(name, term.shape, term.dtype, term.data)
+        if not self._compact:
+            return self.builder.constant(term.data)
         core = _without_repeats(term.data)
         key = (term.shape, core.shape, term.dtype, core.tobytes())
         if key not in self._constants:

@@ -10,10 +10,11 @@ from torch_functions import FUNCTIONS
 
 import relay_gym
 from relay_gym.compilers.backends import Pipeline
-from relay_gym.compilers.backends.relay.composed import composed
+from relay_gym.compilers.backends.relay.backend import NOT_IN_RELAY
 from relay_gym.compilers.backends.running import compiler_text, execute
 from relay_gym.compilers.oracle import Expectation
 from relay_gym.core.errors import TypeCheckError
+from relay_gym.graph.decompositions import decomposed
 from relay_gym.graph.generators import generate
 from relay_gym.graph.operators import OPERATORS
 from relay_gym.graph.reference import bind, evaluate_exactly, random_inputs
@@ -102,7 +103,9 @@ def test_we_read_what_relay_prints(names):
     require_relay()
     graph = side_by_side(graph for name in names for graph in samples(name, 5))
     theirs = relay_gym.parse(compiler_text(graph, "relay"))
-    assert sorted(n.op for n in theirs.nodes) == sorted(n.op for n in composed(graph).nodes)
+    assert sorted(n.op for n in theirs.nodes) == sorted(
+        n.op for n in decomposed(graph, NOT_IN_RELAY).nodes
+    )
     inputs = random_inputs(graph)
     for got, wanted in zip(*(relay_gym.evaluate(g, inputs) for g in (theirs, graph)), strict=True):
         np.testing.assert_allclose(got, wanted, 1e-5, 1e-5, strict=True)

@@ -10,9 +10,10 @@ from torch_layers import LAYERS
 
 import relay_gym
 from relay_gym.compilers.backends import Pipeline
-from relay_gym.compilers.backends.relay.composed import composed
+from relay_gym.compilers.backends.relay.backend import NOT_IN_RELAY
 from relay_gym.compilers.backends.running import compiler_text, execute
 from relay_gym.compilers.oracle import Expectation
+from relay_gym.graph.decompositions import decomposed
 from relay_gym.graph.generators import generate
 from relay_gym.graph.ir import FLOATS
 from relay_gym.graph.reference import bind, evaluate_exactly, random_inputs
@@ -74,7 +75,7 @@ def test_a_lowering_agrees_with_the_reference(name, backend):
 def test_we_read_what_relay_prints(name):
     require_relay()
     graph = side_by_side(samples(name, 10))
-    ours, theirs = composed(graph), relay_gym.parse(compiler_text(graph, "relay"))
+    ours, theirs = decomposed(graph, NOT_IN_RELAY), relay_gym.parse(compiler_text(graph, "relay"))
     assert [(n.op, n.attrs) for n in theirs.nodes if n.op == name] == [
         (n.op, n.attrs) for n in ours.nodes if n.op == name
     ]

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from relay_gym.compilers.backends.relay.composed_layers import LAYER_COMPOSITIONS
 from relay_gym.graph.builder import GraphBuilder
+from relay_gym.graph.decompositions import decomposition
 from relay_gym.graph.ir import Graph, Node, TensorType, Value
 from relay_gym.graph.operators import OPERATORS
 from relay_gym.graph.operators.reduction import reduced_axes
@@ -31,20 +31,13 @@ def frozen(graph: Graph) -> Graph:
 
 def simplified(graph: Graph) -> Graph:
     """A graph with the same arguments and outputs."""
-    builder = _Folder()
-    known = {value.id: builder.adopt(value) for value in graph.values if value.kind != "result"}
-    used = {v.id for node in graph.nodes for v in node.inputs} | {v.id for v in graph.outputs}
-    for node in graph.nodes:
-        operands = [known[value.id] for value in node.inputs]
+
+    def rewrite(node: Node, operands: Sequence[Value]) -> Value | None:
         rule = _RULES.get(node.op) if is_ordinary(node) else None
-        if used & {value.id for value in node.outputs[1:]}:
-            rule = None
-        if rule and (made := rule(builder, node, *operands)):
-            known[node.outputs[0].id] = made
-        else:
-            results = builder.append(node.op, operands, node.attrs, [v.type for v in node.outputs])
-            known.update(zip((value.id for value in node.outputs), results, strict=True))
-    return builder.build(known[value.id] for value in graph.outputs)
+        return rule(builder, node, *operands) if rule else None
+
+    builder = _Folder()
+    return builder.build(builder.extend(graph, rewrite=rewrite))
 
 
 def is_ordinary(node: Node) -> bool:
@@ -83,12 +76,6 @@ def _with(b: GraphBuilder, op: str, x: Value, number: float) -> Value:
     return b.call(op, x, b.constant(number, x.dtype))
 
 
-def _along(b: GraphBuilder, vector: Value, node: Node) -> Value:
-    """Shaped so that it broadcasts along the node's axis."""
-    rank = len(node.inputs[0].shape)
-    return b.call("reshape", vector, newshape=(-1, *[1] * (rank - 1 - node.attrs["axis"] % rank)))
-
-
 def _reciprocal(b: GraphBuilder, x: Value) -> Value:
     return b.call("divide", b.constant(1.0), x)
 
@@ -110,47 +97,10 @@ def _mean(b: GraphBuilder, x: Value) -> Value:
     return _with(b, "multiply", _reduced(b, "sum", x), 1 / x.shape[-1])
 
 
-def _inverse_deviation(b: GraphBuilder, variance: Value, node: Node) -> Value:
-    return _reciprocal(b, b.call("sqrt", _with(b, "add", variance, node.attrs["epsilon"])))
-
-
-def _batch_norm(b: GraphBuilder, node: Node, x: Value, *weights: Value) -> Value:
-    gamma, beta, mean, variance = (_along(b, vector, node) for vector in weights)
-    scale = _inverse_deviation(b, variance, node)
-    scale = b.call("multiply", scale, gamma) if node.attrs["scale"] else scale
-    beta = beta if node.attrs["center"] else b.constant(0.0)
-    shift = b.call("subtract", beta, b.call("multiply", mean, scale))
-    return b.call("add", b.call("multiply", x, scale), shift)
-
-
-def _layer_norm(b: GraphBuilder, node: Node, x: Value, gamma: Value, beta: Value) -> Value | None:
-    if not _of_rows(node):
-        return None
-    x = b.call("subtract", x, _mean(b, x))
-    x = b.call("multiply", x, _inverse_deviation(b, _mean(b, b.call("multiply", x, x)), node))
-    x = b.call("multiply", x, gamma) if node.attrs["scale"] else x
-    return b.call("add", x, beta) if node.attrs["center"] else x
-
-
-def _softmax(b: GraphBuilder, node: Node, x: Value) -> Value | None:
-    if not _of_rows(node):
-        return None
-    x = b.call("subtract", x, _reduced(b, "max", x))
-    total = _reduced(b, "sum", powers := b.call("exp", x))
-    if node.op == "nn.log_softmax":
-        return b.call("subtract", x, b.call("log", total))
-    return b.call("multiply", powers, _reciprocal(b, total))
-
-
 def _clip(b: GraphBuilder, node: Node, x: Value) -> Value | None:
     low, high = node.attrs["a_min"], node.attrs["a_max"]
     is_usual = -1e38 < low <= high < 1e38
     return _with(b, "minimum", _with(b, "maximum", x, low), high) if is_usual else None
-
-
-def _leaky(b: GraphBuilder, x: Value, slope: Value) -> Value:
-    below = b.call("multiply", _with(b, "minimum", x, 0), slope)
-    return b.call("add", below, _with(b, "maximum", x, 0))
 
 
 def _divide(b: GraphBuilder, node: Node, x: Value, y: Value) -> Value | None:
@@ -165,17 +115,12 @@ def _power(b: GraphBuilder, node: Node, x: Value, y: Value) -> Value | None:
     return square if number_of(y) == 2 else b.call("multiply", square, x)
 
 
-def _composed(b: GraphBuilder, node: Node, *operands: Value) -> Value:
-    """As for Relay, and then simplified in turn."""
-    alone = GraphBuilder()
-    leaves = [alone.input(f"x{i}", value.shape) for i, value in enumerate(operands)]
-    inner = simplified(alone.build([LAYER_COMPOSITIONS[node.op](alone, node, *leaves)]))
-    known = {value.id: b.adopt(value) for value in inner.constants}
-    known.update(zip((value.id for value in inner.inputs), operands, strict=True))
-    for step in inner.nodes:
-        taken, types = [known[v.id] for v in step.inputs], [step.outputs[0].type]
-        (known[step.outputs[0].id],) = b.append(step.op, taken, step.attrs, types)
-    return known[inner.outputs[0].id]
+def _decomposed(b: GraphBuilder, node: Node, *operands: Value) -> Value:
+    return b.extend(simplified(decomposition(node)), operands)[0]
+
+
+def _decomposed_rows(b: GraphBuilder, node: Node, *operands: Value) -> Value | None:
+    return _decomposed(b, node, *operands) if _of_rows(node) else None
 
 
 def _as_conv2d(b: GraphBuilder, node: Node, x: Value, weight: Value) -> Value | None:
@@ -214,26 +159,22 @@ def _mean_of(b: GraphBuilder, node: Node, x: Value) -> Value | None:
     return b.call("reshape", pooled, newshape=node.outputs[0].shape)
 
 
-_COMPOSED = ("gelu", "gelu_tanh", "relu6", "rms_norm", "silu", "attention", "attention_bias")
+_DECOMPOSED = """
+    nn.attention nn.attention_bias nn.batch_norm nn.bias_add nn.gelu nn.gelu_tanh nn.leaky_relu
+    nn.prelu nn.relu6 nn.rms_norm nn.silu square
+"""
 _RULES: dict[str, Rule] = {
-    **{f"nn.{name}": _composed for name in _COMPOSED},
+    **dict.fromkeys(_DECOMPOSED.split(), _decomposed),
+    **dict.fromkeys(["nn.layer_norm", "nn.log_softmax", "nn.softmax"], _decomposed_rows),
     **{f"nn.{a}_{b}_pool2d": _as_pool for a in ("global", "adaptive") for b in ("avg", "max")},
-    "nn.batch_norm": _batch_norm,
-    "nn.bias_add": lambda b, node, x, bias: b.call("add", x, _along(b, bias, node)),
     "nn.conv1d": _as_conv2d,
-    "nn.layer_norm": _layer_norm,
-    "nn.leaky_relu": lambda b, node, x: _leaky(b, x, b.constant(node.attrs["alpha"], x.dtype)),
-    "nn.log_softmax": _softmax,
-    "nn.prelu": lambda b, node, x, slope: _leaky(b, x, _along(b, slope, node)),
     "nn.relu": lambda b, node, x: _with(b, "maximum", x, 0),
-    "nn.softmax": _softmax,
     "clip": _clip,
     "divide": _divide,
     "mean": _mean_of,
     "negative": lambda b, node, x: _with(b, "multiply", x, -1),
     "power": _power,
     "rsqrt": lambda b, node, x: _reciprocal(b, b.call("sqrt", x)),
-    "square": lambda b, node, x: b.call("multiply", x, x),
     **{
         op: lambda b, node, x: _reduced(b, node.op, x) if _of_rows(node) else None
         for op in ("sum", "max")
