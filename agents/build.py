@@ -8,12 +8,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from relay_gym.agents.evaluation import play
-from relay_gym.agents.recipe import Recipe
+from relay_gym.agents.learning.graphs import Edges, GraphLayer, Rows, sums
+from relay_gym.agents.learning.networks import sampler
+from relay_gym.agents.learning.rollouts import Rollout, play
+from relay_gym.agents.recipe import PPO, Recipe
 from relay_gym.agents.runs import Settings, load_policy
 from relay_gym.compilers.backends import Pipeline
 from relay_gym.compilers.oracle import check
@@ -48,7 +51,7 @@ class GraphNetwork(nn.Module):
         self.operators, self.max_ops = int(highs["choice"][0]), float(highs["choice"][3])
         self.value_in = nn.Linear(VALUE_FEATURES, width)
         self.producer = nn.Embedding(self.operators + 2, width)
-        self.neighbours = nn.Linear(4 * width, width)
+        self.neighbours = GraphLayer(width)
         self.pending = nn.Embedding(self.operators + 1, width)
         self.question = nn.Embedding(len(CHOICES), width)
         self.position = nn.Embedding(64, width)
@@ -69,12 +72,13 @@ class GraphNetwork(nn.Module):
 
     def forward(self, seen: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
         batch = len(seen["tensors"])
-        graph, slot = seen["tensors"][..., :4].any(-1).nonzero(as_tuple=True)
-        features = seen["tensors"][graph, slot]
-        hidden = self._values(seen, graph, slot, features)
+        graph, slot = values = Rows.where(seen["tensors"][..., :4].any(-1))
+        features, producers = seen["tensors"][values], seen["operators"][values].long()
+        own = torch.relu(self.value_in(features) + self.producer(producers))
+        hidden = self.neighbours(own, Edges.of(values, seen["edges"]))
 
         def summed(weights: Tensor) -> Tensor:
-            return hidden.new_zeros(batch, hidden.shape[1]).index_add(0, graph, hidden * weights)
+            return sums(hidden * weights, graph, batch)
 
         operator, question, position, ops_left = seen["choice"].long().unbind(1)
         pending = self.pending(operator) + self.question(question) + self.position(position)
@@ -96,33 +100,15 @@ class GraphNetwork(nn.Module):
             context
         )
 
-    def _values(
-        self, seen: dict[str, Tensor], graph: Tensor, slot: Tensor, features: Tensor
-    ) -> Tensor:
-        """A vector for each value, from itself, its first and other operands, and its users."""
-        own = torch.relu(
-            self.value_in(features) + self.producer(seen["operators"][graph, slot].long())
-        )
-        rows = torch.zeros(len(seen["tensors"]), WINDOW, dtype=torch.long, device=own.device)
-        rows[graph, slot] = torch.arange(len(slot), device=own.device)
-        edges = seen["edges"][graph, slot].long()
-        user, position = edges.nonzero(as_tuple=True)
-        operand = rows[graph[user], edges[user, position] - 1]
-        heard = own.new_zeros(3 * len(own), own.shape[1])
-        heard = heard.index_add(0, 3 * user + position.clamp(max=1), own.index_select(0, operand))
-        heard = heard.index_add(0, 3 * operand + 2, own.index_select(0, user))
-        around = heard.reshape(len(own), 3 * own.shape[1])
-        return own + torch.relu(self.neighbours(torch.cat([own, around], dim=1)))
-
 
 class PolicySampler:
     """Draws graphs from a trained GraphBuild run, the same for a seed. Threads may share it."""
 
     def __init__(self, folder: PathLike) -> None:
         settings = Settings.load(folder)
-        if settings.env != "build":
+        if settings.env != GraphBuildEnv.env_id:
             raise UsageError(f"{folder} holds an agent for {settings.env}, which builds no graphs")
-        self._policy = load_policy(folder)
+        self._network = load_policy(folder).network
         # Nothing needs to be paid for but what shows in the observation.
         terms = weighted_terms(settings.options["reward"], ())
         reward = "passes" if terms.keys() & SHOW_PASSES else "validity"
@@ -133,9 +119,11 @@ class PolicySampler:
     def sample(self, seed: int) -> tuple[Graph, Pipeline | None]:
         """A well-typed graph, and its pipeline if the agent chooses one."""
         temperature = _TEMPERATURES[seed % len(_TEMPERATURES)]
+        env, rng = self._settings.make_env(), np.random.default_rng(seed)
+        assert isinstance(env, GraphBuildEnv)
         for attempt in range(1000):
-            [env] = play(self._settings, self._policy, [(seed * 1000 + attempt, None)], temperature)
-            assert isinstance(env, GraphBuildEnv)
+            rollout = Rollout.start(env, seed * 1000 + attempt)
+            play(sampler(self._network, rng, temperature), [rollout])
             if env.is_well_typed:
                 return env.graph, env.pipeline if env.settings["max_passes"] else None
         raise UsageError("the agent built no well-typed graph in 1000 episodes")
@@ -154,20 +142,11 @@ def showcase(envs: Sequence[GraphBuildEnv], folder: Path) -> dict[str, Any]:
 
 
 RECIPE = Recipe(
-    "relay_gym/GraphBuild-v0",
-    GraphNetwork,
+    network=GraphNetwork,
     steps=49_152,
     # TVM gets a float16 batch norm wrong, and `passes` pays for a batch norm in every graph.
     options={"reward": "passes", "max_ops": 16, "bounds": {"dtypes": ["float32"]}},
-    ppo={
-        "n_steps": 128,
-        "batch_size": 256,
-        "n_epochs": 4,
-        "learning_rate": 1.5e-3,
-        "gamma": 0.98,
-        "gae_lambda": 0.9,
-        "ent_coef": 0.01,
-    },
+    ppo=PPO(learning_rate=1.5e-3, gamma=0.98, gae_lambda=0.9, ent_coef=0.01),
     product=lambda env: env.graph.structural_hash,
     showcase=showcase,
     showcase_files=SHOWCASE_FILES,

@@ -5,8 +5,8 @@ from __future__ import annotations
 import dataclasses
 from pathlib import Path
 
-from relay_gym.agents.loading import Agent, load_agent, named_agents
-from relay_gym.agents.scoring import act
+from relay_gym.agents.episodes import Player
+from relay_gym.agents.tasks import task_of
 from relay_gym.core.errors import UsageError
 from relay_gym.core.ownership import claim_file
 from relay_gym.envs.base import Info, MaskedEnv
@@ -18,7 +18,7 @@ COMMANDS = ("undo", "hint", "save", "show", "help", "quit")
 HELP = "Type an action, or: undo, hint, save FILE, show, help, quit."
 
 _ADVISERS = ("pretrained", "heuristic", "search")
-_TOLD = ("success", "had_effect", "pass_error", "verdict", "message", "speedup", "kendall_tau")
+_UNTOLD = ("benchmark", "goal", "group", "signature")
 
 
 class Game:
@@ -30,8 +30,7 @@ class Game:
             claim_file(file, _holds_episodes)
         self.env, self.file = env, file
         self._observation, _ = env.reset(seed=seed)
-        self._adviser_name = next(name for name in _ADVISERS if name in named_agents(env))
-        self._adviser: Agent | None = None
+        self._adviser: Player | None = None
 
     def words(self) -> list[str]:
         """All that may be typed now."""
@@ -57,11 +56,11 @@ class Game:
 
     def show(self, reward: float | None = None, info: Info | None = None) -> str:
         told: Info = {"reward": reward, "return": self.env.episode_reward}
-        told |= {name: (info or {}).get(name) for name in _TOLD}
+        told |= {name: value for name, value in (info or {}).items() if name not in _UNTOLD}
         figures = (
             f"{name} {value:.4g}" if isinstance(value, float) else f"{name} {value}"
             for name, value in told.items()
-            if value not in (None, "")
+            if isinstance(value, str | int | float) and value != ""
         )
         return f"{self.env.scene().text()}\n\n{', '.join(figures)}"
 
@@ -76,10 +75,11 @@ class Game:
 
     def hint(self) -> str:
         self._require_choice()
-        self._adviser = self._adviser or load_agent(self._adviser_name, self.env)
-        action = act(self._adviser, self._adviser_name, self._observation, self.env)
+        name = next(name for name in _ADVISERS if name in task_of(self.env).named_agents)
+        self._adviser = self._adviser or Player(name, name, self.env, 0)
+        action = self._adviser(self._observation, self.env.action_masks())
         texts = {option.action: option.text for option in self.env.scene().options}
-        return f"The {self._adviser_name} agent would play: {texts[action]}"
+        return f"The {name} agent would play: {texts[action]}"
 
     def save(self, file: Path | None = None) -> str:
         """Add the episode so far to those in a file."""

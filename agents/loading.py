@@ -2,106 +2,124 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
+import inspect
 import os
 import pkgutil
 import sys
 import traceback
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from relay_gym.agents.baselines import Agent
-from relay_gym.core.errors import UsageError, unknown, whole_number
+import gymnasium
+
+from relay_gym.agents.tasks import TASKS, Agent, task_of
+from relay_gym.core.errors import Error, UsageError, unknown, whole_number
 from relay_gym.core.storage import PathLike
-from relay_gym.wrappers.forking import Env
 
-__all__ = ["Agent", "describe", "load_agent", "named_agents"]
+Source = PathLike | Callable[..., Any]
+"""A name, a path, an agent, or a class or a function that makes one."""
 
-ANY = "*"
-FACTORIES = {
-    (ANY, "random"): "baselines:uniform",
-    (ANY, "search"): "baselines:Climber",
-    ("relay_gym/GraphBuild-v0", "heuristic"): "baselines:new_operators",
-    ("relay_gym/GraphBuild-v1", "heuristic"): "goals.baselines:Heuristic",
-    ("relay_gym/GraphBuild-v1", "search"): "goals.baselines:BestFirst",
-    ("relay_gym/GraphBuild-v1", "pretrained"): "goals.pretrained:agent",
-    ("relay_gym/Optimize-v0", "heuristic"): "baselines:advised",
-    ("relay_gym/Optimize-v0", "search"): "baselines:advised_climber",
-    ("relay_gym/Optimize-v1", "heuristic"): "tiles.players:heuristic",
-    ("relay_gym/Optimize-v1", "search"): "tiles.players:search",
-    ("relay_gym/Optimize-v1", "pretrained"): "tiles.model:pretrained",
-    ("relay_gym/Layout-v1", "heuristic"): "layout_rules:heuristic",
-    ("relay_gym/Layout-v1", "search"): "layout_rules:search",
-    ("relay_gym/Layout-v1", "pretrained"): "cost_model.pretrained:agent",
-}
-"""For an environment and a name: a function in `relay_gym.agents`, from (env, seed) to an agent."""
-
-NAMES = ("random", "heuristic", "search", "pretrained")
+_RUN_SETTINGS = "settings.json"
+_TRAINED = "relay_gym.agents.trained"
 
 
-def load_agent(name: PathLike, env: Env, seed: int = 0) -> Agent:
+def load_agent(name: Source, env: gymnasium.Env[Any, Any], seed: int = 0) -> Agent:
     """A function from an observation and a mask of `env` to an action.
 
-    `name` is one of `NAMES`, a run's folder, a `.zip` of stable-baselines3, or `FILE.py:NAME`.
-    The last two run the code that they hold. `search` forks `env`, so it plays in no other.
+    `name` is an agent of the task, a folder from `train`, a `.zip` of stable-baselines3, or
+    `FILE.py:NAME`. The last two run the code that they hold. An agent that forks `env`, as `search`
+    does, plays in no other.
     """
-    name, seed = os.fspath(name), whole_number("the seed", seed, 0)
-    offered = named_agents(env)
+    return make_agent(find_agent(name, env), env, whole_number("the seed", seed, 0))
+
+
+def find_agent(name: Source, env: gymnasium.Env[Any, Any]) -> Callable[..., Any]:
+    """The agent, or what makes it."""
+    if callable(name):
+        return name
+    name, task = os.fspath(name), task_of(env)
+    offered = {each: _resolver(found) for each, found in task.named_agents.items()}
     path, (file, _, attribute) = Path(name).expanduser(), name.rpartition(":")
     if name in offered:
-        return _make(offered[name], env, seed)
-    if name in NAMES:
-        raise UsageError(f"{_id(env)} has no {name!r} agent. It has: {', '.join(offered)}")
+        return offered[name]()
     if file.endswith(".py"):
         return _from_file(Path(file).expanduser(), attribute)
-    if (path / "model.json").is_file() and _id(env) == "relay_gym/Optimize-v1":
-        return _make("tiles.model:pretrained", env, seed, path)
     if path.is_dir():
-        return _make("trained:from_run", path, env, seed)
+        is_run = (path / _RUN_SETTINGS).exists() or "pretrained" not in offered
+        maker = _resolver(f"{_TRAINED}:from_run")() if is_run else offered["pretrained"]()
+        return lambda env, seed: maker(env, seed, folder=path)
     if path.suffix == ".zip":
-        return _make("trained:from_zip", path, env)
+        return lambda env: _resolver(f"{_TRAINED}:from_zip")()(env, path)
     if path.suffix == ".py":
         raise UsageError(f"name the agent in the file: {name}:NAME")
+    if any(name in each.agents for each in TASKS.values()):
+        raise UsageError(f"{task.env_id} has no {name!r} agent. It has: {', '.join(offered)}")
     raise unknown("agent", name, [*offered, "a run's folder", "FILE.zip", "FILE.py:NAME"])
 
 
-def named_agents(env: Env) -> dict[str, str]:
-    """Those of `NAMES` that the environment has, each with its factory."""
-    keys = ANY, _id(env)
-    return {each: at for key in keys for (k, each), at in FACTORIES.items() if k == key}
-
-
-def describe(error: BaseException) -> str:
-    """One line on an error in the user's code, with the last place outside any library."""
-    frames = traceback.extract_tb(error.__traceback__)[1:]
-    own = [f for f in frames if not f.filename.startswith(("<", sys.prefix, sys.base_prefix))]
-    place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
-    return f"{type(error).__name__}: {error}{place}"
-
-
-def _id(env: Env) -> str:
-    return getattr(env.unwrapped, "env_id", type(env.unwrapped).__name__)
-
-
-def _make(factory: str, *arguments: Any) -> Agent:
-    agent: Agent = pkgutil.resolve_name(f"relay_gym.agents.{factory}")(*arguments)
+def make_agent(found: Callable[..., Any], env: gymnasium.Env[Any, Any], seed: int) -> Agent:
+    """A class is instantiated, and a function that names `env` or `seed` is called."""
+    if not (isinstance(found, type) or takes_context(found)):
+        return found
+    with blaming(f"making the agent {getattr(found, '__name__', found)}"):
+        agent: Agent = call_with(found, env=env, seed=seed)
+    if not callable(agent):
+        raise UsageError(f"{agent!r} is no agent: it needs __call__(self, observation, mask)")
     return agent
 
 
-def _from_file(path: Path, name: str) -> Agent:
+def takes_context(found: Callable[..., Any]) -> bool:
+    """Whether it makes an agent from the environment, the seed or both."""
+    if not (isinstance(found, type) or inspect.isfunction(found)):
+        return False
+    parameters = inspect.signature(found).parameters
+    needed = {
+        name
+        for name, each in parameters.items()
+        if each.default is each.empty and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+    }
+    return needed <= {"env", "seed"} and bool(parameters.keys() & {"env", "seed"})
+
+
+def call_with(function: Callable[..., Any], **offered: Any) -> Any:
+    """Call it with those of the keywords that its signature names."""
+    names = inspect.signature(function).parameters
+    return function(**{name: value for name, value in offered.items() if name in names})
+
+
+@contextlib.contextmanager
+def blaming(what: str) -> Iterator[None]:
+    """Turn an error in the user's code into one line, with the last place outside any library."""
+    try:
+        yield
+    except Error:
+        raise
+    except (Exception, SystemExit) as error:
+        libraries = "<", sys.prefix, sys.base_prefix, str(Path(__file__).parents[1])
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [frame for frame in frames if not frame.filename.startswith(libraries)]
+        place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
+        raise UsageError(f"{what} failed: {type(error).__name__}: {error}{place}") from error
+
+
+def _resolver(found: Callable[..., Any] | str) -> Callable[[], Callable[..., Any]]:
+    return lambda: pkgutil.resolve_name(found) if isinstance(found, str) else found
+
+
+def _from_file(path: Path, name: str) -> Callable[..., Any]:
     if not path.is_file():
         raise UsageError(f"there is no file {path}")
     spec = importlib.util.spec_from_file_location(f"relay_gym_agent_{path.stem}", path)
     assert spec is not None and spec.loader is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     sys.path.append(str(path.resolve().parent))  # As a script can, it may import its neighbours.
-    try:
+    with blaming(str(path)):
         spec.loader.exec_module(module)
-        found: Any = getattr(module, name, None)
-        agent: Agent | None = found() if isinstance(found, type) else found
-    except (Exception, SystemExit) as error:
-        raise UsageError(f"{path} failed: {describe(error)}") from error
-    if not callable(agent):
+    found: Callable[..., Any] | None = getattr(module, name, None)
+    if not callable(found):
         names = [each for each, value in vars(module).items() if callable(value)]
         raise unknown(f"function or class of {path}", name, names)
-    return agent
+    return found

@@ -11,7 +11,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from relay_gym.agents.recipe import Recipe
+from relay_gym.agents.recipe import PPO, Recipe
 from relay_gym.agents.runs import Settings, load_policy
 from relay_gym.compilers.backends import get_backend
 from relay_gym.compilers.tuning.state import DECISIONS, ScheduleState, all_actions
@@ -81,7 +81,7 @@ class PolicyGuide:
 
     def __init__(self, folder: PathLike, env: OptimizeEnv) -> None:
         settings = Settings.load(folder)
-        if settings.env != "optimize":
+        if settings.env != OptimizeEnv.env_id:
             raise UsageError(f"{folder} holds a policy for {settings.env}, not for optimize")
         self.policy = load_policy(folder)
         self.passes = settings.passes or ()
@@ -106,23 +106,20 @@ def showcase(envs: Sequence[OptimizeEnv], folder: Path) -> dict[str, Any]:
 
 
 RECIPE = Recipe(
-    "relay_gym/Optimize-v0",
-    ScheduleNetwork,
+    network=ScheduleNetwork,
     steps=10_000,
-    benchmarks="benchmark://kernels-v0",
     n_envs=4,
     episodes=13,
     greedy=True,
-    ppo={
-        "n_steps": 192,
-        "batch_size": 256,
-        "n_epochs": 6,
-        "learning_rate": 1e-2,
-        "clip_range": 0.3,
-        "gamma": 1.0,
-        "gae_lambda": 1.0,
-        "ent_coef": 0.05,
-    },
+    ppo=PPO(
+        n_steps=192,
+        n_epochs=6,
+        learning_rate=1e-2,
+        clip_range=0.3,
+        gamma=1.0,
+        gae_lambda=1.0,
+        ent_coef=0.05,
+    ),
     showcase=showcase,
     showcase_files=["plans.txt"],
 )

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import inspect
-import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from gymnasium import spaces
 from sb3_contrib.common.maskable.policies import MaskableMultiInputActorCriticPolicy
@@ -16,24 +13,11 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.type_aliases import Schedule
 from torch import Tensor, nn
 
+from relay_gym.agents.learning.networks import one_torch_thread, stacked
 from relay_gym.core.errors import UsageError
 from relay_gym.graph.ir import Array
 
-Network = Callable[[spaces.Dict, int], nn.Module]
-
-
-@contextlib.contextmanager
-def one_torch_thread() -> Iterator[None]:
-    """The networks are small, and PyTorch's idle threads would spin on the cores that TVM needs."""
-    threads = torch.get_num_threads()
-    if threads == 1 or "OMP_NUM_THREADS" in os.environ:
-        yield
-        return
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
+Network = Callable[[Any, int], nn.Module]
 
 
 class ScoringPolicy(MaskableMultiInputActorCriticPolicy):
@@ -46,7 +30,7 @@ class ScoringPolicy(MaskableMultiInputActorCriticPolicy):
 
     def __init__(
         self,
-        observation_space: spaces.Dict,
+        observation_space: Any,
         action_space: spaces.Discrete,
         lr_schedule: Schedule,
         network: Network,
@@ -63,16 +47,21 @@ class ScoringPolicy(MaskableMultiInputActorCriticPolicy):
             net_arch=[],
             features_extractor_class=_Scores,
             features_extractor_kwargs={"network": network, "actions": int(action_space.n)},
+            normalize_images=False,
             optimizer_class=optimizer_class,
             optimizer_kwargs=optimizer_kwargs,
         )
+
+    @property
+    def network(self) -> nn.Module:
+        return self.features_extractor.get_submodule("network")
 
     def extract_features(  # type: ignore[override]
         self, obs: dict[str, Tensor], features_extractor: BaseFeaturesExtractor | None = None
     ) -> Tensor | tuple[Tensor, Tensor]:
         """Refuses scaled whole numbers, which no longer name operators and edges."""
         boxes: Any = self.observation_space
-        for name, seen in obs.items():
+        for name, seen in obs.items() if isinstance(obs, dict) else ():
             if boxes[name].dtype.kind == "i" and seen.is_floating_point() and seen.frac().any():
                 raise UsageError(
                     f"the observation {name!r} holds indices, and they have been scaled."
@@ -82,16 +71,9 @@ class ScoringPolicy(MaskableMultiInputActorCriticPolicy):
 
     def logits(self, observations: Sequence[Mapping[str, Array]]) -> Array:
         """A row of unmasked logits for each observation."""
-        batch = {
-            name: torch.as_tensor(
-                np.stack([each[name] for each in observations]), device=self.device
-            )
-            for name in observations[0]
-        }
         with torch.no_grad(), one_torch_thread():
-            scores = self.extract_features(batch)
-        assert isinstance(scores, Tensor)
-        return scores[:, :-1].cpu().numpy()
+            logits: Array = self.network(stacked(observations))[0].numpy()
+        return logits
 
     def _build(self, lr_schedule: Schedule) -> None:
         self._build_mlp_extractor()

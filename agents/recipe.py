@@ -1,36 +1,17 @@
-"""How an agent is trained on one environment."""
+"""How an agent is trained on one task. Importing this loads no PyTorch."""
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import gymnasium
-
-from relay_gym.core.errors import look_up
-
 if TYPE_CHECKING:
     from torch import nn
 
-RECIPES = {
-    "relay_gym/GraphBuild-v0": "relay_gym.agents.build:RECIPE",
-    "relay_gym/GraphBuild-v1": "relay_gym.agents.goals.learning:RECIPE",
-    "relay_gym/Optimize-v0": "relay_gym.agents.optimize:RECIPE",
-    "relay_gym/Optimize-v1": "relay_gym.agents.tiles.network:RECIPE",
-    "relay_gym/Layout-v0": "relay_gym.agents.layout:RECIPE",
-    "relay_gym/Layout-v1": "relay_gym.agents.layout:SEARCH_RECIPE",
-}
-"""Where the recipe for each environment stands."""
-
-ENVIRONMENTS = {
-    "build": "relay_gym/GraphBuild-v0",
-    "optimize": "relay_gym/Optimize-v0",
-    "layout": "relay_gym/Layout-v0",
-}
-"""Short names. Stored runs hold them, so they keep their meaning."""
+Listener = Callable[[float, str], None]
+"""Is told how much is done, and a line about it."""
 
 
 class Round(NamedTuple):
@@ -40,49 +21,50 @@ class Round(NamedTuple):
     returns: Sequence[float]
 
 
-@dataclass(frozen=True)
-class Recipe:
-    """The defaults of `train` for one environment."""
+@dataclass(frozen=True, kw_only=True)
+class PPO:
+    """The settings of PPO, under the names that stable-baselines3 gives them."""
 
-    env_id: str
-    network: Callable[[gymnasium.spaces.Dict, int], nn.Module]
+    n_steps: int = 128
+    batch_size: int = 256
+    n_epochs: int = 4
+    learning_rate: float = 1e-3
+    gamma: float = 0.99
+    gae_lambda: float = 0.95
+    clip_range: float = 0.2
+    ent_coef: float = 0.0
+    vf_coef: float = 0.5
+    max_grad_norm: float = 0.5
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """The defaults of `train` for one task."""
+
+    network: Callable[[Any, int], nn.Module] | None = None
     """From the observation space and the number of actions, a module that maps a batch of
-    observations (a dict of float tensors) to logits (batch, actions) and values (batch,)."""
-    steps: int
+    observations, as float tensors, to logits (batch, actions) and values (batch,). By default it
+    is a small perceptron over the flattened observation."""
+    steps: int = 50_000
     options: Mapping[str, Any] = field(default_factory=dict)
     """Keywords for the environment."""
-    benchmarks: str | None = None
-    """A dataset. Training draws from its train split, and evaluation walks its test split."""
     n_envs: int = 16
-    episodes: int = 100
-    """How many episodes an evaluation plays with each policy."""
-    ppo: Mapping[str, Any] = field(default_factory=dict)
-    """Keywords for `MaskablePPO`."""
+    ppo: PPO = PPO()
     learner: Callable[[Any, Any, int], Iterator[Round]] | None = None
-    """In place of MaskablePPO: trains from the `Settings`, the policy and the steps so far."""
+    """Trains from the `Settings`, the policy and the steps so far, where the examples for PPO
+    come from a teacher or a search and not from plain rollouts."""
     greedy: bool = False
-    """Whether evaluation takes the policy's best action, and not a sample."""
-    product: Callable[[Any], Hashable] = lambda env: (env.state.benchmark, env.state.actions)
-    """What a finished environment made. `distinct_share` counts these."""
+    """Whether the trained agent takes its best action, and not a sample."""
+    episodes: int = 100
+    """How many episodes an evaluation plays with each agent."""
+    rivals: Sequence[str] = ("heuristic",)
+    """The agents that an evaluation plays beside `random`, as far as the task has them."""
+    product: Callable[[Any], Hashable] | None = None
+    """What a finished environment made, if not its actions. `distinct_share` counts these."""
     showcase: Callable[[Sequence[Any], Path], Mapping[str, Any]] | None = None
     """Given the agent's finished environments and the run's folder, writes what is worth a look,
     and returns more fields for the results."""
-    rivals: Sequence[str] = ()
-    """The agents beside which `train` scores the run at its end."""
-    test_options: Mapping[str, Any] = field(default_factory=dict)
-    """The environment's keywords that differ in an evaluation."""
     showcase_files: Sequence[str] = ()
     """What `showcase` writes, as glob patterns."""
-
-
-def environment_id(name: str) -> str:
-    """The id for a short name, or for an id with or without its "relay_gym/"."""
-    ids = {each.removeprefix("relay_gym/"): each for each in RECIPES}
-    bare = name.removeprefix("relay_gym/") if isinstance(name, str) else name
-    return look_up("environment", bare, ENVIRONMENTS | ids)
-
-
-def get_recipe(name: str) -> Recipe:
-    module, _, attribute = RECIPES[environment_id(name)].partition(":")
-    recipe: Recipe = getattr(importlib.import_module(module), attribute)
-    return recipe
+    pretrain: Callable[[Path, Listener], None] | None = None
+    """Makes the files of the agent `pretrained` in a folder. Its listener hears the share done."""

@@ -5,34 +5,33 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
-import zipfile
-import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import gymnasium
-import numpy as np
 import torch
+from gymnasium import spaces
+from gymnasium.wrappers import FlattenObservation
 
+from relay_gym.agents.episodes import make_env
+from relay_gym.agents.learning.networks import Perceptron
+from relay_gym.agents.learning.weights import Weights, save_weights
 from relay_gym.agents.policy import ScoringPolicy
-from relay_gym.agents.recipe import ENVIRONMENTS, Recipe, environment_id, get_recipe
+from relay_gym.agents.recipe import Recipe
+from relay_gym.agents.tasks import FIRST_TASK, Task, get_task
 from relay_gym.compilers.backends import BACKENDS, get_backend
 from relay_gym.core.errors import FormatError, UsageError, whole_number
 from relay_gym.core.ownership import beside_record, claim_folder
 from relay_gym.core.storage import (
     PathLike,
-    atomic_writer,
     read_record,
-    storage_errors,
     write_record,
 )
 from relay_gym.envs.base import MaskedEnv
 from relay_gym.envs.passes import without_registered
+from relay_gym.wrappers.forking import Env
 
-VERSION = 1
-"""Of the checkpoint and the results."""
-SETTINGS_VERSION = 2
+SETTINGS_VERSION, RESULTS_VERSION = 2, 1
 SETTINGS, CHECKPOINT = "settings.json", "checkpoint.npz"
 RESULTS, EPISODES, CURVE = "results.json", "episodes.jsonl", "learning-curve.png"
 _FORMAT = "relay-gym run"
@@ -43,7 +42,7 @@ class Settings:
     """All that decides a run. `Settings.of` fills in an environment's defaults."""
 
     env: str
-    """An environment's id, or "build", "optimize" or "layout", which stand for v0."""
+    """An environment's id."""
     steps: int
     seed: int
     options: Mapping[str, Any]
@@ -57,7 +56,7 @@ class Settings:
     @classmethod
     def of(
         cls,
-        env: str = "build",
+        env: str = FIRST_TASK,
         steps: int | None = None,
         seed: int = 0,
         options: Mapping[str, Any] | None = None,
@@ -65,7 +64,8 @@ class Settings:
         n_envs: int | None = None,
         passes: Iterable[str] | None = None,
     ) -> Settings:
-        recipe = get_recipe(env)
+        task = get_task(env)
+        recipe = task.get_recipe()
         try:
             merged = json.loads(json.dumps({**recipe.options, **(options or {})}))
         except (TypeError, ValueError) as error:
@@ -73,40 +73,49 @@ class Settings:
                 f"a run saves its options, so they must be JSON values: {error}."
                 " `register_reward` gives a reward function a name."
             ) from None
-        short_names = {env_id: name for name, env_id in ENVIRONMENTS.items()}
         return cls(
-            short_names.get(recipe.env_id, recipe.env_id),
+            task.env_id,
             whole_number("steps", recipe.steps if steps is None else steps, 1),
             whole_number("the seed", seed, 0, 2**31 - 1),
             merged,
-            benchmarks or recipe.benchmarks,
+            benchmarks or task.dataset,
             whole_number("n_envs", recipe.n_envs if n_envs is None else n_envs, 1, 1024),
             None if passes is None else tuple(passes),
         )
 
     @property
     def env_id(self) -> str:
-        return environment_id(self.env)
+        return self.task.env_id
+
+    @property
+    def task(self) -> Task:
+        return get_task(self.env)
 
     @property
     def recipe(self) -> Recipe:
-        return get_recipe(self.env)
+        return self.task.get_recipe()
 
-    def make_env(self) -> gymnasium.Env[Any, Any]:
+    def env_options(self) -> dict[str, Any]:
         """`passes` become an option only where the default differs, as states record options."""
-        env = gymnasium.make(self.env_id, **self.options)
-        if self.passes is None or self.passes == _masked(env).passes:
-            return env
-        return gymnasium.make(self.env_id, **{**self.options, "passes": self.passes})
+        if not self.passes or self.passes == self._default_passes():
+            return dict(self.options)
+        return {**self.options, "passes": self.passes}
+
+    def make_env(self) -> Env:
+        """The environment as the policy sees it."""
+        env = make_env(self.task, None, self.env_options())
+        return env if is_plain(env.observation_space) else FlattenObservation(env)
 
     def pinned(self) -> Settings:
         """These settings, with spaces that stay as they are whatever is registered later."""
-        with self.make_env() as env:
-            passes = _masked(env).passes
-        return dataclasses.replace(self, passes=passes)
+        return dataclasses.replace(self, passes=self.passes or self._default_passes())
+
+    def _default_passes(self) -> tuple[str, ...]:
+        with contextlib.closing(make_env(self.task, None, self.options)) as env:
+            return env.unwrapped.passes if isinstance(env.unwrapped, MaskedEnv) else ()
 
     def save(self, folder: PathLike) -> None:
-        fields = {"env_id": self.env_id, **dataclasses.asdict(self)}
+        fields = {"env_id": self.env, **dataclasses.asdict(self)}
         write_record(Path(folder, SETTINGS), _FORMAT, SETTINGS_VERSION, fields)
 
     @classmethod
@@ -139,8 +148,9 @@ _FIELDS: dict[str, Any] = {
 
 
 def _from_version_1(fields: dict[str, Any]) -> dict[str, Any]:
-    """It names neither the environment's id nor the passes."""
-    return {**fields, "env_id": fields.get("env"), "passes": None}
+    """It names no passes, and its environment by a word that stood for v0."""
+    names = {"build": "GraphBuild-v0", "optimize": "Optimize-v0", "layout": "Layout-v0"}
+    return {**fields, "env_id": names.get(str(fields.get("env"))), "passes": None}
 
 
 def _with_trained_passes(settings: Settings, folder: PathLike) -> Settings:
@@ -162,9 +172,10 @@ def _with_trained_passes(settings: Settings, folder: PathLike) -> Settings:
     return dataclasses.replace(settings, passes=own)
 
 
-def _masked(env: gymnasium.Env[Any, Any]) -> MaskedEnv:
-    assert isinstance(env.unwrapped, MaskedEnv)
-    return env.unwrapped
+def is_plain(space: spaces.Space[Any]) -> bool:
+    """Whether a network takes these observations as they are. Any others are flattened."""
+    parts = space.values() if isinstance(space, spaces.Dict) else [space]
+    return all(isinstance(part, spaces.Box) for part in parts)
 
 
 def claim_run(settings: Settings, folder: PathLike) -> contextlib.AbstractContextManager[None]:
@@ -183,7 +194,7 @@ class Progress(NamedTuple):
 
 def _parameters(policy: ScoringPolicy) -> Iterator[tuple[str, torch.Tensor]]:
     """Each parameter under its name in a checkpoint, which a network's `stored_as` may set."""
-    stored_as = getattr(policy.features_extractor.network, "stored_as", {})
+    stored_as = getattr(policy.network, "stored_as", {})
     for path, weight in policy.named_parameters():
         module, _, name = path.rpartition(".")
         yield f"{module}.{stored_as.get(name, name)}", weight
@@ -195,48 +206,33 @@ def save_checkpoint(folder: PathLike, policy: ScoringPolicy, progress: Progress)
     for name, weight in _parameters(policy):
         tensors |= {f"{kind}/{name}": t for kind, t in policy.optimizer.state[weight].items()}
     tensors |= {f"buffer/{name}": buffer for name, buffer in policy.named_buffers()}
-    arrays: dict[str, Any] = {name: t.detach().cpu().numpy() for name, t in tensors.items()}
-    if not all(np.isfinite(array).all() for array in arrays.values()):
-        raise UsageError(f"training has diverged to NaN: {folder} keeps its last checkpoint")
-    with atomic_writer(Path(folder, CHECKPOINT)) as file:
-        np.savez(file, version=VERSION, **progress._asdict(), **arrays)
+    save_weights(Path(folder, CHECKPOINT), progress._asdict() | tensors)
 
 
 def load_checkpoint(folder: PathLike, policy: ScoringPolicy) -> Progress:
     """Put the saved weights and Adam's state into `policy`."""
-    path = Path(folder, CHECKPOINT)
+    saved = Weights(Path(folder, CHECKPOINT))
+    tensors = {f"buffer/{name}": buffer for name, buffer in policy.named_buffers()}
+    for name, weight in _parameters(policy):
+        tensors[f"weight/{name}"] = weight
+        if f"step/{name}" in saved:
+            state = {kind: torch.zeros_like(weight) for kind in ("exp_avg", "exp_avg_sq")}
+            policy.optimizer.state[weight] = state = {"step": torch.zeros(()), **state}
+            tensors |= {f"{kind}/{name}": tensor for kind, tensor in state.items()}
+    saved.restore(tensors, ". If passes were registered when it was trained, register them again")
+    return _progress(saved)
+
+
+def load_progress(folder: PathLike) -> Progress:
+    return _progress(Weights(Path(folder, CHECKPOINT)))
+
+
+def _progress(saved: Weights) -> Progress:
     try:
-        with storage_errors("read", path), np.load(path) as saved, torch.no_grad():
-            if saved["version"] != VERSION:
-                raise ValueError(f"it has version {saved['version']}, and not {VERSION}")
-            for name in saved:
-                if "/" in name and not np.isfinite(saved[name]).all():
-                    raise ValueError(f"{name} holds NaN or infinity")
-            for name, buffer in policy.named_buffers():
-                buffer.copy_(torch.from_numpy(saved[f"buffer/{name}"]))
-            for name, weight in _parameters(policy):
-                if (stored := saved[f"weight/{name}"]).shape != weight.shape:
-                    raise ValueError(
-                        f"{name} has the shape {stored.shape}, and not {tuple(weight.shape)}."
-                        " If passes were registered when it was trained, register them again"
-                    )
-                weight.copy_(torch.from_numpy(stored))
-                for kind in ("step", "exp_avg", "exp_avg_sq") if f"step/{name}" in saved else ():
-                    device = "cpu" if kind == "step" else weight.device
-                    moment = torch.from_numpy(saved[f"{kind}/{name}"]).to(device)
-                    policy.optimizer.state[weight][kind] = moment
-            curve = [(int(step), float(total)) for step, total in saved["curve"]]
-            return Progress(int(saved["steps"]), float(saved["seconds"]), curve)
-    except (
-        zipfile.BadZipFile,
-        zlib.error,
-        EOFError,
-        KeyError,
-        RuntimeError,
-        TypeError,
-        ValueError,
-    ) as error:
-        raise FormatError(f"{path} is no checkpoint of this run: {error}") from None
+        curve = [(int(step), float(total)) for step, total in saved["curve"]]
+        return Progress(int(saved["steps"]), float(saved["seconds"]), curve)
+    except (TypeError, ValueError) as error:
+        raise FormatError(f"{saved.path} is no checkpoint of a run: {error}") from None
 
 
 def load_policy(folder: PathLike) -> ScoringPolicy:
@@ -248,6 +244,7 @@ def load_policy(folder: PathLike) -> ScoringPolicy:
 
 
 def untrained_policy(settings: Settings) -> ScoringPolicy:
-    with settings.make_env() as env:
-        spaces: Any = env.observation_space, env.action_space
-    return ScoringPolicy(spaces[0], spaces[1], lambda _: 0.0, settings.recipe.network)
+    with contextlib.closing(settings.make_env()) as env:
+        network = settings.recipe.network or Perceptron
+        actions: Any = env.action_space
+        return ScoringPolicy(env.observation_space, actions, lambda _: 0.0, network)

@@ -13,42 +13,42 @@ import torch
 from gymnasium import spaces
 from stable_baselines3.common.save_util import load_from_zip_file
 
-from relay_gym.agents.baselines import Agent
-from relay_gym.agents.policy import one_torch_thread
-from relay_gym.agents.runs import Settings, load_policy
+from relay_gym.agents.learning.networks import NetworkAgent, one_torch_thread
+from relay_gym.agents.runs import Settings, is_plain, load_policy
+from relay_gym.agents.tasks import Agent, task_of
 from relay_gym.core.errors import FormatError, Notice, UsageError
-from relay_gym.envs.base import Mask
+from relay_gym.envs.base import Mask, MaskedEnv
 from relay_gym.wrappers.forking import Env
 
 
-def from_run(folder: Path, env: Env, seed: int) -> Agent:
-    """It samples, or takes its best action, as `relay-gym eval` has it do."""
-    settings = Settings.load(folder)
+def from_run(env: Env, seed: int, folder: Path) -> Agent:
+    """It samples, or takes its best action, as the recipe says."""
+    settings, env_id = Settings.load(folder), task_of(env).env_id
+    if settings.env != env_id:
+        raise UsageError(f"{folder} holds an agent for {settings.env}, not for {env_id}")
     with settings.make_env() as trained_in:
-        theirs: Any = trained_in.unwrapped
-    ours: Any = env.unwrapped
-    if theirs.env_id != ours.env_id:
-        raise UsageError(f"{folder} holds an agent for {theirs.env_id}, not for {ours.env_id}")
-    flags = " ".join(
-        f"--set {name}={shlex.quote(value if isinstance(value, str) else json.dumps(value))}"
-        for name, value in settings.options.items()
-        if name != "split" and theirs.settings.get(name) != ours.settings.get(name)
-    )
-    if _actions(theirs) != _actions(ours):
-        raise UsageError(f"{folder} was trained with other actions: {flags or 'the defaults'}")
+        theirs, ours = _options(trained_in), _options(env)
+        flags = " ".join(
+            f"--set {name}={shlex.quote(value if isinstance(value, str) else json.dumps(value))}"
+            for name, value in settings.options.items()
+            if name != "split" and theirs.get(name) != ours.get(name)
+        )
+        if _actions(trained_in.unwrapped) != _actions(env.unwrapped):
+            raise UsageError(f"{folder} was trained with other actions: {flags or 'the defaults'}")
     if flags:
         warnings.warn(f"{folder} was trained with {flags}", Notice, stacklevel=1)
-    policy, rng = load_policy(folder), np.random.default_rng(seed)
-    temperature = 0 if settings.recipe.greedy else 1
+    agent = NetworkAgent(load_policy(folder).network, seed, 0 if settings.recipe.greedy else 1)
+    if is_plain(space := env.observation_space):
+        return agent
 
     def act(observation: Any, mask: Mask) -> int:
-        scores = policy.logits([observation])[0] + temperature * rng.gumbel(size=len(mask))
-        return int(np.where(mask, scores, -np.inf).argmax())
+        return agent(spaces.flatten(space, observation), mask)
 
+    act.reset = agent.reset  # type: ignore[attr-defined]
     return act
 
 
-def from_zip(path: Path, env: Env) -> Agent:
+def from_zip(env: Env, path: Path) -> Agent:
     """The best allowed action of MaskablePPO, PPO, A2C or DQN, also after `FlattenObservation`."""
     if not path.is_file():
         raise UsageError(f"there is no file {path}")
@@ -76,6 +76,11 @@ def from_zip(path: Path, env: Env) -> Agent:
         return int(np.where(mask, scores[0].numpy(), -np.inf).argmax())
 
     return act
+
+
+def _options(env: Env) -> Any:
+    inner = env.unwrapped
+    return inner.settings if isinstance(inner, MaskedEnv) else getattr(inner.spec, "kwargs", {})
 
 
 def _actions(env: Any) -> object:

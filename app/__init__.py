@@ -6,13 +6,10 @@ Importing this package registers the environments. It loads neither TVM nor PyTo
 from __future__ import annotations
 
 import importlib
-import sys
 import warnings
 from typing import TYPE_CHECKING, Any
 
-import gymnasium
-
-from relay_gym.aliases import Aliases
+from relay_gym.agents.tasks import register_task as register_task
 
 if TYPE_CHECKING:
     from relay_gym.compilers.backends import Pipeline as Pipeline
@@ -35,8 +32,6 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
-sys.meta_path.insert(0, Aliases())
-
 # Each public name is imported on first use, so that the command line starts quickly.
 _HOMES = {
     "Error": "core.errors",
@@ -58,7 +53,7 @@ _HOMES = {
     "trace": "graph.tracing",
 }
 _LAYERS = ("agents", "benchmarks", "compilers", "envs", "fuzz", "graph", "wrappers")
-__all__ = list(_HOMES)
+__all__ = [*_HOMES, "register_task"]
 
 
 def __getattr__(name: str) -> Any:
@@ -71,25 +66,8 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return [*_HOMES, *_LAYERS]
+    return [*__all__, *_LAYERS]
 
 
 # Gymnasium takes a v1 to outdate its v0. Ours are different tasks, and both stay.
 warnings.filterwarnings("ignore", ".*environment relay_gym/.* is out of date", DeprecationWarning)
-
-for _name, _entry in {
-    "GraphBuild-v0": "build:GraphBuildEnv",
-    "GraphBuild-v1": "build:GoalBuildEnv",
-    "Optimize-v0": "optimize:OptimizeEnv",
-    "Optimize-v1": "optimize:TiledOptimizeEnv",
-    "Layout-v0": "layout:LayoutEnv",
-    "Layout-v1": "layout_search:LayoutSearchEnv",
-}.items():
-    # The environments check the order of calls themselves. With no wrapper in between,
-    # `gymnasium.make(...).fork()`, `.state` and `.action_masks()` work directly.
-    gymnasium.register(
-        f"relay_gym/{_name}",
-        f"relay_gym.envs.{_entry}",
-        order_enforce=False,
-        disable_env_checker=True,
-    )

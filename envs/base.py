@@ -54,6 +54,18 @@ class Version:
             raise unknown("option", name, ["benchmark", *self.defaults, "render_mode"])
         return {**self.defaults, **given}
 
+    def signature(self) -> inspect.Signature:
+        """The constructor as `help` shows it."""
+        parameter = inspect.Parameter
+        first, *keywords = {"benchmark": None, **self.defaults, "render_mode": None}.items()
+        return inspect.Signature(
+            [
+                parameter(first[0], parameter.POSITIONAL_OR_KEYWORD, default=first[1]),
+                *(parameter(name, parameter.KEYWORD_ONLY, default=x) for name, x in keywords),
+                parameter("options", parameter.VAR_KEYWORD),
+            ]
+        )
+
 
 class MaskedEnv(gymnasium.Env[Observation, int], abc.ABC):
     """An environment whose episode is a list of masked choices about one benchmark.
@@ -66,6 +78,7 @@ class MaskedEnv(gymnasium.Env[Observation, int], abc.ABC):
     version: ClassVar[Version]
     """A task has one class with all its logic. A version's public name only sets this row."""
     env_id: ClassVar[str]
+    __signature__: ClassVar[inspect.Signature | None]
     views: ClassVar[Mapping[str, Callable[[Any], Any]]] = {}
     """The named observations of `observe`, each a function of the environment."""
     reward_tolerance = 0.0
@@ -82,8 +95,9 @@ class MaskedEnv(gymnasium.Env[Observation, int], abc.ABC):
     """How many resets and actions it has taken."""
 
     def __init_subclass__(cls) -> None:
+        cls.__signature__ = None  # A subclass with a constructor of its own shows that one.
         if isinstance(vars(cls).get("version"), Version):
-            cls.env_id = cls.version.env_id
+            cls.env_id, cls.__signature__ = cls.version.env_id, cls.version.signature()
 
     def __init__(
         self, settings: Mapping[str, Any], benchmark: object, render_mode: str | None

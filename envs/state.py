@@ -53,7 +53,7 @@ class EnvState:
 
     def __post_init__(self) -> None:
         vars(self).update(
-            settings=_as_json(self.settings),
+            settings=as_json(self.settings),
             seed=int(self.seed),
             memory=tuple(self.memory),
             actions=tuple(map(int, self.actions)),
@@ -69,7 +69,7 @@ class EnvState:
         """Raise unless the state comes from this environment with these settings."""
         if env_id != self.env_id:
             raise UsageError(f"the state comes from {self.env_id}, not from {env_id}")
-        ours, theirs = self.settings, _as_json(settings)
+        ours, theirs = self.settings, as_json(settings)
         if ours != theirs:
             differences = [
                 f"{key} is {ours.get(key)!r} in the state and {theirs.get(key)!r} here"
@@ -121,21 +121,22 @@ def load_states(path: PathLike) -> list[EnvState]:
     return states
 
 
-def _as_json(value: Any) -> Any:
+def as_json(value: Any) -> Any:
+    """Settings as JSON values. Any other object is only named."""
     if value is None or isinstance(value, str | bool):
         return value
     if isinstance(value, numbers.Real):
         return int(value) if isinstance(value, numbers.Integral) else float(value)
     if isinstance(value, Mapping):
-        return {str(key): _as_json(item) for key, item in value.items()}
+        return {str(key): as_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple | range):
-        return [_as_json(item) for item in value]
+        return [as_json(item) for item in value]
     if isinstance(value, set | frozenset):
-        return sorted(map(_as_json, value), key=repr)
+        return sorted(map(as_json, value), key=repr)
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if type(value).__module__ == "numpy" and hasattr(value, "tolist"):
-        return _as_json(value.tolist())
+        return as_json(value.tolist())
     named = value if hasattr(value, "__qualname__") else type(value)
     return {_PYTHON_OBJECT: f"{getattr(named, '__module__', '')}.{named.__qualname__}"}
 

@@ -20,8 +20,7 @@ from peers import median_seconds, report, run_parts
 from scipy.stats import rankdata
 
 from relay_gym.agents import cost_model
-from relay_gym.agents.loading import NAMES
-from relay_gym.agents.regression import Terms, posterior
+from relay_gym.agents.layouts.regression import Terms, posterior
 from relay_gym.agents.scoring import Score, score
 from relay_gym.benchmarks import tpugraphs
 from relay_gym.benchmarks.tpugraphs import kendall_tau
@@ -29,6 +28,7 @@ from relay_gym.benchmarks.tpugraphs.preprocess import signed_log
 from relay_gym.envs.layout import LayoutEnv
 from relay_gym.graph.ir import Array
 
+NAMES = ("random", "heuristic", "search", "pretrained")
 FAMILIES = f"tpugraphs://{tpugraphs.SHIPPED_FAMILIES}"
 SHARED = Path(__file__).resolve().parents[2] / "shared" / "tpugraphs"
 REAL_GRAPHS = (

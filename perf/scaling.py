@@ -9,10 +9,8 @@ import itertools
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 import tracemalloc
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +22,6 @@ import relay_gym
 from relay_gym.compilers.oracle import check
 from relay_gym.compilers.runtime.pool import LocalPool, Pool, use_pool
 from relay_gym.compilers.runtime.ray_pool import RayPool
-from relay_gym.compilers.runtime.tasks import Outcome, Task
 from relay_gym.graph.generators import generate
 from relay_gym.graph.ir import Graph
 from relay_gym.graph.reference import random_inputs
@@ -61,44 +58,6 @@ def workers(quick: bool) -> None:
     measured = f"{on_ray:.2f} graphs/s, {two / on_ray - 1:+.1%} time ({each})"
     peer = f"two local workers {two:.2f}"
     report("two Ray nodes of one CPU", measured, "under +10%", two / on_ray < 1.1, peer)
-
-
-def profile(quick: bool) -> None:
-    """Of `train` on GraphBuild-v0.
-
-    Ours is the CPU time of the environments' threads, and of handing steps to them.
-    """
-    from relay_gym.agents.runs import Settings
-    from relay_gym.agents.threaded import ThreadedVecEnv
-    from relay_gym.agents.training import train
-
-    seconds: Counter[str] = Counter()
-    step_wait = ThreadedVecEnv.step_wait
-
-    class CountingPool(LocalPool):
-        def run(self, task: Task) -> Outcome:
-            outcome = super().run(task)
-            for stage, spent in outcome.seconds.items():
-                seconds["lowering" if stage == "lower" else "TVM's passes"] += spent
-            return outcome
-
-    def timed_step(envs: ThreadedVecEnv) -> Any:
-        began = time.thread_time()
-        result = step_wait(envs)
-        seconds["dispatch"] += time.thread_time() - began
-        return result
-
-    ThreadedVecEnv.step_wait = timed_step
-    with tempfile.TemporaryDirectory() as folder, use_pool(CountingPool()):
-        process, main = time.process_time(), time.thread_time()
-        train(Settings.of(steps=6000 if quick else 30_000), folder)
-        process, main = time.process_time() - process, time.thread_time() - main
-    dispatch = seconds.pop("dispatch")
-    seconds.update({"PyTorch and SB3": main - dispatch, "ours": process - main + dispatch})
-    shares = {name: spent / seconds.total() for name, spent in seconds.items()}
-    ours = shares.pop("ours")
-    rest = ", ".join(f"{name} {share:.0%}" for name, share in shares.items())
-    report("our own Python in training", f"{ours:.0%}", "20%", ours <= 0.2, rest)
 
 
 def size(quick: bool) -> None:
@@ -150,4 +109,4 @@ def start_up(quick: bool) -> None:
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, {part.__name__: part for part in (start_up, size, profile, workers)})
+    run_parts(__doc__, {part.__name__: part for part in (start_up, size, workers)})

@@ -7,18 +7,17 @@ import time
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 
-from relay_gym.agents.cost_model.model import CostModel, restore
-from relay_gym.benchmarks.tpugraphs.npz import NpzFile
+from relay_gym.agents.cost_model.model import CostModel
+from relay_gym.agents.learning.weights import Weights, save_weights
 from relay_gym.core.errors import Notice
 from relay_gym.core.ownership import begins_with, claim_file
-from relay_gym.core.storage import PathLike, atomic_writer, storage_errors
+from relay_gym.core.storage import PathLike
 
-VERSION = 1
+CHECKPOINT = "cost-model-checkpoint.npz"
 SECONDS_BETWEEN = 30
 
 _MARK = "cost_model_checkpoint"
@@ -45,28 +44,24 @@ class Checkpoint:
         claim_file(self._path, _is_checkpoint)
         if not self._path.exists():
             return 0
-        with storage_errors("read", self._path), self._path.open("rb") as file:
-            npz = NpzFile(self._path, file)
-            if (version := npz.read(_MARK).tolist()) != VERSION:
-                npz.refuse(f"it has version {version}, and not {VERSION}")
-            if not np.array_equal(npz.read("run"), self._run):
-                message = f"{self._path} is of other settings or data: training starts afresh"
-                warnings.warn(message, Notice, stacklevel=3)
-                return 0
-            for optimizer in self._optimizers:  # An optimiser makes its state in its first step.
-                for weight in optimizer.param_groups[0]["params"]:
-                    weight.grad = torch.zeros_like(weight)
-                optimizer.step()
-            restore(self._tensors(), npz)
-            return int(npz.read("steps"))
+        saved = Weights(self._path)
+        if not np.array_equal(saved["run"], self._run):
+            message = f"{self._path} is of other settings or data: training starts afresh"
+            warnings.warn(message, Notice, stacklevel=3)
+            return 0
+        for optimizer in self._optimizers:  # An optimiser makes its state in its first step.
+            for weight in optimizer.param_groups[0]["params"]:
+                weight.grad = torch.zeros_like(weight)
+            optimizer.step()
+        saved.restore(self._tensors())
+        return int(saved["steps"])
 
     def save(self, steps: int, now: bool = False) -> None:
         """Write the file now, or else if it is `SECONDS_BETWEEN` old."""
         if self._path and (now or time.monotonic() - self._saved_at >= SECONDS_BETWEEN):
-            arrays: dict[str, Any] = {_MARK: VERSION, "run": self._run, "steps": steps}
-            arrays |= {name: tensor.cpu().numpy() for name, tensor in self._tensors().items()}
-            with atomic_writer(self._path) as file:
-                np.savez(file, **arrays)
+            save_weights(
+                self._path, {_MARK: 1, "run": self._run, "steps": steps, **self._tensors()}
+            )
             self._saved_at = time.monotonic()
 
     def _tensors(self) -> dict[str, torch.Tensor]:

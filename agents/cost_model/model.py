@@ -13,10 +13,10 @@ import torch
 from numpy.typing import ArrayLike
 
 from relay_gym.agents.cost_model.network import Batch, CostNetwork, layout_facts
-from relay_gym.agents.regression import Terms, posterior
+from relay_gym.agents.layouts.regression import Terms, posterior
+from relay_gym.agents.learning.weights import Weights, save_weights
 from relay_gym.benchmarks.tpugraphs import Measurements, Scaler
 from relay_gym.benchmarks.tpugraphs.copies import WIDTHS
-from relay_gym.benchmarks.tpugraphs.npz import NpzFile
 from relay_gym.benchmarks.tpugraphs.preprocess import (
     SEGMENT_NODES,
     Subgraph,
@@ -28,9 +28,7 @@ from relay_gym.core.errors import FormatError, UsageError, unknown, whole_number
 from relay_gym.core.ownership import beside_record, claim_folder
 from relay_gym.core.storage import (
     PathLike,
-    atomic_writer,
     read_record,
-    storage_errors,
     write_record,
 )
 from relay_gym.envs.layout_search import Sample
@@ -201,9 +199,7 @@ class CostModel:
 
     def save(self, folder: PathLike) -> None:
         """Write `weights.npz` and `cost-model.json`."""
-        weights: Any = {name: value.cpu().numpy() for name, value in self.weights().items()}
-        with atomic_writer(Path(folder, _WEIGHTS)) as file:
-            np.savez(file, **weights)
+        save_weights(Path(folder, _WEIGHTS), self.weights())
         fields = {
             "kind": self.kind,
             "config_width": self.widths[1],
@@ -216,33 +212,20 @@ class CostModel:
     def load(cls, folder: PathLike, device: str | None = None) -> CostModel:
         """The model that `save` wrote."""
         record = read_record(Path(folder, _RECORD), _FORMAT, VERSION, {1: _from_version_1})
-        path = Path(folder, _WEIGHTS)
-        with storage_errors("read", path), path.open("rb") as file:
-            npz = NpzFile(path, file)
-            try:
-                model = cls(
-                    record["kind"],
-                    Scaler(npz.read("mean"), npz.read("deviation")),
-                    whole_number("config_width", record["config_width"], 1, 1 << 16),
-                    Settings(**record["settings"]),
-                    record["collections"],
-                    device,
-                )
-                restore(model.weights(), npz)
-            except (KeyError, TypeError, RuntimeError) as error:
-                raise FormatError(f"{folder} holds a damaged cost model: {error!r:.200}") from None
+        saved = Weights(Path(folder, _WEIGHTS))
+        try:
+            model = cls(
+                record["kind"],
+                Scaler(saved["mean"], saved["deviation"]),
+                whole_number("config_width", record["config_width"], 1, 1 << 16),
+                Settings(**record["settings"]),
+                record["collections"],
+                device,
+            )
+        except (KeyError, TypeError, RuntimeError) as error:
+            raise FormatError(f"{folder} holds a damaged cost model: {error!r:.200}") from None
+        saved.restore(model.weights())
         return model
-
-
-def restore(tensors: Mapping[str, torch.Tensor], npz: NpzFile) -> None:
-    """Overwrite each tensor with the array of its name."""
-    for name, tensor in tensors.items():
-        stored = npz.read(name)
-        if stored.shape != tensor.shape:
-            npz.refuse(f"it is damaged: {name} has the shape {stored.shape}")
-        if not np.isfinite(stored).all():
-            npz.refuse(f"it is damaged: {name} holds NaN or infinity")
-        tensor.copy_(torch.tensor(stored))
 
 
 def _from_version_1(fields: dict[str, Any]) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import gelu
 
+from relay_gym.agents.learning.graphs import means
 from relay_gym.benchmarks.tpugraphs.copies import LOG_SIZE_LIMIT, Copies
 from relay_gym.benchmarks.tpugraphs.preprocess import Scaler, Subgraph, signed_log
 from relay_gym.graph.ir import Array
@@ -94,8 +95,8 @@ class CostNetwork(nn.Module):
         consumers, producers = batch.edges.unbind(1)
         for number, layer in enumerate(self.layers):
             own, forward, backward = layer(state).chunk(3, dim=2)
-            own = _add_mean(own, consumers, forward.index_select(0, producers))
-            own = _add_mean(own, producers, backward.index_select(0, consumers))
+            own = own + means(forward.index_select(0, producers), consumers, len(state))
+            own = own + means(backward.index_select(0, consumers), producers, len(state))
             if self.attention is not None:
                 own = own * (own * self.attention[number]).softmax(1) * own.shape[1]
             state = state + gelu(own)
@@ -136,8 +137,3 @@ def layout_facts(graph: Subgraph, settings: Array) -> Array:
     tensors += [np.broadcast_to(np.log1p(copies.sizes) / 2 - 4, inner.shape[:3])]
     tensors += [inner[..., 0] & (length - 1) == 0 for length in _ALIGNMENTS]
     return np.concatenate([2 * copies.counts, *tensors], axis=2, dtype=np.float32).swapaxes(0, 1)
-
-
-def _add_mean(state: Tensor, receivers: Tensor, messages: Tensor) -> Tensor:
-    shares = 1 / torch.bincount(receivers)[receivers]
-    return state.index_add(0, receivers, messages * shares[:, None, None])

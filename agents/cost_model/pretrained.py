@@ -5,10 +5,10 @@ from __future__ import annotations
 import functools
 from pathlib import Path
 
-from relay_gym.agents.baselines import Agent
 from relay_gym.agents.cost_model.model import CostModel
-from relay_gym.agents.layout_rules import Picker, rule_of_thumb
-from relay_gym.agents.policy import one_torch_thread
+from relay_gym.agents.layouts.baselines import Picker, rule_of_thumb
+from relay_gym.agents.learning.networks import one_torch_thread
+from relay_gym.agents.tasks import Agent
 from relay_gym.envs.layout_search import Sample
 from relay_gym.graph.ir import Array
 from relay_gym.wrappers.forking import Env
@@ -36,5 +36,5 @@ def model_agent(model: CostModel) -> Agent:
     return Picker(prior)
 
 
-def agent(env: Env, seed: int) -> Agent:
-    return model_agent(pretrained_model())
+def agent(env: Env, seed: int, folder: Path | None = None) -> Agent:
+    return model_agent(CostModel.load(folder, "cpu") if folder else pretrained_model())

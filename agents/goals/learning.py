@@ -10,17 +10,18 @@ from __future__ import annotations
 import dataclasses
 import statistics
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from relay_gym.agents.build import SHOWCASE_FILES, showcase
 from relay_gym.agents.goals.network import GoalNetwork
-from relay_gym.agents.goals.rollouts import Move, Rollout, log_chances, play, stacked
+from relay_gym.agents.learning.networks import sampler
+from relay_gym.agents.learning.ppo import Example, update
+from relay_gym.agents.learning.rollouts import Move, Rollout, play
 from relay_gym.agents.policy import ScoringPolicy
-from relay_gym.agents.recipe import Recipe, Round
+from relay_gym.agents.recipe import PPO, Recipe, Round
 from relay_gym.agents.runs import Settings
 from relay_gym.benchmarks import get_dataset
 from relay_gym.envs.build import GoalBuildEnv
@@ -30,8 +31,8 @@ IMITATION_SHARE, MOST_IMITATION = 0.7, 1_000_000
 IMITATION_RATE, PPO_RATE = 2e-3, 3e-4
 DEMONSTRATIONS = 256
 TRIES = 6
-CLIP, ENTROPY, WITNESS_WEIGHT = 0.2, 0.003, 0.3
-BATCH = 512
+WITNESS_WEIGHT = 0.3
+_PPO = PPO(batch_size=512, ent_coef=0.003, vf_coef=0.1, max_grad_norm=1.0)
 
 _VARIANTS: Sequence[dict[str, Any]] = [
     *[{}] * 10,
@@ -42,35 +43,26 @@ _VARIANTS: Sequence[dict[str, Any]] = [
 """Goals come from these environments in turn, as far as the run's options leave that open."""
 
 
-class Lesson(NamedTuple):
-    """An episode to imitate with some weight, or to reinforce by its advantage over other tries."""
-
-    moves: Sequence[Move]
-    reward: float
-    weight: float = 0.0
-    advantage: float = 0.0
-
-
 def learn(settings: Settings, policy: ScoringPolicy, steps: int) -> Iterator[Round]:
     """Go on from `steps`. Each round's randomness depends only on the seed and the steps."""
-    network, goals = policy.features_extractor.network, _Goals(settings)
-    assert isinstance(network, GoalNetwork)
+    network, goals = policy.network, _Goals(settings)
     imitation = min(IMITATION_SHARE * settings.steps, MOST_IMITATION)
     while steps < settings.steps:
         rng = np.random.default_rng([settings.seed, steps])
         if steps < imitation:
-            lessons = [_demonstration(start, 1) for start in goals.draw(rng, DEMONSTRATIONS)]
-            play(network, played := goals.draw(rng, 2), rng)  # Only for the learning curve.
-            taken, done = sum(len(lesson.moves) for lesson in lessons), steps / imitation
+            starts = goals.draw(rng, DEMONSTRATIONS)
+            examples = [each for start in starts for each in _demonstration(start, 1)]
+            play(sampler(network, rng), played := goals.draw(rng, 2))  # For the learning curve.
+            taken, done = len(examples), steps / imitation
             rate, epochs = IMITATION_RATE * min(0.1 + 20 * done, 1.05 - done), 1
         else:
-            lessons, played, taken = _explore(network, goals.draw(rng, settings.n_envs), rng)
+            examples, played, taken = _explore(network, goals.draw(rng, settings.n_envs), rng)
             done = (steps - imitation) / (settings.steps - imitation)
             rate, epochs = PPO_RATE * (1.05 - done), 2
-        policy.optimizer.param_groups[0]["lr"] = rate
-        _update(network, policy.optimizer, lessons, epochs, rng)
+        ppo = dataclasses.replace(_PPO, learning_rate=rate, n_epochs=epochs)
+        update(network, policy.optimizer, examples, ppo, rng)
         steps += taken
-        yield Round(steps, [rollout.env.episode_reward for rollout in played])
+        yield Round(steps, [rollout.total for rollout in played])
 
 
 class _Goals:
@@ -92,66 +84,35 @@ class _Goals:
         return starts
 
 
-def _demonstration(start: Rollout, weight: float) -> Lesson:
-    return Lesson([Move(*step) for step in start.env.demonstration()], 1.0, weight)
+def _demonstration(start: Rollout, weight: float) -> list[Example]:
+    return [Example(Move(*step), imitation=weight) for step in start.env.demonstration()]
 
 
 def _explore(
     network: nn.Module, starts: Sequence[Rollout], rng: np.random.Generator
-) -> tuple[list[Lesson], list[Rollout], int]:
+) -> tuple[list[Example], list[Rollout], int]:
     """What the goals teach, the first try at each, and the steps that all tries took."""
-    play(network, firsts := [start.fork() for start in starts], rng)
+    play(sampler(network, rng), firsts := [start.fork() for start in starts])
     failed = [
         (start, [first, *(start.fork() for _ in range(TRIES - 1))])
         for start, first in zip(starts, firsts, strict=True)
         if not first.info.get("success")
     ]
-    play(network, again := [each for _, tries in failed for each in tries[1:]], rng)
-    lessons = []
+    play(sampler(network, rng), again := [each for _, tries in failed for each in tries[1:]])
+    examples = []
     for start, tries in failed:
-        rewards = [each.env.episode_reward for each in tries]
+        rewards = [each.total for each in tries]
         if (spread := statistics.pstdev(rewards)) > 0:
             advantages = (np.array(rewards) - statistics.fmean(rewards)) / max(spread, 0.1)
-            pairs = zip(tries, rewards, advantages, strict=True)
-            lessons += [Lesson(each.moves, reward, advantage=a) for each, reward, a in pairs]
+            for each, advantage in zip(tries, advantages.tolist(), strict=True):
+                examples += [Example(move, advantage, each.total) for move in each.moves]
         if not any(each.info.get("success") for each in tries):
-            lessons.append(_demonstration(start, WITNESS_WEIGHT))
-    return lessons, firsts, sum(len(each.moves) for each in firsts + again)
-
-
-def _update(
-    network: nn.Module,
-    optimizer: torch.optim.Optimizer,
-    lessons: Sequence[Lesson],
-    epochs: int,
-    rng: np.random.Generator,
-) -> None:
-    rows = [(move, lesson) for lesson in lessons for move in lesson.moves]
-    for _ in range(epochs if rows else 0):
-        for batch in np.array_split(rng.permutation(len(rows)), 1 + len(rows) // BATCH):
-            optimizer.zero_grad()
-            _loss(network, *zip(*(rows[i] for i in batch), strict=True)).backward()  # type: ignore[no-untyped-call]
-            nn.utils.clip_grad_norm_(network.parameters(), 1.0)
-            optimizer.step()
-
-
-def _loss(network: nn.Module, moves: Sequence[Move], lessons: Sequence[Lesson]) -> Tensor:
-    observations, masks, actions, then = zip(*moves, strict=True)
-    reward, weight, advantage = torch.tensor([each[1:] for each in lessons], dtype=torch.float).T
-    logits, values = network(stacked(observations))
-    chances = log_chances(logits, torch.from_numpy(np.array(masks)))
-    now = chances[torch.arange(len(actions)), torch.tensor(actions)]
-    ratio = (now - torch.tensor(then)).exp()
-    gain = torch.minimum(ratio * advantage, ratio.clamp(1 - CLIP, 1 + CLIP) * advantage)
-    entropy = -(chances.exp() * chances).sum(1)
-    own = ENTROPY * entropy - 0.1 * (values - reward) ** 2
-    loss: Tensor = -(weight * now + gain + (weight == 0) * own).mean()
-    return loss
+            examples += _demonstration(start, WITNESS_WEIGHT)
+    return examples, firsts, sum(len(each.moves) for each in firsts + again)
 
 
 RECIPE = Recipe(
-    GoalBuildEnv.env_id,
-    GoalNetwork,
+    network=GoalNetwork,
     steps=200_000,
     n_envs=128,
     greedy=True,
@@ -159,6 +120,4 @@ RECIPE = Recipe(
     product=lambda env: env.graph.structural_hash,
     showcase=showcase,
     showcase_files=SHOWCASE_FILES,
-    rivals=("random", "heuristic"),
-    test_options={"split": "test"},
 )

@@ -13,8 +13,7 @@ from relay_gym.agents.goals.baselines import MOVES, Heuristic
 from relay_gym.agents.goals.motifs import Draft
 from relay_gym.agents.goals.planning import THRIFT, Drafts
 from relay_gym.agents.goals.predictor import Predictor, Question
-from relay_gym.agents.goals.rollouts import best_action, stacked
-from relay_gym.agents.policy import one_torch_thread
+from relay_gym.agents.learning.networks import NetworkAgent, one_torch_thread, stacked
 from relay_gym.envs.base import Mask, Observation
 from relay_gym.envs.build.actions import Actions
 from relay_gym.envs.build.goal_observation import GoalObserver, whole_numbers
@@ -66,7 +65,7 @@ class Lookahead(Heuristic):
             for action in [*step[1 + position if operator else 0 :][:1], *repeating]:
                 if mask[action]:
                     return int(action)
-        return best_action(self._network, observation, mask)
+        return NetworkAgent(self._network)(observation, mask)
 
     def _choose(self, drafts: Drafts, effects: frozenset[Effect] | None) -> Draft:
         start = drafts.start

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 from torch.nn.functional import one_hot, pad
 
+from relay_gym.agents.learning.graphs import Edges, GraphLayer, Rows, sums
 from relay_gym.envs.build.goal_observation import AVOID, PRESENT, SCALE, WANTED, WHOLE
 from relay_gym.envs.build.observation import CHOICES, DIMS, KINDS, OPTION_FEATURES, VALUE_FEATURES
 from relay_gym.graph.choices import MAX_OPTIONS, New
@@ -19,13 +20,6 @@ _SIZES, _NUMBERS = 7, 14
 """So many dimensions, and so many numbers of an option, are told apart exactly."""
 _MOST_LEFT = 8
 _ROUNDS = 2
-
-
-class _Rows(NamedTuple):
-    """The filled rows of a padded batch: the observation and the place of each."""
-
-    owner: Tensor
-    place: Tensor
 
 
 class GoalNetwork(nn.Module):
@@ -43,7 +37,7 @@ class GoalNetwork(nn.Module):
         self.operator = nn.Embedding(self.operators + 2, narrow)
         self.demand = nn.Embedding(passes * AVOID * (PRESENT + 1), narrow)
         self.value_in = nn.Linear(VALUE_FEATURES + DIMS * _SIZES + 9, narrow)
-        self.rounds = nn.ModuleList(nn.Linear(4 * narrow, narrow) for _ in range(_ROUNDS))
+        self.rounds = nn.ModuleList(GraphLayer(narrow) for _ in range(_ROUNDS))
         self.effect_in = nn.Linear(4 * narrow + 4, middle)
         self.effect_block = _Block(middle)
         self.pending = nn.Embedding(self.operators + 1, middle)
@@ -63,36 +57,37 @@ class GoalNetwork(nn.Module):
     def forward(self, seen: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
         seen = seen | {name: (seen[name] * SCALE).round().long() for name in WHOLE}
         batch = len(seen["goal"])
-        values = _Rows(*seen["tensors"][..., : len(KINDS)].any(-1).nonzero(as_tuple=True))
-        effects = _Rows(*seen["goal"][..., 0].nonzero(as_tuple=True))
+        values = Rows.where(seen["tensors"][..., : len(KINDS)].any(-1))
+        effects = Rows.where(seen["goal"][..., 0])
         features, producers = seen["tensors"][values], seen["operators"][values]
         kind, name, operator, state, offered = seen["goal"][effects].unbind(1)
         pending, question, position, ops_left = seen["choice"].unbind(1)
 
         demand = self.demand((name * AVOID + kind - 1) * (PRESENT + 1) + state)
         same = (seen["operators"][effects.owner] == operator[:, None]).nonzero(as_tuple=True)
-        numbers = torch.zeros(batch, WINDOW, dtype=torch.long, device=demand.device)
-        numbers[values] = torch.arange(len(producers), device=demand.device)
+        numbers = values.numbered(batch, WINDOW)
         effect, value = same[0], numbers[effects.owner[same[0]], same[1]]
 
         hidden = self.value_in(_spelled_out(features)) + self.operator(producers)
         hidden = hidden.index_add(0, value, demand.index_select(0, effect)).relu()
-        hidden = self._exchange(hidden, seen["edges"][values], numbers, values.owner)
+        edges = Edges.of(values, seen["edges"])
+        for layer in self.rounds:
+            hidden = layer(hidden, edges)
         is_latest, is_taken = features[:, -2:-1], features[:, -1:]
-        latest = _sums(hidden * is_latest, values.owner, batch)
+        latest = sums(hidden * is_latest, values.owner, batch)
 
         made = torch.cat([hidden, is_latest, torch.ones_like(is_latest)], 1).index_select(0, value)
         is_pending = (operator == pending[effects.owner])[:, None]
         about = [demand, self.operator(operator), latest.index_select(0, effects.owner)]
-        about += [_sums(made, effect, len(demand)), is_pending, offered[:, None]]
+        about += [sums(made, effect, len(demand)), is_pending, offered[:, None]]
         goal = self.effect_block(self.effect_in(torch.cat(about, 1)).relu())
 
         is_open = ((kind == WANTED) & (state != PRESENT))[:, None]
         asked = self.pending(pending) + self.question(question) + self.position(position)
         parts = [
             asked + self.left(ops_left.clamp(max=_MOST_LEFT)),
-            *(_sums(goal * flag, effects.owner, batch) for flag in (is_open, ~is_open, is_pending)),
-            *(_sums(hidden * weight, values.owner, batch) for weight in (0.1, is_taken)),
+            *(sums(goal * flag, effects.owner, batch) for flag in (is_open, ~is_open, is_pending)),
+            *(sums(hidden * weight, values.owner, batch) for weight in (0.1, is_taken)),
             latest,
             seen["repeats"].amax(1, keepdim=True),
         ]
@@ -108,18 +103,6 @@ class GoalNetwork(nn.Module):
         first_option = first_value + WINDOW + len(New)
         margins = first_option, logits.shape[1] - first_option - MAX_OPTIONS
         return logits + pad(options[..., 0], margins), self.critic(context)[:, 0]
-
-    def _exchange(self, hidden: Tensor, edges: Tensor, numbers: Tensor, owner: Tensor) -> Tensor:
-        """In each round a value hears from its first operand, its other operands and its users."""
-        user, position = edges.nonzero(as_tuple=True)
-        operand = numbers[owner[user], edges[user, position] - 1]
-        speakers = torch.cat([operand, user])
-        ears = torch.cat([3 * user + position.clamp(max=1), 3 * operand + 2])
-        for layer in self.rounds:
-            heard = _sums(hidden.index_select(0, speakers), ears, 3 * len(hidden))
-            around = heard.reshape(len(hidden), 3 * hidden.shape[1])
-            hidden = hidden + layer(torch.cat([hidden, around], 1)).relu()
-        return hidden
 
 
 class _Block(nn.Sequential):
@@ -143,10 +126,6 @@ class _Pointer(nn.Module):
     def forward(self, rows: Tensor, context: Tensor, owner: Tensor) -> Tensor:
         match = self.key(rows) + self.query(context).index_select(0, owner)
         return 4 * self.score(match.relu())[:, 0]  # type: ignore[no-any-return]
-
-
-def _sums(rows: Tensor, owner: Tensor, count: int) -> Tensor:
-    return rows.new_zeros(count, rows.shape[1]).index_add(0, owner, rows)
 
 
 def _unsquashed(numbers: Tensor) -> Tensor:

@@ -23,8 +23,8 @@ from relay_gym.agents.goals.counting import hiding
 from relay_gym.agents.goals.lookahead import Effort, Lookahead
 from relay_gym.agents.goals.predictor import Predictor, Question, Sketches
 from relay_gym.agents.goals.rules import replay
-from relay_gym.agents.goals.weights import load_weights, save_weights
-from relay_gym.agents.policy import one_torch_thread
+from relay_gym.agents.learning.networks import one_torch_thread
+from relay_gym.agents.learning.weights import load_network, save_weights
 from relay_gym.compilers.backends.relax.passes import EFFECT_PASSES
 from relay_gym.compilers.backends.running import effects
 from relay_gym.compilers.runtime.pool import current_pool
@@ -66,8 +66,8 @@ def train_predictor(
             record = functools.partial(_record, network, predictor, episodes)
             with one_torch_thread(), ThreadPoolExecutor(2 * current_pool().size) as threads:
                 list(threads.map(record, shards, range(count)))
-            save_weights(path, _fit(shards))
-        predictor = load_weights(path, Predictor())
+            save_weights(path, _fit(shards).state_dict(), small=True)
+        predictor = load_network(path, Predictor())
         report(f"fitted to the drafts of {count * episodes} episodes")
     return predictor
 

@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
-from relay_gym.agents.baselines import Agent
 from relay_gym.agents.goals.lookahead import Lookahead
 from relay_gym.agents.goals.network import GoalNetwork
 from relay_gym.agents.goals.predictor import Predictor
 from relay_gym.agents.goals.predictor_training import train_predictor
-from relay_gym.agents.goals.weights import load_weights, save_weights
+from relay_gym.agents.learning.weights import load_network, save_weights
 from relay_gym.agents.runs import load_policy
+from relay_gym.agents.tasks import Agent
 from relay_gym.core.errors import UsageError
 from relay_gym.core.storage import PathLike
 from relay_gym.envs.build import GoalBuildEnv
@@ -37,20 +37,20 @@ def agent(env: Env, seed: int) -> Agent:
 def network(path: Path = WEIGHTS) -> GoalNetwork:
     env: Any = GoalBuildEnv()
     with torch.random.fork_rng([]):
-        return load_weights(path, GoalNetwork(env.observation_space, len(env.action_names)))
+        return load_network(path, GoalNetwork(env.observation_space, len(env.action_names)))
 
 
 @functools.cache
 def predictor() -> Predictor:
     with torch.random.fork_rng([]):
-        return load_weights(PREDICTOR, Predictor())
+        return load_network(PREDICTOR, Predictor())
 
 
 def export(run: PathLike, path: PathLike) -> None:
     """Keep the network of a run."""
-    save_weights(path, load_policy(run).features_extractor.network)  # type: ignore[arg-type]
+    save_weights(path, load_policy(run).network.state_dict(), small=True)
 
 
 def export_predictor(folder: PathLike, weights: PathLike, path: PathLike) -> None:
     """Train a predictor in `folder` for the network in `weights`, and keep it."""
-    save_weights(path, train_predictor(folder, network(Path(weights))))
+    save_weights(path, train_predictor(folder, network(Path(weights))).state_dict(), small=True)

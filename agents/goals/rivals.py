@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from relay_gym.agents.baselines import Agent
 from relay_gym.agents.goals.baselines import FINISH, Heuristic, follow
 from relay_gym.agents.goals.motifs import Draft, Fitter, draw_motif
 from relay_gym.agents.goals.reading import read_effects, read_goal, read_graph
 from relay_gym.agents.goals.rules import Forecast
+from relay_gym.agents.tasks import Agent
 from relay_gym.envs.base import Mask, Observation
 from relay_gym.envs.build import GoalBuildEnv
 from relay_gym.envs.build.actions import Actions

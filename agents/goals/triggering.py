@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 import random
@@ -13,7 +12,7 @@ import numpy as np
 
 from relay_gym.agents.goals import pretrained
 from relay_gym.agents.goals.rollouts import build
-from relay_gym.agents.threaded import Threads
+from relay_gym.agents.learning.rollouts import side_by_side
 from relay_gym.compilers.backends import EffectReporter, Pipeline, get_backend
 from relay_gym.compilers.backends.running import effects
 from relay_gym.compilers.runtime.tasks import CompilerError
@@ -65,17 +64,16 @@ class _Trigger:
     def graphs(self) -> Iterator[Graph]:
         seen: set[str] = set()
         fruitless = 0
-        with contextlib.closing(Threads()) as threads:
-            while fruitless < PATIENCE:
-                graphs = [graph for graph in self._candidates() if self._fits(graph)]
-                fruitless += _BATCH
-                for graph, found in zip(graphs, threads.map(self._effects, graphs), strict=True):
-                    self._learn(graph, found)
-                    fired = {name for name, _ in found}
-                    if fired >= {*self._passes} and graph.structural_hash not in seen:
-                        seen.add(graph.structural_hash)
-                        fruitless = 0
-                        yield graph
+        while fruitless < PATIENCE:
+            graphs = [graph for graph in self._candidates() if self._fits(graph)]
+            fruitless += _BATCH
+            for graph, found in zip(graphs, side_by_side(self._effects, graphs), strict=True):
+                self._learn(graph, found)
+                fired = {name for name, _ in found}
+                if fired >= {*self._passes} and graph.structural_hash not in seen:
+                    seen.add(graph.structural_hash)
+                    fruitless = 0
+                    yield graph
         lacking = [name for name, motifs in self._motifs.items() if not motifs] or self._passes
         raise UsageError(
             f"after {len(seen)} programs, {PATIENCE} more candidates held none on which"

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from relay_gym.agents.policy import one_torch_thread
+from relay_gym.agents.learning.networks import one_torch_thread
 from relay_gym.agents.tiles.model import Model, policy_inputs
 from relay_gym.agents.tiles.network import TileScorer
 from relay_gym.agents.tiles.ranker import Ranker

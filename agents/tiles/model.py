@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from lightgbm.basic import LightGBMError
 
-from relay_gym.agents.baselines import Agent
+from relay_gym.agents.tasks import Agent
 from relay_gym.agents.tiles import drafts
 from relay_gym.agents.tiles.players import player
 from relay_gym.agents.tiles.ranker import Ranker

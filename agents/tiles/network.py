@@ -9,7 +9,7 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from relay_gym.agents.optimize import showcase
-from relay_gym.agents.recipe import Recipe
+from relay_gym.agents.recipe import PPO, Recipe
 from relay_gym.agents.tiles.model import LAYERS, shipped
 from relay_gym.compilers.backends.plans import CHANNELS_LAST
 from relay_gym.compilers.tuning.state import Action
@@ -72,22 +72,13 @@ _NEVER = -1e4
 """For `keep` during a tiling. Scores have no fixed level, and some lie below -50."""
 
 RECIPE = Recipe(
-    "relay_gym/Optimize-v1",
-    TileNetwork,
+    network=TileNetwork,
     steps=8_000,
     options={"baseline": "heuristic"},
-    benchmarks="benchmark://kernels-v1",
     n_envs=4,
     episodes=24,
     greedy=True,
-    ppo={
-        "n_steps": 256,
-        "batch_size": 256,
-        "n_epochs": 3,
-        "learning_rate": 5e-5,
-        "gamma": 1.0,
-        "gae_lambda": 1.0,
-    },
+    ppo=PPO(n_steps=256, n_epochs=3, learning_rate=5e-5, gamma=1.0, gae_lambda=1.0),
     showcase=showcase,
     showcase_files=["plans.txt"],
     rivals=("heuristic", "pretrained"),

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from relay_gym.agents.baselines import Agent, Climber
+from relay_gym.agents.baselines import Climber
+from relay_gym.agents.tasks import Agent
 from relay_gym.compilers.kernels.stages import Tiling
 from relay_gym.compilers.tuning.state import Action
 from relay_gym.compilers.tuning.tiled import rules

@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from relay_gym.agents.baselines import Agent
+from relay_gym.agents.tasks import Agent
 from relay_gym.agents.tiles import drafts, memory
 from relay_gym.agents.tiles.model import Model, shipped
 from relay_gym.compilers.backends.plans import Plan

@@ -18,7 +18,7 @@ from relay_gym.core.errors import UsageError
 Json = Annotated[bool, typer.Option("--json", help="Print JSON Lines on stdout and nothing else.")]
 Seed = Annotated[int, typer.Option("--seed", "-s", min=0, max=2**31 - 1, help="The random seed.")]
 EnvId = Annotated[
-    str, typer.Option("--env", metavar="ID", help="An id, or build, optimize or layout.")
+    str, typer.Option("--env", metavar="ID", help="An id, or a name for its newest version.")
 ]
 EnvOptions = Annotated[
     list[str] | None,

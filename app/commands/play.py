@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from relay_gym.commands._shared import EnvId, EnvOptions, Seed, say, settings_of
-from relay_gym.core.errors import Error
+from relay_gym.core.errors import Error, UsageError
 
 
 def register(app: typer.Typer) -> None:
@@ -31,10 +31,14 @@ def play(
     from rich.console import Console
 
     from relay_gym.agents.by_hand import HELP, Game
-    from relay_gym.agents.scoring import make_env
+    from relay_gym.agents.episodes import make_env
+    from relay_gym.agents.tasks import get_task
+    from relay_gym.envs.base import MaskedEnv
 
     console = Console(markup=False, emoji=False, highlight=False, soft_wrap=not sys.stdout.isatty())
-    with make_env(env, split, settings_of(option)) as made:
+    with make_env(get_task(env), split, settings_of(option)) as wrapped:
+        if not isinstance(made := wrapped.unwrapped, MaskedEnv):
+            raise UsageError(f"{env} cannot describe its steps in words, so it cannot be played")
         game = Game(made, seed, save and save.expanduser())
         console.print(f"{game.show()}\n{HELP}")
         try:

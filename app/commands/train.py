@@ -18,6 +18,7 @@ from relay_gym.commands._shared import (
     settings_of,
     workers,
 )
+from relay_gym.core.errors import UsageError
 
 Episodes = Annotated[int | None, typer.Option(min=1, help="Episodes to evaluate each policy on.")]
 
@@ -30,8 +31,12 @@ def register(app: typer.Typer) -> None:
 def train(
     out: Annotated[Path, typer.Option(help="The run's folder. A run in it is resumed.")],
     env: Annotated[
-        str | None, typer.Option(help="An id, or for v0: build (the default), optimize or layout.")
+        str | None,
+        typer.Option(help="An id, or a name for its newest version. Default: GraphBuild."),
     ] = None,
+    pretrained: Annotated[
+        bool, typer.Option("--pretrained", help="Make the files of the shipped agent in OUT.")
+    ] = False,
     steps: Annotated[int | None, typer.Option(min=1, help="Environment steps in all.")] = None,
     seed: Annotated[int | None, typer.Option("--seed", "-s", min=0, help="0 by default.")] = None,
     reward: Annotated[str | None, typer.Option(help="A name, or a mix: passes,faults=2.")] = None,
@@ -59,6 +64,12 @@ def train(
     named = {"reward": reward, "opset": opset, "max_ops": max_ops, "backend": backend}
     options = settings_of(option) | {k: v for k, v in named.items() if v is not None}
     given = {"env": env, "steps": steps, "seed": seed, "benchmarks": benchmarks, "n_envs": envs}
+    if pretrained:
+        if options or {*given.values()} - {env, None}:
+            raise UsageError("--pretrained has its own settings: give only --env and --out")
+        with workers(ray, count):
+            _pretrain(env, out)
+        return
     fields: dict[str, Any] = dict(vars(Settings.load(out))) if (out / SETTINGS).exists() else {}
     fields |= {name: value for name, value in given.items() if value is not None}
     fields["options"] = {**fields.get("options", {}), **options}
@@ -79,22 +90,33 @@ def evaluate(
     seed: Seed = 0,
     as_json: Json = False,
 ) -> None:
-    """Compare a trained agent with the uniform policy, on seeds that training never uses."""
-    _report(folder, episodes, seed, as_json, write=False)
+    """Score a run on its own settings, beside the baselines."""
+    with workers(None):
+        _report(folder, episodes, seed, as_json, write=False)
+
+
+def _pretrain(env: str | None, out: Path) -> None:
+    from relay_gym.agents.tasks import FIRST_TASK, get_task
+
+    task = get_task(env or FIRST_TASK)
+    if (pretrain := task.get_recipe().pretrain) is None:
+        raise UsageError(f"{task.env_id} has no pretrained agent")
+    with progress("training", 1) as update:
+        pretrain(out, update)
+    say(f"To score it: relay-gym score --env {task.env_id} --agent {out}")
 
 
 def _report(folder: Path, episodes: int | None, seed: int, as_json: bool, write: bool) -> None:
-    from relay_gym.agents.evaluation import compare_run, evaluate_run
-    from relay_gym.agents.scoring import table
+    from relay_gym.agents.evaluation import evaluate_run
+    from relay_gym.agents.scoring import Score, table
 
     with progress("evaluating", 1) as update:
         results = evaluate_run(folder, episodes, seed, listener=update, write=write)
-        scores = compare_run(folder, episodes, seed, listener=update)
-    if scores and as_json:
-        results["success_rate"] = scores[-1].success_rate
-        results["scores"] = [each._asdict() for each in scores]
-    emit(results, as_json)
+    if as_json:
+        emit(results, as_json)
+    else:
+        scores = [Score(**row) for row in results.pop("scores")]
+        emit({name: value for name, value in results.items() if value is not None}, as_json)
+        emit({}, as_json, f"\n{table(scores)}")
     if write:
         say(f"The checkpoint, the learning curve and the samples are in {folder}.")
-    if scores and not as_json:
-        emit({}, as_json, f"\n{table(scores)}")

@@ -39,6 +39,9 @@ class NpzFile:
     def __contains__(self, key: str) -> bool:
         return f"{key}.npy" in self._zip.namelist()
 
+    def __iter__(self) -> Iterator[str]:
+        return (name.removesuffix(".npy") for name in self._zip.namelist())
+
     def refuse(self, cause: str) -> NoReturn:
         raise FormatError(f"cannot read {self._path}: {cause}")
 

@@ -38,7 +38,7 @@ def calls_left() -> int | None:
 def spend() -> None:
     """Pay for one call. An answer that an earlier episode left in a cache is paid for too."""
     with _lock:
-        if calls_left() == 0:
+        if (left := calls_left()) is not None and left <= 0:
             raise BudgetSpent("the episode's budget of TVM calls is spent")
         for each in _open:
             each.count += 1

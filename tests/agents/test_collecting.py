@@ -1,4 +1,5 @@
 import json
+import resource
 import sys
 
 import minari
@@ -11,6 +12,7 @@ from relay_gym.agents.collecting import collect
 from relay_gym.agents.scoring import score
 from relay_gym.cli import build_app
 from relay_gym.core.errors import UsageError
+from support import cli
 
 CASES = {
     "GraphBuild-v0": {"max_ops": 3},
@@ -69,13 +71,14 @@ def test_a_clone_of_the_data_plays_like_its_teacher(tmp_path):
 
 def test_the_command_replaces_only_its_own_whole_data_set(tmp_path):
     def run(agent, episodes):
-        words = f"collect --env build --set max_ops=2 --json --agent {agent} --episodes {episodes}"
+        words = f"collect --env GraphBuild-v0 --set max_ops=2 --json --agent {agent}"
+        words += f" --episodes {episodes}"
         return CliRunner().invoke(build_app(), [*words.split(), "--out", str(tmp_path / "a b")])
 
     assert run("random", 1).exit_code == 0
     assert json.loads(run("heuristic", 3).stdout)["episodes"] == 3
     with pytest.raises(UsageError, match="ZeroDivisionError"):
-        collect("build", lambda *_: 1 / 0, 1, tmp_path / "a b")
+        collect("GraphBuild-v0", lambda *_: 1 / 0, 1, tmp_path / "a b")
     assert [path.name for path in (tmp_path / "a b").iterdir()] == ["data"]
     (tmp_path / "a b/data/notes.txt").write_text("mine")
     assert "notes.txt would be replaced" in str(run("random", 1).exception)
@@ -86,4 +89,42 @@ def test_the_command_replaces_only_its_own_whole_data_set(tmp_path):
 def test_a_missing_extra_is_named(module, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(UsageError, match=r"relay-gym\[minari\]"):
-        collect("build", "random", 1, tmp_path)
+        collect("GraphBuild-v0", "random", 1, tmp_path)
+
+
+def stop_at(share):
+    def listener(done, status):
+        if done >= share:
+            raise KeyboardInterrupt
+
+    return listener
+
+
+def actions(folder):
+    return [episode.actions.tolist() for episode in minari.MinariDataset(folder)]
+
+
+def test_an_interrupted_collection_keeps_its_episodes_and_goes_on(tmp_path):
+    job = {"env": "Layout-v0", "agent": "random", "episodes": 4, "options": CASES["Layout-v0"]}
+    whole = collect(**job, out=tmp_path / "whole")
+    expected = actions(tmp_path / "whole/data")
+    for name, folder in ("new", "data"), ("whole", "unfinished"):
+        with pytest.raises(KeyboardInterrupt):
+            collect(**job, out=tmp_path / name, listener=stop_at(0.5))
+        assert actions(tmp_path / name / folder) == expected[:2]
+        assert actions(tmp_path / "whole/data") == expected
+        heard = []
+        assert (
+            collect(**job, out=tmp_path / name, listener=lambda *a, h=heard: h.append(a)) == whole
+        )
+        assert len(heard) == 2 and actions(tmp_path / name / "data") == expected
+        assert [path.name for path in (tmp_path / name).iterdir()] == ["data"]
+
+
+def test_a_full_disk_is_an_error_and_loses_nothing(tmp_path):
+    def limit():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (8 << 20, 8 << 20))
+
+    command = ["collect", "--env=Layout-v0", "--agent=random", "--set=sample=4", "--out", tmp_path]
+    assert "cannot write" in cli(*command, preexec_fn=limit, status=2).stderr
+    assert 0 < len(actions(tmp_path / "data")) < 100

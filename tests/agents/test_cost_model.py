@@ -213,6 +213,6 @@ def test_the_commands_on_real_files(tmp_path):
 
 
 def test_the_agent_learns_from_rewards(tmp_path):
-    train(runs.Settings.of("layout", steps=3000), tmp_path)
+    train(runs.Settings.of("Layout-v0", steps=3000), tmp_path)
     results = evaluate_run(tmp_path, episodes=32)
     assert results["mean_return"] > results["baseline_return"] + 0.15

@@ -1,4 +1,3 @@
-import functools
 import itertools
 import json
 
@@ -9,8 +8,8 @@ import pytest
 import relay_gym
 from relay_gym.agents import load_agent
 from relay_gym.agents.goals import pretrained, triggering
-from relay_gym.agents.goals.rollouts import best_action
 from relay_gym.agents.goals.sampling import GoalSampler
+from relay_gym.agents.learning.networks import NetworkAgent
 from relay_gym.agents.runs import Settings, load_policy
 from relay_gym.agents.scoring import score
 from relay_gym.agents.training import train
@@ -32,7 +31,7 @@ def test_the_pretrained_agent_solves_most_goals_with_either_reward():
 
 def test_the_network_fails_when_it_is_shown_another_goal():
     env, other = gymnasium.make(ID, split="valid"), gymnasium.make(ID)
-    agent, solved = functools.partial(best_action, pretrained.network()), 0
+    agent, solved = NetworkAgent(pretrained.network()), 0
     for seed in range(40):
         (seen, _), (wrong, _) = env.reset(seed=seed), other.reset(seed=seed)
         while env.choice:

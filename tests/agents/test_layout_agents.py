@@ -6,7 +6,6 @@ from tpugraphs_files import layout_arrays, write
 
 from relay_gym.agents import cost_model, load_agent, runs
 from relay_gym.agents.evaluation import evaluate_run
-from relay_gym.agents.loading import NAMES
 from relay_gym.agents.scoring import score
 from relay_gym.agents.training import train
 from relay_gym.benchmarks.tpugraphs import find_files, kendall_tau, read
@@ -15,6 +14,7 @@ from relay_gym.envs.layout import LayoutEnv
 from relay_gym.envs.layout_search import LayoutSearchEnv, Sample
 from support import shared
 
+NAMES = ("random", "heuristic", "search", "pretrained")
 VALID = "tpugraphs://layout-cpu-families/valid"
 
 

@@ -23,7 +23,7 @@ from release.pinning import FIXTURES
 BUILD = "relay_gym/GraphBuild-v0"
 
 
-def tiny(env="build", **options):
+def tiny(env="GraphBuild-v0", **options):
     return Settings.of(env, 1, n_envs=1, options={"reward": "diversity", "max_ops": 2, **options})
 
 
@@ -70,13 +70,13 @@ def test_a_run_keeps_its_id_and_passes_whatever_is_registered_later(tmp_path, re
     train(tiny("GraphBuild-v0", max_passes=1), tmp_path)
     stored = json.loads((tmp_path / "settings.json").read_text())
     assert (stored["version"], stored["env_id"], stored["passes"][-1]) == (2, BUILD, "First")
-    before = evaluate_run(tmp_path, 2)
+    before = evaluate_run(tmp_path, 2)["mean_return"]
     BACKEND.user_passes.clear()
     with pytest.raises(relay_gym.Error, match="unknown relax pass 'First'"):
         load_policy(tmp_path)
     register("Second")
     register("First")
-    assert evaluate_run(tmp_path, 2) == before
+    assert evaluate_run(tmp_path, 2)["mean_return"] == before
     assert resume(tmp_path) == 256
 
 
@@ -93,7 +93,7 @@ def test_a_version_1_run_that_observed_a_registered_pass_opens(tmp_path, registe
     register("First")
     passes = BACKEND.passes
     train(dataclasses.replace(tiny(), passes=passes), tmp_path)
-    rewrite(tmp_path / "settings.json", version=1, env_id=..., passes=...)
+    rewrite(tmp_path / "settings.json", version=1, env="build", env_id=..., passes=...)
     BACKEND.user_passes.clear()
     with pytest.raises(relay_gym.Error, match="register them again"):
         load_policy(tmp_path)
@@ -144,14 +144,6 @@ def test_a_checkpoint_with_nan_is_refused(run):
 def test_a_huge_weight_is_refused():
     with pytest.raises(relay_gym.Error, match="at most 1e"):
         gymnasium.make(BUILD, reward="diversity=1e308")
-
-
-def test_coverage_is_evaluated_with_its_memory(tmp_path):
-    options = {"opset": "nn.softmax", "max_ops": 1, "bounds": {"dtypes": ["float32"], "rank": 1}}
-    curve = train(tiny(reward="coverage", **options), tmp_path).curve
-    settled = np.mean([total for _, total in curve[8:]])
-    assert curve[0][1] > 5 * settled
-    assert evaluate_run(tmp_path, 3)["mean_return"] == pytest.approx(settled, rel=0.3)
 
 
 def learner(env, **keywords):

@@ -11,8 +11,10 @@ from stable_baselines3 import DQN, PPO
 
 import relay_gym
 from relay_gym.agents import load_agent
+from relay_gym.agents.episodes import held_out
 from relay_gym.agents.runs import Settings
-from relay_gym.agents.scoring import DATASETS, held_out, score, table
+from relay_gym.agents.scoring import score, table
+from relay_gym.agents.tasks import TASKS
 from relay_gym.agents.training import train
 from relay_gym.benchmarks import SPLITS
 from relay_gym.core.errors import Notice
@@ -41,7 +43,7 @@ def mine(tmp_path):
 
 def test_the_command_prints_a_line_for_each_agent(mine):
     agents = ["random", f"{mine}:first", f"{mine}:Last"]
-    command = ["score", "--env", "layout", "--episodes", 6, *(f"--agent={a}" for a in agents)]
+    command = ["score", "--env", "Layout-v0", "--episodes", 6, *(f"--agent={a}" for a in agents)]
     lines = cli_json(*command)
     assert [line["agent"] for line in lines] == agents
     for line in lines:
@@ -51,24 +53,30 @@ def test_the_command_prints_a_line_for_each_agent(mine):
     assert lines[1]["mean_return"] == pytest.approx(-lines[2]["mean_return"])
     rows = cli(*command).stdout.splitlines()[1:]
     assert [row.split()[1] for row in rows] == [f"{line['mean_return']:.3f}" for line in lines]
-    failure = cli("score", "--env", "build", "--agent", f"{mine}:broken", status=2).stderr
+    failure = cli("score", "--env", "GraphBuild-v0", "--agent", f"{mine}:broken", status=2).stderr
     assert "KeyError: 'colour'" in failure and "mine.py, line 11" in failure
 
 
-def test_the_interval_is_that_of_the_episodes_returns():
-    [found] = score("layout", {"first": lambda observation, mask: mask.argmax()}, 40)
-    env, returns = gymnasium.make("relay_gym/Layout-v0"), []
-    for seed, benchmark in held_out("test", 40, 0, DATASETS["relay_gym/Layout-v0"]):
-        env.reset(seed=seed, benchmark=benchmark)
-        returns.append(env.multistep(range(16))[1])
-    assert found.mean_return == pytest.approx(np.mean(returns))
-    assert found.high - found.low == pytest.approx(2 * 1.96 * scipy.stats.sem(returns), rel=0.1)
-    [single] = score("build", "random", 1)
+def test_the_interval_counts_graphs_and_not_repeats_of_them():
+    dataset = TASKS["relay_gym/Layout-v0"].dataset
+    graphs = len({start.benchmark for start in held_out("test", 100, 0, dataset)})
+    returns = {}
+
+    def keep(name, env, episode):
+        assert episode.total == env.episode_reward
+        returns.setdefault(episode.benchmark, []).append(episode.total)
+
+    agents = {"first": lambda observation, mask: mask.argmax()}
+    [found] = score("Layout-v0", agents, 5 * graphs, on_episode=keep)
+    means = np.mean(list(returns.values()), axis=1)
+    assert len(means) == graphs and found.mean_return == pytest.approx(means.mean())
+    assert found.high - found.low == pytest.approx(2 * 1.96 * scipy.stats.sem(means), rel=0.25)
+    [single] = score("GraphBuild-v0", "random", 1)
     assert single.low == single.mean_return == single.high
     assert len(set(map(len, table([found, single]).splitlines()))) == 1
 
 
-@pytest.mark.parametrize("dataset", DATASETS.values())
+@pytest.mark.parametrize("dataset", sorted(filter(None, (t.dataset for t in TASKS.values()))))
 def test_the_splits_share_nothing(dataset):
     starts = [held_out(split, 50, 0, dataset) for split in SPLITS]
     for field in (lambda start: start.seed, lambda start: start.benchmark.uri):
@@ -81,15 +89,15 @@ def test_the_splits_share_nothing(dataset):
 def test_baselines_beat_chance_and_repeat():
     random, heuristic, again = score("GraphBuild-v0", ["random", "heuristic", "random"], 10)
     assert heuristic.low > random.high and again[:5] == random[:5]
-    random, search = score("build", ["random", "search"], 3, options=SMALL)
+    random, search = score("GraphBuild-v0", ["random", "search"], 3, options=SMALL)
     assert search.mean_return > random.mean_return
     options = {"benchmark": dense(), "reward": "kernels"}
-    assert score("optimize", ["heuristic"], 1, options=options)[0].mean_return > 0
+    assert score("Optimize-v0", ["heuristic"], 1, options=options)[0].mean_return > 0
 
 
 def test_the_calls_of_forks_are_counted():
     options = {"reward": "passes", "max_ops": 1}
-    random, search = score("build", ["random", "search"], 1, options=options)
+    random, search = score("GraphBuild-v0", ["random", "search"], 1, options=options)
     assert random.compiler_calls == 1 and 32 < search.compiler_calls <= 65
 
 
@@ -106,13 +114,16 @@ def test_search_plans_again_when_its_advice_is_not_taken():
 
 
 def test_a_run_plays_where_its_actions_mean_the_same(tmp_path):
-    train(Settings.of(steps=1, n_envs=1, options={"reward": "diversity", **SMALL}), tmp_path)
+    train(
+        Settings.of("GraphBuild-v0", steps=1, n_envs=1, options={"reward": "diversity", **SMALL}),
+        tmp_path,
+    )
     with pytest.warns(Notice, match="--set max_ops=4"):
-        assert score("build", [tmp_path], 3)[0].mean_return > 0
+        assert score("GraphBuild-v0", [tmp_path], 3)[0].mean_return > 0
     with pytest.raises(relay_gym.Error, match="other actions"):
-        score("build", [tmp_path], options={"opset": "all"})
+        score("GraphBuild-v0", [tmp_path], options={"opset": "all"})
     with pytest.raises(relay_gym.Error, match="not for relay_gym/Layout-v0"):
-        score("layout", [tmp_path])
+        score("Layout-v0", [tmp_path])
 
 
 @pytest.mark.parametrize(("algorithm", "flat"), [(MaskablePPO, False), (PPO, True), (DQN, False)])
@@ -129,7 +140,7 @@ def test_a_saved_model_takes_its_best_allowed_action(algorithm, flat, tmp_path):
     assert agent(observation, env.action_masks()) == best
     assert agent(observation, np.arange(5) != best) != best
     with pytest.raises(relay_gym.Error, match="other options"):
-        score("layout", [tmp_path / "model.zip"])
+        score("Layout-v0", [tmp_path / "model.zip"])
 
 
 @pytest.mark.parametrize(
@@ -151,7 +162,7 @@ def test_a_bad_agent_is_named_before_any_plays(agent, message, mine, monkeypatch
     for name in ("syntax.py", "text.zip"):
         (mine.parent / name).write_text("def (")
     with pytest.raises(relay_gym.Error, match=message):
-        score("layout", {"a": lambda observation, mask: pytest.fail("played"), "b": agent})
+        score("Layout-v0", {"a": lambda observation, mask: pytest.fail("played"), "b": agent})
 
 
 def test_bad_settings_are_named():
@@ -162,13 +173,13 @@ def test_bad_settings_are_named():
         ({"options": {"sampel": 3}}, "Did you mean 'sample'"),
     ]:
         with pytest.raises(relay_gym.Error, match=message):
-            score(**{"env": "layout", "agents": ["random"]} | keywords)
+            score(**{"env": "Layout-v0", "agents": ["random"]} | keywords)
 
 
 def test_agents_without_a_network_load_no_pytorch():
     program = (
         "import sys, relay_gym.agents.scoring as s;"
-        "s.score('build', ['random', 'heuristic', 'search'], 1, options={'max_ops': 1});"
+        "s.score('GraphBuild-v0', ['random', 'heuristic', 'search'], 1, options={'max_ops': 1});"
         "sys.exit('torch' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0

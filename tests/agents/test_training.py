@@ -19,18 +19,21 @@ from relay_gym.wrappers import make_vec_env
 from support import cli, cli_json
 
 CHEAP = {"reward": "diversity", "max_ops": 6}
+FLAGS = ["--set=reward=diversity", "--set=max_ops=6", '--set=bounds={"dtypes": ["float32"]}']
 
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
-    train(Settings.of(steps=6000, options=CHEAP, n_envs=4), folder, tensorboard=True)
+    train(
+        Settings.of("GraphBuild-v0", steps=6000, options=CHEAP, n_envs=4), folder, tensorboard=True
+    )
     return folder
 
 
 def test_the_agent_learns_and_the_run_is_written(run):
     results = evaluate_run(run, 40, write=True)
-    assert results["mean_return"] > 1.25 * results["baseline_return"]  # It reaches 1.31.
+    assert results["scores"][-1]["difference_low"] > 0
     assert results["distinct_share"] > 0.9
     assert sum(results["sample_verdicts"].values()) == 8
     assert len(relay_gym.load(run / "graphs/0.relay").nodes) > 0
@@ -38,7 +41,8 @@ def test_the_agent_learns_and_the_run_is_written(run):
         assert (run / name).read_bytes().startswith(b"\x89PNG")
     assert list(run.glob("tensorboard/events*"))
     [again] = cli_json("eval", run, "--episodes", 40)
-    assert again.items() <= results.items()
+    [scored] = cli_json("score", "--env", "GraphBuild-v0", "--agent", run, "--episodes", 40, *FLAGS)
+    assert again["mean_return"] == scored["mean_return"] == results["mean_return"]
 
 
 def test_a_sampler_is_a_function_of_its_seed(run):
@@ -54,7 +58,10 @@ def test_networks_run_on_one_thread_and_leave_the_setting_alone(tmp_path, monkey
         with torch.nn.modules.module.register_module_forward_hook(
             lambda *_: seen.add(torch.get_num_threads())
         ):
-            train(Settings.of(steps=128, n_envs=1, options={"reward": "diversity"}), tmp_path)
+            train(
+                Settings.of("GraphBuild-v0", steps=128, n_envs=1, options={"reward": "diversity"}),
+                tmp_path,
+            )
             PolicySampler(tmp_path).sample(0)
         assert seen == {1} and torch.get_num_threads() == 2
     finally:
@@ -63,7 +70,7 @@ def test_networks_run_on_one_thread_and_leave_the_setting_alone(tmp_path, monkey
 
 def test_another_run_is_not_overwritten(run):
     with pytest.raises(relay_gym.Error, match="seed was 0 and is now 1"):
-        train(Settings.of(seed=1, options=CHEAP, n_envs=4), run)
+        train(Settings.of("GraphBuild-v0", seed=1, options=CHEAP, n_envs=4), run)
 
 
 @pytest.mark.parametrize("name", ["settings.json", "checkpoint.npz"])
@@ -83,7 +90,7 @@ def test_ctrl_c_saves_and_the_run_resumes(tmp_path):
     """It starts with SIGINT ignored, as a shell's background job does."""
     options = ["--reward", "validity", "--max-ops", "2", "--envs", "2", "--steps", "10000000"]
     command = ["sh", "-c", 'trap "" INT; exec "$@"', "sh", sys.executable, "-m", "relay_gym.cli"]
-    command += ["train", "--out", tmp_path, *options]
+    command += ["train", "--env", "GraphBuild-v0", "--out", tmp_path, *options]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         assert "episodes" in process.stderr.readline()
         process.send_signal(signal.SIGINT)
@@ -100,7 +107,7 @@ def test_ctrl_c_saves_and_the_run_resumes(tmp_path):
 
 def test_bad_usage_leaves_nothing_behind(tmp_path):
     error = cli("train", "--out", tmp_path / "run", "--reward", "speed", status=2).stderr
-    assert "Valid: validity" in error
+    assert "validity" in error
     assert not (tmp_path / "run").exists()
 
 

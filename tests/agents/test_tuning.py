@@ -65,7 +65,7 @@ def test_a_trained_policy_guides_the_search(env, tmp_path):
     for rows in range(1, 9):
         relay_gym.save(graphs.dense(), dataset / f"{rows}.relay")
     options = {"reward": "kernels", "threads": 1}
-    train(Settings.of("optimize", 128, 0, options, str(dataset), n_envs=1), tmp_path / "run")
+    train(Settings.of("Optimize-v0", 128, 0, options, str(dataset), n_envs=1), tmp_path / "run")
     assert load_checkpoint(tmp_path / "run", load_policy(tmp_path / "run")).curve
     guide = PolicyGuide(tmp_path / "run", env)
     assert len(set(guide(env.draft))) > 1

@@ -6,12 +6,22 @@ import pexpect
 import pytest
 
 from relay_gym.agents.by_hand import Game
-from relay_gym.agents.scoring import make_env
+from relay_gym.agents.episodes import make_env
+from relay_gym.agents.tasks import get_task
 from relay_gym.core.errors import UsageError
 from relay_gym.envs.replay import replay
 from relay_gym.envs.state import load_states
 
-COMMAND = [sys.executable, "-m", "relay_gym.cli", "play", "--env", "build", "--set", "max_ops=1"]
+COMMAND = [
+    sys.executable,
+    "-m",
+    "relay_gym.cli",
+    "play",
+    "--env",
+    "GraphBuild-v0",
+    "--set",
+    "max_ops=1",
+]
 CASES = {
     "GraphBuild-v0": {"max_ops": 2},
     "GraphBuild-v1": {},
@@ -27,7 +37,7 @@ CASES = {
 
 @pytest.mark.parametrize("name", CASES)
 def test_hints_hold_wherever_the_player_strays_and_the_episode_replays(name, tmp_path):
-    game, rng = Game(make_env(name, "train", CASES[name]), 1), np.random.default_rng(0)
+    game, rng = Game(make_env(get_task(name), "train", CASES[name]), 1), np.random.default_rng(0)
     while options := game.env.scene().options:
         before, stray = game.show(), options[rng.integers(len(options))].text
         assert "reward" in game.answer(stray) and game.answer(" UNDO ") == before
@@ -41,7 +51,7 @@ def test_hints_hold_wherever_the_player_strays_and_the_episode_replays(name, tmp
 
 
 def test_saving_adds_to_episodes_and_spares_other_files(tmp_path):
-    game = Game(make_env("layout", "train"), 0, tmp_path / "games.csv")
+    game = Game(make_env(get_task("Layout-v0"), "train"), 0, tmp_path / "games.csv")
     for line in "config 1", "save", "save", "config 2", "save":
         game.answer(line)
     assert [state.actions for state in load_states(tmp_path / "games.csv")] == [(1,), (1, 2)]

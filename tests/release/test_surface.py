@@ -17,8 +17,11 @@ MOVED = {
     "relay_gym.compilers.tasks": "relay_gym.compilers.runtime.tasks",
     "relay_gym.graph.errors": "relay_gym.core.errors",
 }
-WITHDRAWN = set()
-"""What `breaks` reports of each deliberate break. CHANGELOG.md has an upgrade step for each."""
+WITHDRAWN = (
+    "strict_nan default was False, and is True",
+    "Settings members of parameters env default was 'build'",
+)
+"""Part of what `breaks` reports of each deliberate break. CHANGELOG.md has its upgrade step."""
 
 each_release = pytest.mark.parametrize("release", pinning.RELEASES)
 
@@ -27,6 +30,10 @@ def upgraded(text):
     for old, new in MOVED.items():
         text = text.replace(old, new)
     return text
+
+
+def unplanned(problems):
+    return [each for each in problems if not any(part in each for part in WITHDRAWN)]
 
 
 def look_up(path):
@@ -77,7 +84,7 @@ def test_every_public_name_keeps_its_parameters_and_members(release):
         for path, then in fixture(f"{release}/names").items()
         for problem in breaks(then, pinning.described(look_up(path)), path)
     }
-    assert found - WITHDRAWN == set()
+    assert not unplanned(found), "\n".join(unplanned(found))
 
 
 @pytest.mark.parametrize(
@@ -91,7 +98,7 @@ def test_an_environment_keeps_its_attributes_and_named_observations(name, then):
 
 @each_release
 def test_every_command_keeps_its_flags(release):
-    assert set(breaks(fixture(f"{release}/commands"), pinning.commands(), "")) - WITHDRAWN == set()
+    assert unplanned(breaks(fixture(f"{release}/commands"), pinning.commands(), "")) == []
 
 
 @pytest.mark.slow

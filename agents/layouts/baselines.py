@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from relay_gym.agents.baselines import Agent
-from relay_gym.agents.regression import Terms, posterior
+from relay_gym.agents.layouts.regression import Terms, posterior
+from relay_gym.agents.tasks import Agent
 from relay_gym.benchmarks.tpugraphs.copies import WIDTHS, Copies
 from relay_gym.envs.base import Mask, Observation
 from relay_gym.envs.layout_search import FINISH, Sample

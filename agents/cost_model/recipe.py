@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,12 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from relay_gym.agents.cost_model.checkpoint import CHECKPOINT
+from relay_gym.agents.cost_model.model import Settings, claim_model
 from relay_gym.agents.cost_model.network import CostNetwork
-from relay_gym.agents.recipe import Recipe
-from relay_gym.benchmarks.tpugraphs import SHIPPED, SHIPPED_FAMILIES, Scaler
+from relay_gym.agents.cost_model.training import fit
+from relay_gym.agents.recipe import PPO, Listener, Recipe
+from relay_gym.benchmarks.tpugraphs import SHIPPED_FAMILIES, Scaler, find_files
 
 
 class LayoutNetwork(nn.Module):
@@ -35,29 +39,34 @@ class LayoutNetwork(nn.Module):
         return -scores, self.critic(torch.stack(progress, dim=1))[:, 0]
 
 
-RECIPE = Recipe(
-    "relay_gym/Layout-v0",
-    LayoutNetwork,
+def pretrain(folder: Path, listener: Listener) -> None:
+    """The shipped agent learns from run times, which teach far more than rewards do."""
+    settings, checkpoint = Settings(members=3, steps=2000, batch=32), folder / CHECKPOINT
+
+    def report(step: int, loss: float) -> None:
+        listener(step / settings.steps, f"{loss=:.3f}")
+
+    with claim_model(folder):
+        graphs = find_files(f"tpugraphs://{SHIPPED_FAMILIES}/train")
+        fit(graphs, settings, progress=report, checkpoint=checkpoint).save(folder)
+        checkpoint.unlink(missing_ok=True)
+
+
+RANK_RECIPE = Recipe(
+    network=LayoutNetwork,
     steps=24_000,
     options={"max_nodes": 64, "max_configurable": 16},
-    benchmarks=f"tpugraphs://{SHIPPED}",
     episodes=96,
-    ppo={
-        "n_steps": 32,
-        "batch_size": 128,
-        "n_epochs": 3,
-        "learning_rate": 3e-3,
-        "gamma": 0.5,  # The best pick is the fastest left, so there is little to plan.
-    },
+    # The best pick is the fastest that is left, so there is little to plan.
+    ppo=PPO(n_steps=32, batch_size=128, n_epochs=3, learning_rate=3e-3, gamma=0.5),
     greedy=True,
 )
 
 SEARCH_RECIPE = dataclasses.replace(
-    RECIPE,
-    env_id="relay_gym/Layout-v1",
+    RANK_RECIPE,
     steps=12_000,
-    options={**RECIPE.options, "sample": 32, "budget": 2},
-    benchmarks=f"tpugraphs://{SHIPPED_FAMILIES}",
-    ppo={**RECIPE.ppo, "n_steps": 16, "batch_size": 64, "n_epochs": 2, "gamma": 1.0},
-    rivals=("random", "heuristic", "pretrained"),
+    options={**RANK_RECIPE.options, "sample": 32, "budget": 2},
+    ppo=PPO(n_steps=16, batch_size=64, n_epochs=2, learning_rate=3e-3, gamma=1.0),
+    rivals=("heuristic", "pretrained"),
+    pretrain=pretrain,
 )

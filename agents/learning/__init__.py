@@ -1,0 +1,1 @@
+"""What all tasks learn with: one rollout loop, one PPO, one graph encoder, one weights format."""
