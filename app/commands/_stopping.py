@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import os
 import signal
 import subprocess
@@ -31,12 +32,7 @@ _is_gentle = False
 @contextlib.contextmanager
 def obeying_signals() -> Iterator[None]:
     """For the whole life of the process. SIGINT works in a background job too."""
-    reader, writer = os.pipe()
-    watchdog = [sys.executable, "-I", "-S", str(Path(__file__).with_name("_watchdog.py"))]
-    subprocess.Popen(watchdog, stdin=reader, stdout=subprocess.DEVNULL, start_new_session=True)
-    os.set_blocking(writer, False)
-    signal.set_wakeup_fd(writer)
-    os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
+    _start_watchdog()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _on_signal)
     try:
@@ -61,6 +57,16 @@ def gentle_stop() -> Iterator[Callable[[], bool]]:
         _is_gentle = False
     if _signalled:
         raise typer.Exit(INTERRUPTED)
+
+
+@functools.cache
+def _start_watchdog() -> None:
+    reader, writer = os.pipe()
+    watchdog = [sys.executable, "-I", "-S", str(Path(__file__).with_name("_watchdog.py"))]
+    subprocess.Popen(watchdog, stdin=reader, stdout=subprocess.DEVNULL, start_new_session=True)
+    os.set_blocking(writer, False)
+    signal.set_wakeup_fd(writer)
+    os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
 
 
 def _on_signal(*_: object) -> None:

@@ -9,7 +9,7 @@ import time
 
 import psutil
 
-from support import is_running, wait_until
+from support import cli, is_running, wait_until
 
 PLUGIN = """
 import time
@@ -46,6 +46,8 @@ def finishing_slowly():
         print("saved")
         raise SystemExit(130)
 """
+SLACK = 3
+"""Seconds for a machine that runs other tests too."""
 TERM, ONCE, TWICE = [signal.SIGTERM], [signal.SIGINT], [signal.SIGINT] * 2
 CASES = [
     ("in_python", ONCE, 130, ""),
@@ -74,7 +76,7 @@ def stopped(folder, work, signals):
             for number in signals:
                 time.sleep(0.5)
                 process.send_signal(number)
-            out, errors = process.communicate(timeout=60)
+            out, errors = process.communicate(timeout=60 if signals == ONCE else 5 + SLACK)
         finally:
             process.kill()
     assert "Traceback" not in errors, errors
@@ -86,3 +88,10 @@ def test_a_command_stops_whatever_it_is_doing(tmp_path):
     with concurrent.futures.ThreadPoolExecutor(len(CASES)) as threads:
         endings = list(threads.map(lambda case: stopped(tmp_path, *case[:2]), CASES))
     assert endings == [case[2:] for case in CASES]
+
+
+def test_a_process_that_runs_many_commands_has_one_watchdog():
+    for _ in range(3):
+        cli("--help")
+    children = (child for child in psutil.Process().children() if is_running(child.pid))
+    assert sum("_watchdog.py" in "".join(child.cmdline()) for child in children) == 1
