@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
+from gymnasium.envs.registration import EnvSpec
 
 from relay_gym.benchmarks import Dataset, get_benchmark
 from relay_gym.core.errors import Error, Notice, UsageError, whole_number
@@ -33,6 +34,14 @@ class _ChoosesBenchmark(Wrapper, abc.ABC):
     skip_errors = False
     skipped: Mapping[str, str] = {}
     """The error of each benchmark that has been skipped."""
+    _follows_seed: ClassVar[bool] = False
+
+    @property
+    def spec(self) -> EnvSpec | None:  # type: ignore[override]
+        """It tells Gymnasium's checker when a seed does not decide the benchmark."""
+        if spec := super().spec:
+            spec.nondeterministic |= not self._follows_seed
+        return spec
 
     @abc.abstractmethod
     def _choose(self, seed: int | None) -> object:
@@ -195,6 +204,7 @@ class RandomOrderBenchmarks(_ChoosesBenchmark):
     """
 
     _not_forked = ("_rng", "_stream", "_forks")
+    _follows_seed = True
 
     def __init__(
         self,

@@ -11,11 +11,8 @@ import numpy as np
 from gymnasium import spaces
 
 from relay_gym.core.errors import UsageError
-from relay_gym.envs.base import Info
-from relay_gym.envs.build import GoalBuildEnv, GraphBuildEnv
+from relay_gym.envs.base import Info, MaskedEnv
 from relay_gym.envs.build.observation import KINDS
-from relay_gym.envs.layout import LayoutEnv
-from relay_gym.envs.optimize import OptimizeEnv
 from relay_gym.graph.ir import DTYPES, Array, Graph, Value
 from relay_gym.graph.operators import get_opset
 from relay_gym.graph.operators.sets import V0_OPERATORS
@@ -39,19 +36,22 @@ class GraphObservation(Wrapper):
 
     `columns` names a node's features, and `operators` the numbers in the column `operator`. An edge
     leads from an operand to its user, and its one feature is its place among the user's operands.
+    The environment has a property `graph`, or else a graph of TpuGraphs as that named observation.
     """
 
     operators = ("none", *_OPERATORS, "other")
 
     def __init__(self, env: Env) -> None:
         inner, seen = layers(env)[-1], env.observation_space
-        if not isinstance(inner, GraphBuildEnv | GoalBuildEnv | OptimizeEnv | LayoutEnv):
+        self._is_recorded = not hasattr(type(inner), "graph")
+        if not isinstance(inner, MaskedEnv) or (self._is_recorded and "graph" not in inner.views):
             raise UsageError(f"GraphObservation needs one of relay-gym's environments, not {env}")
         if not isinstance(seen, spaces.Dict):
-            raise UsageError(f"GraphObservation adds to a Dict, not to a {type(seen).__name__}")
+            kind = str(seen).partition("(")[0]
+            raise UsageError(f"GraphObservation adds to a Dict, not to a {kind}")
         super().__init__(env)
         self.columns: tuple[str, ...] = _COLUMNS
-        if isinstance(inner, LayoutEnv):
+        if self._is_recorded:
             features = (f"feature{n}" for n in range(inner.settings["node_width"]))
             self.columns = ("opcode", "configurable", *features)
         nodes = spaces.Box(-_LARGEST, _LARGEST, (len(self.columns),))
@@ -73,13 +73,11 @@ class GraphObservation(Wrapper):
         return {"columns": self.columns}
 
     def _extended(self, observation: Mapping[str, Any]) -> dict[str, Any]:
-        inner = self.unwrapped
-        if isinstance(inner, LayoutEnv):
+        inner: Any = self.unwrapped
+        if self._is_recorded:
             graph = _recorded(inner.observe("graph"), len(self.columns))
-        elif isinstance(inner, OptimizeEnv):
-            graph = _program(inner.graph, {})
         else:
-            graph = _program(self.observe("graph"), self.action_meanings())
+            graph = _program(inner.graph, self.action_meanings())
         return {**observation, "graph": graph}
 
 

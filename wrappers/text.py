@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import functools
 import string
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -73,12 +74,13 @@ class _SharedText(spaces.Text):
     """Gymnasium reads `Text` from its workers' shared memory once, before they have written any."""
 
 
-@read_from_shared_memory.register(_SharedText)  # type: ignore[untyped-decorator]
+@read_from_shared_memory.register(_SharedText)
 class _LiveTexts(Sequence[str]):
     """Reads them whenever it is asked. A copy, as a vector environment returns, is a tuple."""
 
     def __init__(self, space: _SharedText, memory: Any, n: int = 1) -> None:
-        self._read = lambda: read_from_shared_memory.dispatch(spaces.Text)(space, memory, n)
+        read: Any = read_from_shared_memory.dispatch(spaces.Text)
+        self._read = functools.partial(read, space, memory, n)
 
     def __getitem__(self, index: Any) -> Any:
         return self._read()[index]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import multiprocessing
@@ -102,7 +103,7 @@ def make_vector_env(
     if not subprocess:
         return MaskedVectorEnv(SyncVectorEnv(makers, **vector_kwargs))
     space = _rehearse(make, None if skip_errors else suite)
-    defaults = {"context": _START_METHOD, "shared_memory": _has_fixed_shape(space)}
+    defaults: dict[str, Any] = {"context": _START_METHOD, "shared_memory": _has_fixed_shape(space)}
     return MaskedVectorEnv(AsyncVectorEnv(makers, **defaults | vector_kwargs))
 
 
@@ -132,7 +133,7 @@ def _makers(
 
 def _rehearse(make: Callable[[], Env], suite: Suite | None) -> spaces.Space[Any]:
     """Raise the usual mistakes here: from a worker, one arrives as a broken pipe."""
-    with make() as env:
+    with contextlib.closing(make()) as env:
         if isinstance(env.unwrapped, MaskedEnv) and isinstance(suite, tuple):
             for benchmark in suite:
                 get_benchmark(benchmark)

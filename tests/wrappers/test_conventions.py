@@ -1,7 +1,5 @@
 """Our wrappers in other libraries' checkers and vector environments."""
 
-import functools
-
 import gymnasium
 import pytest
 from gymnasium.utils.env_checker import check_env, data_equivalence
@@ -9,11 +7,12 @@ from gymnasium.utils.env_checker import check_env, data_equivalence
 import relay_gym
 from relay_gym import wrappers
 
-URIS = ["generator://random-v0/1"]
+URIS = [f"generator://random-v0/{index}" for index in range(3)]
 
 
-def made(wrapper):
-    return wrapper(gymnasium.make("relay_gym/GraphBuild-v0", max_ops=2))
+def maker(wrapper):
+    """A lambda travels to a subprocess by value, where this module cannot be imported."""
+    return lambda: wrapper(gymnasium.make("relay_gym/GraphBuild-v0", max_ops=2))
 
 
 @pytest.mark.filterwarnings("ignore:.*different from the unwrapped version")
@@ -30,13 +29,20 @@ def made(wrapper):
         lambda env: wrappers.IterateOverBenchmarks(env, URIS * 100),
         lambda env: wrappers.CycleOverBenchmarks(env, URIS),
         lambda env: wrappers.CycleOverBenchmarksIterator(env, lambda: URIS),
-        lambda env: wrappers.RandomOrderBenchmarks(env, [*URIS, "generator://random-v0/2"]),
+        lambda env: wrappers.RandomOrderBenchmarks(env, URIS),
     ],
 )
 def test_gymnasiums_checker_accepts_each_wrapper(wrapper, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    with made(wrapper) as env:
+    with maker(wrapper)() as env:
         check_env(env, skip_render_check=True)
+
+
+def test_only_a_wrapper_whose_order_ignores_the_seed_says_so():
+    cycling = maker(lambda env: wrappers.CycleOverBenchmarks(env, URIS))()
+    drawing = maker(lambda env: wrappers.RandomOrderBenchmarks(env, URIS))()
+    specs = cycling.spec, cycling.unwrapped.spec, drawing.spec
+    assert [spec.nondeterministic for spec in specs] == [True, False, False]
 
 
 def first_steps(envs):
@@ -50,13 +56,13 @@ def first_steps(envs):
 
 @pytest.mark.parametrize("wrapper", [wrappers.TextInterface, wrappers.GraphObservation])
 def test_text_and_graphs_come_whole_from_subprocesses(wrapper):
-    make = functools.partial(made, wrapper)
+    make = maker(wrapper)
     here, there = (first_steps(wrappers.make_vector_env(make, 2, subprocess=s)) for s in (0, 1))
     assert data_equivalence(here, there) and not data_equivalence(*there)
 
 
 def test_so_does_text_in_gymnasiums_own_vector_environment():
-    makers = [functools.partial(made, wrappers.TextInterface)] * 2
+    makers = [maker(wrappers.TextInterface)] * 2
     there = first_steps(gymnasium.vector.AsyncVectorEnv(makers, context="forkserver"))
     assert there == first_steps(gymnasium.vector.SyncVectorEnv(makers))
 
@@ -65,4 +71,4 @@ def test_so_does_text_in_gymnasiums_own_vector_environment():
 @pytest.mark.parametrize("wrapper", [wrappers.TextInterface, wrappers.GraphObservation])
 def test_sb3s_vector_environment_names_what_it_cannot_take(wrapper, subprocess):
     with pytest.raises(relay_gym.Error, match=f"fixed shape.*<{wrapper.__name__}.*make_vector_env"):
-        wrappers.make_vec_env(functools.partial(made, wrapper), 2, subprocess=subprocess)
+        wrappers.make_vec_env(maker(wrapper), 2, subprocess=subprocess)

@@ -7,6 +7,7 @@ from torch_geometric.nn import GINEConv, Linear
 import relay_gym
 from relay_gym.core.errors import UsageError
 from relay_gym.wrappers import GraphObservation, TextInterface, to_pyg
+from toy_env import Digits
 
 CASES = {
     "GraphBuild-v0": {},
@@ -61,5 +62,7 @@ def test_wrong_arguments_are_named():
     env = gymnasium.make("relay_gym/Layout-v0")
     with pytest.raises(UsageError, match="not to a Text"):
         GraphObservation(TextInterface(env))
+    with pytest.raises(UsageError, match="one of relay-gym's environments"):
+        GraphObservation(Digits())
     with pytest.raises(UsageError, match="of GraphObservation"):
         to_pyg(env.reset(seed=0)[0])

@@ -113,7 +113,9 @@ if __name__ == "__main__":
 """
 
 
-@pytest.mark.parametrize("maker", ["make_vec_env", "make_vector_env"])
+@pytest.mark.parametrize(
+    "maker", [pytest.param("make_vec_env", marks=pytest.mark.slow), "make_vector_env"]
+)
 def test_workers_commit_when_the_script_ends_without_closing_them(path, maker):
     (script := path.with_name("script.py")).write_text(UNCLOSED)
     subprocess.run([sys.executable, script, path, maker], check=True, timeout=240)

@@ -33,6 +33,7 @@ def test_n_episodes_play_n_benchmarks_once_each_time(n_envs):
     assert evaluated(envs, 5) == evaluated(envs, 5) == URIS
 
 
+@pytest.mark.slow
 def test_registered_datasets_reach_subprocesses(request):
     request.addfinalizer(registry.DATASETS.clear)
     register_dataset(NumberedDataset("mine-v0", lambda index: index))
@@ -72,6 +73,7 @@ envs.close()
 """
 
 
+@pytest.mark.slow
 def test_all_that_a_notebook_registers_reaches_subprocesses():
     output = subprocess.check_output([sys.executable, "-c", OWN_PARTS], text=True)
     assert output.split() == ["11.0", "Nothing"]
