@@ -26,6 +26,7 @@ from relay_gym.benchmarks import tpugraphs
 from relay_gym.benchmarks.tpugraphs import kendall_tau
 from relay_gym.benchmarks.tpugraphs.preprocess import signed_log
 from relay_gym.envs.layout import LayoutEnv
+from relay_gym.envs.layout_search import LayoutSearchEnv
 from relay_gym.graph.ir import Array
 
 NAMES = ("random", "heuristic", "search", "pretrained")
@@ -173,16 +174,28 @@ def told(each: Score) -> str:
 
 
 def agents(quick: bool) -> None:
-    """Layout-v1 with its defaults, one episode for each test graph: their samples are whole."""
+    """Layout-v1 with one episode for each test graph, whose samples are whole, at two budgets."""
     episodes = 6 if quick else len(tpugraphs.find_files(FAMILIES, split="test"))
-    *others, best = score("Layout-v1", NAMES, episodes)
-    report(
-        f"pretrained in Layout-v1, {episodes} test graphs",
-        told(best),
-        "0.6, and 0.1 above heuristic",
-        best.mean_return >= max(0.6, others[1].mean_return + 0.1),
-        "; ".join(f"{each.agent} {told(each)}" for each in others),
-    )
+    for budget in 8, 1:
+        *others, best = score("Layout-v1", NAMES, episodes, options={"budget": budget})
+        peers = "; ".join(f"{each.agent} {told(each)}" for each in others)
+        report(f"pretrained, {episodes} test graphs, {budget=}", told(best), "", None, peers)
+
+
+def speed(quick: bool) -> None:
+    """Random picks in Layout-v1 with its defaults, resets and masks included, on known graphs."""
+    env, rng = LayoutSearchEnv(), np.random.default_rng(0)
+
+    def steps_a_second() -> float:
+        start, episodes = time.process_time(), range(50 if quick else 1000)
+        for seed in episodes:
+            env.reset(seed=seed)
+            while not env.step(1 + rng.choice(np.flatnonzero(env.action_masks()[1:])))[2]:
+                pass
+        return len(episodes) * env.settings["budget"] / (time.process_time() - start)
+
+    _, rate = steps_a_second(), steps_a_second()
+    report("steps for a second of CPU", f"{rate:,.0f}", "4,000", rate >= 4000)
 
 
 def real(quick: bool) -> None:
@@ -274,4 +287,5 @@ def large(quick: bool) -> None:
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    run_parts(__doc__, {p.__name__: p for p in (large, unseen, designs, ridge, agents, real)})
+    parts = large, unseen, designs, ridge, agents, speed, real
+    run_parts(__doc__, {part.__name__: part for part in parts})

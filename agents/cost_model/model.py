@@ -31,7 +31,7 @@ from relay_gym.core.storage import (
     read_record,
     write_record,
 )
-from relay_gym.envs.layout_search import Sample
+from relay_gym.envs.layout.observation import Sample
 from relay_gym.graph.ir import Array
 
 VERSION = 2

@@ -9,7 +9,7 @@ from relay_gym.agents.cost_model.model import CostModel
 from relay_gym.agents.layouts.baselines import Picker, rule_of_thumb
 from relay_gym.agents.learning.networks import one_torch_thread
 from relay_gym.agents.tasks import Agent
-from relay_gym.envs.layout_search import Sample
+from relay_gym.envs.layout.observation import Sample
 from relay_gym.graph.ir import Array
 from relay_gym.wrappers.forking import Env
 

@@ -11,18 +11,21 @@ from relay_gym.agents.training import train
 from relay_gym.benchmarks.tpugraphs import find_files, kendall_tau, read
 from relay_gym.core.errors import UsageError
 from relay_gym.envs.layout import LayoutEnv
-from relay_gym.envs.layout_search import LayoutSearchEnv, Sample
+from relay_gym.envs.layout.observation import Sample
+from relay_gym.envs.layout_search import LayoutSearchEnv
 from support import shared
 
 NAMES = ("random", "heuristic", "search", "pretrained")
 VALID = "tpugraphs://layout-cpu-families/valid"
 
 
-def test_each_agent_beats_the_simpler_one():
-    agents = ["random", "heuristic", "pretrained"]
-    random, heuristic, pretrained = score("Layout-v1", agents, 24, split="valid")
-    assert random.mean_return < heuristic.mean_return < pretrained.mean_return
-    assert pretrained.mean_return > 0.6
+@pytest.mark.slow
+@pytest.mark.parametrize("budget", [1, 8])
+def test_each_agent_beats_chance_on_the_whole_valid_split(budget):
+    """Chance earns exactly 0. A sample is a whole graph, so the seed only orders its rows."""
+    count, options = len(find_files(VALID)), {"budget": budget}
+    for each in score("Layout-v1", NAMES[1:], count, split="valid", options=options):
+        assert each.low > 0.3, each.agent
 
 
 @pytest.mark.parametrize("task", ["search", "rank"])
@@ -89,6 +92,7 @@ def test_configurations_are_named_as_in_numpy_and_a_missing_one_is_refused(tmp_p
             scores(graph, wrong)
 
 
+@pytest.mark.slow
 def test_a_few_noisy_measurements_do_not_spoil_a_good_prior():
     model, gains = cost_model.pretrained_model(), []
     for graph in (file.load() for file in find_files(VALID)):

@@ -6,7 +6,8 @@ import pytest
 from gymnasium.utils.env_checker import check_env, data_equivalence
 from tpugraphs_files import layout_arrays, write
 
-from relay_gym.envs.layout_search import FINISH, LayoutSearchEnv, search_returns
+from relay_gym.envs.layout.env import FINISH
+from relay_gym.envs.layout_search import LayoutSearchEnv, search_returns
 from support import shared
 
 REAL = (
@@ -110,3 +111,18 @@ def test_rank_remains_and_can_be_finished():
     env.reset(seed=0)
     _, total, done, _, info = env.multistep([4, 2, FINISH])
     assert done and total == pytest.approx(info["kendall_tau"])
+
+
+@pytest.mark.parametrize("task", ["search", "rank"])
+def test_a_fork_gives_nothing_away_while_an_agent_is_scored(task):
+    env = LayoutSearchEnv(task=task, sample=8, render_mode="ansi")
+    env.sealed = env.is_scored = True
+    env.reset(seed=0)
+    measured = env.step(1)[0]["runtimes"]
+    fork = env.fork()
+    seen, reward, done, _, info = fork.multistep(range(2, 9))
+    assert (reward, done, info.keys()) == (0, True, {"row", "sealed", "benchmark"})
+    assert np.array_equal(seen["runtimes"], measured)
+    assert ":" not in fork.render().splitlines()[-1]
+    assert fork.scene().program.count("which took") == (task == "search")
+    assert env.multistep(range(2, 9))[4].keys() & {"slowdown", "kendall_tau"}
