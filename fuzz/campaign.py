@@ -17,10 +17,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from relay_gym.compilers.backends import Pipeline, ScriptWriter, get_backend
-from relay_gym.compilers.backends.running import toolchain_version
+from relay_gym.compilers.backends.running import build_identity, toolchain_version
 from relay_gym.compilers.coverage import Coverage, coverage_if_possible
 from relay_gym.compilers.oracle import Report, check
-from relay_gym.compilers.oracle.signatures import without_particulars
+from relay_gym.compilers.oracle.signatures import normalised, without_particulars
 from relay_gym.compilers.runtime.pool import current_pool
 from relay_gym.compilers.runtime.tasks import Limits, LoweringError, ToolchainError, Verdict
 from relay_gym.core.errors import Notice, UsageError, look_up, whole_number
@@ -72,8 +72,9 @@ def run_campaign(
 ) -> Summary:
     """Start or resume the campaign in `folder`, and leave its page and its groups there.
 
-    It goes on for `minutes`, or until it has checked `graphs` in all, and then finishes the
-    reductions that it has begun. The graphs come from `policy` if given: a run, or "pretrained".
+    It goes on for `minutes`, or until it has checked `graphs` on this build of TVM, and then
+    finishes the reductions that it has begun. On another build, it first checks its faults again.
+    The graphs come from `policy` if given: a run, or "pretrained".
     With `coverage`, it records what they reach of TVM's code. The generator "mutation"
     mutates those that reach new code, and the programs in `corpus`, which implies it.
     A cause is new unless one of the campaigns or suites in `known` has it.
@@ -103,17 +104,43 @@ def run_campaign(
         "compiler": ", ".join(map(toolchain_version, backends)),
     }
     with contextlib.closing(Store(Path(folder), settings)) as store:
+        first = _move_to_build(store, " ".join(map(build_identity, backends)), minutes, most)
+        numbers = itertools.takewhile(lambda n: n < first + most, itertools.count(first))
         kept = Corpus(store, opset, backends, seeds) if mutating else None
         explorer = Explorer(source, opset, backends, seed, LIMITS, kept)
         watched = dict.fromkeys(backends if coverage or mutating else ())
         covered = filter(None, map(coverage_if_possible, watched))
-        run = _CampaignRun(Path(folder), store, explorer, covered, known_faults, 60 * minutes, most)
+        run = _CampaignRun(Path(folder), store, explorer, covered, known_faults, minutes, numbers)
         try:
             run.run(on_progress or (lambda progress: None))
         except KeyboardInterrupt:
             run.publish()
             raise
         return run.publish()
+
+
+def _move_to_build(store: Store, build: str, minutes: float, graphs: float) -> int:
+    """Check the faults of another build again. Returns the number of this build's first trial.
+
+    A campaign that has not recorded its build keeps its count of graphs, unless that would leave
+    this build untried.
+    """
+    earlier, first = store.build()
+    if earlier == build:
+        return first
+    number, seconds = max(store.trial_numbers(), default=-1) + 1, store.summary().seconds
+    for cause, case in store.causes().items():
+        with contextlib.suppress(LoweringError):
+            report = _check_afresh(case.graph, case.pipeline, case.seed)
+            if report.verdict is Verdict.INCONCLUSIVE:
+                continue
+            store.set_mended(cause, mended := _symptom(report) != normalised(cause))
+            if mended and report.signature:  # It fails in another way now.
+                store.add_trial(number, seconds, case._replace(report=report), report.signature, ())
+                number += 1
+    first = number if earlier or (minutes and number >= graphs) else 0
+    store.set_build(build, first)
+    return first
 
 
 class _Stopped(Exception):
@@ -130,8 +157,8 @@ class _CampaignRun:
         explorer: Explorer,
         coverage: Iterable[Coverage],
         known: Known,
-        seconds: float,
-        graphs: float,
+        minutes: float,
+        numbers: Iterable[int],
     ) -> None:
         self._folder, self._store, self._explorer = folder, store, explorer
         self._known = known
@@ -139,15 +166,16 @@ class _CampaignRun:
         earlier, done = store.summary(), store.trial_numbers()
         self._verdicts, self._earlier_seconds = earlier.verdicts, earlier.seconds
         self._reduced, self._unreduced = store.reduced(), store.unreduced()
-        numbers = itertools.takewhile(lambda number: number < graphs, itertools.count())
         self._numbers = (number for number in numbers if number not in done)
-        self._began = time.monotonic()
+        self._began, seconds = time.monotonic(), 60 * minutes
         self._deadline = self._began + seconds
         self._seconds_to_reduce = min(
             SECONDS_TO_REDUCE, max(seconds / 6, 20) if seconds else math.inf
         )
         self._lock, self._stopped = threading.Lock(), False
-        self._published: set[int] = set()
+        self._published: dict[int, Graph] = {}
+        self._left_out: LoweringError | None = None
+        self._checked = 0
 
     def run(self, on_progress: Callable[[Progress], None]) -> None:
         endings: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
@@ -175,20 +203,24 @@ class _CampaignRun:
                 seconds = time.monotonic() - self._began
                 on_progress(Progress(seconds, self._verdicts.copy(), faults, blocks))
                 if running and faults > shown and seconds >= next_page:
-                    shown, next_page = len(self.publish().groups), seconds + _SECONDS_BETWEEN_PAGES
+                    shown, next_page = len(self.publish().faults), seconds + _SECONDS_BETWEEN_PAGES
         finally:
             self._stopped = True
+        if self._left_out and not self._checked:  # No fault was found, since nothing was tried.
+            raise self._left_out
 
     def publish(self) -> Summary:
         """Write the folders of the groups, and the page."""
         summary = self._store.summary()
-        cases = (group.case for group in summary.groups)
-        faults = [Evidence.of(case.graph, case.pipeline.backend, case.report) for case in cases]
+        faults = [
+            Evidence.of(graph, pipeline.backend, Report(Verdict.OK) if mended else report)
+            for _, (graph, pipeline, _, report), *_, mended in summary.groups
+        ]
         summary = summary._replace(causes=causes_of(faults, self._known))
         for group in summary.groups:
-            if group.number not in self._published:
+            if self._published.get(group.number) != group.case.graph:
                 write_group(self._folder, group)
-                self._published.add(group.number)
+                self._published[group.number] = group.case.graph
         write_page(self._folder, summary)
         return summary
 
@@ -215,12 +247,14 @@ class _CampaignRun:
                 report = _check_afresh(graph, pipeline, seed)
         except LoweringError as error:  # It is our mistake, and no reason to lose the run.
             warnings.warn(f"graph {number} is left out: {error}", Notice, stacklevel=1)
+            self._left_out = error
             return
         case, symptom = Case(graph, pipeline, seed, report), _symptom(report)
         self._go_on()
         is_new = self._store.add_trial(number, self._seconds(), case, symptom, triggered)
         with self._lock:
             self._verdicts[str(report.verdict)] += 1
+            self._checked += 1
         if self._explorer.corpus and not symptom:  # A failure's mutants would mostly repeat it.
             sites = sum(map(len, reached.values())) if reached else None
             self._explorer.corpus.offer(graph, pipeline, sites, triggered)

@@ -10,11 +10,12 @@ import networkx
 
 from relay_gym.compilers.loading import load
 from relay_gym.compilers.oracle import Report
-from relay_gym.compilers.oracle.signatures import family
+from relay_gym.compilers.oracle.signatures import family, normalised
 from relay_gym.core.errors import UsageError
 from relay_gym.core.storage import PathLike
 from relay_gym.fuzz.suite import fault_beside, programs_in
 from relay_gym.graph.ir import Graph
+from relay_gym.graph.operators import get_operator
 
 
 class Evidence(NamedTuple):
@@ -28,7 +29,7 @@ class Evidence(NamedTuple):
 
     @classmethod
     def of(cls, graph: Graph, backend: str, report: Report) -> Evidence:
-        return cls(backend, report.signature, report.blamed, report.place, graph)
+        return cls(backend, normalised(report.signature), report.blamed, report.place, graph)
 
 
 def common_cause(one: Evidence, other: Evidence) -> str:
@@ -84,15 +85,35 @@ class Known:
             if programs and not found:
                 raise UsageError(f"{folder} is no campaign, and holds no record of a fault")
             for path, fault in found:
-                facts = fault.pipeline.backend, fault.signature, fault.blamed, fault.place
-                self._faults.append((fault.cause or _name(path), Evidence(*facts, load(path))))
+                name, facts = fault.cause or _name(path), (fault.blamed, fault.place, load(path))
+                for signature in (fault.signature, *fault.also):
+                    self._faults.append((name, Evidence(fault.pipeline.backend, signature, *facts)))
 
     def name_of(self, fault: Evidence) -> str:
         """The known cause, or "". Of several, the one that shares the most operators is named."""
-        fitting = [(name, known) for name, known in self._faults if common_cause(fault, known)]
+        fitting = [(name, known) for name, known in self._faults if _explains(known, fault)]
         operators = _operators(fault.graph)
         fitting.sort(key=lambda pair: len(_operators(pair[1].graph) ^ operators))
         return fitting[0][0] if fitting else ""
+
+
+def _explains(known: Evidence, fault: Evidence) -> bool:
+    """An operator that is known to be wrong in float16, or with a flag, may break without them."""
+    is_an_operators = known.signature.endswith(": values") and not known.blamed.startswith("pass:")
+    if is_an_operators and not _conditions(known.graph) <= _conditions(fault.graph):
+        return False
+    return bool(common_cause(fault, known))
+
+
+def _conditions(graph: Graph) -> set[str]:
+    """What a reduction would have done away with, if the fault did not need it."""
+    has_flag = any(
+        isinstance(value, bool) and value != get_operator(node.op).attrs[name].default
+        for node in graph.nodes
+        for name, value in node.attrs.items()
+    )
+    dtypes = {value.dtype for value in graph.values}
+    return dtypes & {"float16"} | ({"a flag"} if has_flag else set())
 
 
 def _name(program: Path) -> str:
@@ -111,7 +132,10 @@ class Cause(NamedTuple):
 
 
 def causes_of(faults: Sequence[Evidence], known: Known) -> list[Cause]:
-    """New causes come first. The groups are numbered from 1, in the order of `faults`."""
+    """New causes come first. The groups are numbered from 1, in the order of `faults`.
+
+    One without a signature keeps its number, and is in no cause.
+    """
     names = dict(enumerate(map(known.name_of, faults), 1))
     links = networkx.empty_graph(names)
     for a, one in enumerate(faults, 1):
@@ -126,5 +150,6 @@ def causes_of(faults: Sequence[Evidence], known: Known) -> list[Cause]:
             tuple(dict.fromkeys(reason for *_, reason in links.edges(members, "reason"))),
         )
         for members in map(sorted, networkx.connected_components(links))
+        if faults[members[0] - 1].signature
     ]
     return sorted(causes, key=lambda cause: (bool(cause.known), cause.groups))

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+import numpy as np
+
 from relay_gym.core.errors import TypeCheckError
 from relay_gym.graph.builder import GraphBuilder, free_attrs, main_results
-from relay_gym.graph.ir import Graph, Value
+from relay_gym.graph.ir import Graph, Shape, Value
 from relay_gym.graph.sizes import marked, varying
 
 
@@ -56,3 +58,13 @@ def edited(
 def as_input(value: Value) -> Value:
     """An input of the value's type. It keeps a name, from which its random data follows."""
     return value._replace(kind="input", name=value.name or f"v{value.id}", data=None)
+
+
+@np.errstate(all="ignore")
+def with_dtype(leaf: Value, dtype: str) -> Value:
+    return leaf._replace(dtype=dtype, data=None if leaf.data is None else leaf.data.astype(dtype))
+
+
+def with_shape(leaf: Value, shape: Shape) -> Value:
+    data = None if leaf.data is None else np.resize(leaf.data, shape)
+    return leaf._replace(shape=shape, data=data)

@@ -7,11 +7,9 @@ import random
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-import numpy as np
-
 from relay_gym.compilers.backends import Pipeline, get_backend
 from relay_gym.core.errors import TypeCheckError
-from relay_gym.fuzz.editing import as_input, edited
+from relay_gym.fuzz.editing import as_input, edited, with_dtype, with_shape
 from relay_gym.graph.builder import GraphBuilder, free_attrs, main_results
 from relay_gym.graph.choices import Scope
 from relay_gym.graph.construction import WINDOW, Vocabulary
@@ -148,15 +146,7 @@ class Mutator:
         """Everything of one dtype gets another."""
         old = self._rng.choice(graph.inputs).dtype
         new = self._rng.choice(self._vocabulary.bounds.dtypes)
-
-        def leaf(value: Value) -> Value:
-            if value.dtype != old:
-                return value
-            with np.errstate(all="ignore"):
-                data = None if value.data is None else value.data.astype(new)
-            return value._replace(dtype=new, data=data)
-
-        return edited(graph, leaf=leaf)
+        return edited(graph, leaf=lambda v: with_dtype(v, new) if v.dtype == old else v)
 
     def resize(self, graph: Graph) -> Graph:
         """Every dimension of one size gets another."""
@@ -164,9 +154,7 @@ class Mutator:
         new = self._rng.choice((1, 1, 2, 3, 4, 5, 8, 16))
 
         def leaf(value: Value) -> Value:
-            shape = tuple(new if dim == old else dim for dim in value.shape)
-            data = None if value.data is None else np.resize(value.data, shape)
-            return value._replace(shape=shape, data=data)
+            return with_shape(value, tuple(new if dim == old else dim for dim in value.shape))
 
         return edited(graph, leaf=leaf)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
 
@@ -11,7 +12,6 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from relay_gym.core.storage import storage_errors, write_file
-from relay_gym.fuzz.reach import Reach
 from relay_gym.fuzz.reproducer import group_folder
 from relay_gym.fuzz.store import Summary
 from relay_gym.graph.picture import png_of
@@ -31,7 +31,7 @@ def write_page(folder: Path, summary: Summary) -> None:
     page = jinja2.Template(source, autoescape=True, undefined=jinja2.StrictUndefined).render(
         summary=summary,
         timeline=_timeline(summary),
-        curve=lambda reach: _curve(reach, summary.seconds),
+        curve=lambda reach: _staircase(reach.curve, summary.seconds, "basic blocks reached"),
         file_of=file_of,
         group_folder=group_folder,
         image=lambda png: f"data:image/png;base64,{base64.b64encode(png).decode()}",
@@ -40,27 +40,23 @@ def write_page(folder: Path, summary: Summary) -> None:
 
 
 def _timeline(summary: Summary) -> bytes:
-    firsts = sorted((group.times[0] / 60, group.number) for group in summary.groups)
-    minutes, count = [0.0, *(minute for minute, _ in firsts), summary.seconds / 60], len(firsts)
-    figure = Figure(figsize=(9, 2.8), dpi=130, layout="constrained")
-    axes = figure.add_subplot(xlabel="minutes", ylabel="distinct faults", ylim=(0, count + 1))
-    axes.step(minutes, [*range(count + 1), count], where="post", color="#b3261e")
-    for height, (minute, number) in enumerate(firsts, 1):
-        axes.annotate(
-            str(number), (minute, height), (-2, 1), textcoords="offset points", ha="right", size=7
-        )
-    axes.yaxis.set_major_locator(MaxNLocator(integer=True))
-    axes.spines[["top", "right"]].set_visible(False)
-    return png_of(figure)
+    firsts = sorted((group.times[0], group.number) for group in summary.faults if group.times)
+    steps = [(0.0, 0), *((time, count) for count, (time, _) in enumerate(firsts, 1))]
+    return _staircase(steps, summary.seconds, "distinct faults", ["", *(n for _, n in firsts)])
 
 
-def _curve(reach: Reach, seconds: float) -> bytes:
-    """The first graph reaches most of them, so the axis starts there."""
-    times, blocks = zip(*reach.curve, (seconds, reach.blocks.reached), strict=True)
+def _staircase(
+    steps: Sequence[tuple[float, int]], seconds: float, label: str, names: Sequence[object] = ()
+) -> bytes:
+    """A count against time, up to `seconds`. `names` are written beside the steps."""
+    times, counts = zip(*steps, (seconds, steps[-1][1]), strict=True)
     figure = Figure(figsize=(9, 2.8), dpi=130, layout="constrained")
-    axes = figure.add_subplot(xlabel="minutes", ylabel="basic blocks reached")
-    axes.step([time / 60 for time in times], blocks, where="post", color="#1f5fa8")
+    axes = figure.add_subplot(xlabel="minutes", ylabel=label)
+    axes.step([time / 60 for time in times], counts, where="post", color="#b3261e")
+    for name, (time, count) in zip(names, steps, strict=False):
+        axes.text(time / 60, count, f"{name} ", ha="right", va="bottom", size=7)
     axes.set_xlim(left=0)
+    axes.yaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.yaxis.set_major_formatter("{x:,.0f}")
     axes.spines[["top", "right"]].set_visible(False)
     return png_of(figure)

@@ -19,7 +19,7 @@ from relay_gym.compilers.oracle import Report, check, expectation
 from relay_gym.compilers.oracle.signatures import symptom_of
 from relay_gym.compilers.runtime.tasks import Limits, LoweringError
 from relay_gym.core.errors import TypeCheckError, UsageError
-from relay_gym.fuzz.editing import as_input, edited
+from relay_gym.fuzz.editing import as_input, edited, with_dtype, with_shape
 from relay_gym.graph.builder import free_attrs
 from relay_gym.graph.inputs import inputs_of, with_inputs
 from relay_gym.graph.ir import FLOATS, Graph, Shape, Value
@@ -227,10 +227,7 @@ def _leaves(graph: Graph) -> Iterator[Edit]:
     """Plain inputs in place of weights and constants, and float32 in place of other floats."""
 
     def single(value: Value) -> Value:
-        if value.dtype not in FLOATS:
-            return value
-        data = None if value.data is None else value.data.astype("float32")
-        return value._replace(dtype="float32", data=data)
+        return with_dtype(value, "float32") if value.dtype in FLOATS else value
 
     def freed(*chosen: Value) -> Edit:
         return functools.partial(edited, graph, leaf=lambda v: as_input(v) if v in chosen else v)
@@ -247,11 +244,10 @@ def _shapes(graph: Graph) -> Iterator[Edit]:
 
     def reshaped(shapes: dict[int, Shape], lost_axis: int = MAX_RANK) -> Edit:
         def leaf(value: Value) -> Value:
-            shape = shapes.get(value.id, value.shape)
-            data = None if value.data is None else np.resize(value.data, shape)
+            if value.id not in shapes:
+                return value
             symbols = [s for i, s in enumerate(value.symbols) if i != lost_axis]
-            value = marked(value, symbols) if value.id in shapes else value
-            return value._replace(shape=shape, data=data)
+            return with_shape(marked(value, symbols), shapes[value.id])
 
         return functools.partial(edited, graph, leaf=leaf)
 

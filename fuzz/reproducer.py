@@ -46,7 +46,6 @@ def group_folder(number: int) -> str:
 
 def write_group(campaign: Path, group: Group) -> None:
     folder, (graph, pipeline, seed, report) = campaign / group_folder(group.number), group.case
-    write_file(folder / "program.relay", to_relay(graph))
     write_file(folder / "reproduce.py", standalone_script(group.case))
     marked = [] if report.operation is None else [report.operation]
     write_file(folder / "graph.png", to_png(graph, marked))
@@ -59,6 +58,7 @@ def write_group(campaign: Path, group: Group) -> None:
         "versions": _versions(pipeline.backend),
     }
     write_record(folder / "fault.json", *FAULT_FORMAT, fields)
+    write_file(folder / "program.relay", to_relay(graph))  # Last, so that it never lies alone.
 
 
 def standalone_script(case: Case) -> str:

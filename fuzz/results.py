@@ -25,11 +25,12 @@ class Result(NamedTuple):
 
     @property
     def change(self) -> str | None:
-        """Messages differ between versions, so a fault is told by its verdict and its blame."""
+        """TVM's messages differ between versions, so an error is told by its verdict and blame."""
         now, before = self.report, self.before
         if before is None:
             return None
-        if (now.verdict, now.blamed) == (before.verdict, before.blamed):
+        same_way = now.verdict is not Verdict.WRONG_RESULT or now.signature == before.signature
+        if same_way and (now.verdict, now.blamed) == (before.verdict, before.blamed):
             return "unchanged"
         if now.verdict.is_fault:
             return "new"

@@ -42,7 +42,8 @@ CREATE TABLE builds (build INTEGER PRIMARY KEY, backend TEXT, blocks INTEGER, fi
 CREATE TABLE reached (build INTEGER, seconds REAL, sites BLOB);
 CREATE TABLE kept (number INTEGER PRIMARY KEY, program TEXT, pipeline TEXT, merit REAL);
 """
-_MIGRATIONS = (_VERSION_1, _VERSION_2)
+_VERSION_3 = "ALTER TABLE causes ADD COLUMN mended INTEGER NOT NULL DEFAULT 0;"
+_MIGRATIONS = (_VERSION_1, _VERSION_2, _VERSION_3)
 VERSION = len(_MIGRATIONS)
 
 
@@ -56,6 +57,8 @@ class Group(NamedTuple):
     symptoms: tuple[str, ...]
     times: tuple[float, ...]
     """For each graph that showed it: the seconds since the campaign began."""
+    mended: bool = False
+    """Whether an earlier build of TVM had it, and the latest does not."""
 
 
 class Kept(NamedTuple):
@@ -85,6 +88,11 @@ class Summary(NamedTuple):
     def graphs(self) -> int:
         return self.verdicts.total()
 
+    @property
+    def faults(self) -> list[Group]:
+        """The groups that the latest build has."""
+        return [group for group in self.groups if not group.mended]
+
     def groups_of(self, cause: Cause) -> list[Group]:
         return [self.groups[number - 1] for number in cause.groups]
 
@@ -93,7 +101,8 @@ class Store:
     """One process at a time holds it open, and its threads may share it.
 
     A trial has a symptom if it failed. The first case of each symptom is kept until its reduction
-    has named the cause, which is "" if it showed no fault again.
+    has named the cause, which is "" if it showed no fault again. Such a symptom, and one whose
+    cause has been mended, is new again when it comes back.
     """
 
     def __init__(self, folder: Path, settings: Mapping[str, str]) -> None:
@@ -101,13 +110,13 @@ class Store:
         self._path, self._lock = folder / FILE, threading.Lock()
         with storage_errors("write", folder):
             folder.mkdir(parents=True, exist_ok=True)
-            is_new = not self._path.exists()
-            if is_new and any(folder.iterdir()):
+            is_alone = all(path.name.startswith(FILE) for path in folder.iterdir())
+            if not (is_alone or self._path.exists()):
                 raise UsageError(f"{folder} holds other files and no campaign: name a new folder")
         with self._errors():
             self._db = sqlite3.connect(self._path, timeout=0, check_same_thread=False)
         try:
-            self._start(settings, is_new)
+            self._start(settings, is_alone)
         except BaseException:
             self.close()
             raise
@@ -123,19 +132,45 @@ class Store:
         with self._transaction() as db:
             row = number, seconds, str(case.report.verdict), symptom, " ".join(triggered)
             db.execute("INSERT INTO trials VALUES (?, ?, ?, ?, ?)", row)
-            known = db.execute("SELECT 1 FROM symptoms WHERE symptom = ?", [symptom]).fetchone()
-            if is_new := bool(symptom and not known):
-                db.execute("INSERT INTO symptoms VALUES (?, ?, NULL)", [symptom, _encoded(case)])
+            known = (
+                "SELECT 1 FROM symptoms LEFT JOIN causes USING (cause)"
+                " WHERE symptom = ? AND cause IS NOT '' AND mended IS NOT 1"
+            )
+            if is_new := bool(symptom and not db.execute(known, [symptom]).fetchone()):
+                db.execute("REPLACE INTO symptoms VALUES (?, ?, NULL)", [symptom, _encoded(case)])
         return is_new
 
     def add_cause(self, symptom: str, cause: str, case: Case, elsewhere: Mapping[str, str]) -> None:
-        """A cause keeps the first case that is given for it."""
+        """A cause keeps the first case that is given for it, unless that has been mended."""
         with self._transaction() as db:
             db.execute("UPDATE symptoms SET cause = ? WHERE symptom = ?", [cause, symptom])
             if cause:
                 row = cause, _encoded(case), json.dumps(elsewhere)
-                db.execute("INSERT OR IGNORE INTO causes VALUES (NULL, ?, ?, ?)", row)
+                db.execute(
+                    "INSERT INTO causes VALUES (NULL, ?1, ?2, ?3, 0) ON CONFLICT (cause)"
+                    " DO UPDATE SET (reduced, elsewhere, mended) = (?2, ?3, 0) WHERE mended",
+                    row,
+                )
                 db.execute("INSERT OR IGNORE INTO symptoms VALUES (?, NULL, ?)", [cause, cause])
+
+    def causes(self) -> dict[str, Case]:
+        """The reduced case of each, mended or not."""
+        rows = self._rows("SELECT cause, reduced FROM causes ORDER BY number")
+        return {cause: _decoded(reduced) for cause, reduced in rows}
+
+    def set_mended(self, cause: str, mended: bool) -> None:
+        with self._transaction() as db:
+            db.execute("UPDATE causes SET mended = ? WHERE cause = ?", [mended, cause])
+
+    def build(self) -> tuple[str, int]:
+        """The build of TVM that it last ran on, or "" if unknown, and that build's first trial."""
+        settings = dict(self._rows("SELECT name, value FROM settings"))
+        return settings.get("build", ""), int(settings.get("first trial", 0))
+
+    def set_build(self, build: str, first_trial: int) -> None:
+        with self._transaction() as db:
+            rows = ("build", build), ("first trial", first_trial)
+            db.executemany("REPLACE INTO settings VALUES (?, ?)", rows)
 
     def resume_coverage(self, coverage: Coverage) -> int:
         """Give it what earlier sittings reached in its build of TVM. Returns the build's number."""
@@ -176,7 +211,9 @@ class Store:
 
     def reduced(self) -> dict[str, Case]:
         """By symptom, the reduced case of its cause."""
-        rows = self._rows("SELECT symptom, reduced FROM symptoms JOIN causes USING (cause)")
+        rows = self._rows(
+            "SELECT symptom, reduced FROM symptoms JOIN causes USING (cause) WHERE NOT mended"
+        )
         return {symptom: _decoded(reduced) for symptom, reduced in rows}
 
     def summary(self) -> Summary:
@@ -186,13 +223,14 @@ class Store:
             " cause, symptom FROM trials LEFT JOIN symptoms USING (symptom) ORDER BY seconds"
         )
         groups: list[Group] = []
-        for cause, reduced, elsewhere in self._rows(
-            "SELECT cause, reduced, elsewhere FROM causes ORDER BY number"
+        for cause, reduced, elsewhere, mended in self._rows(
+            "SELECT cause, reduced, elsewhere, mended FROM causes ORDER BY number"
         ):
             if (case := _decoded(reduced)).report.verdict.is_fault:
                 own = [trial for trial in trials if trial[3] == cause]
                 symptoms, times = tuple({t[4]: 0 for t in own}), tuple(t[0] for t in own)
-                groups.append(Group(len(groups) + 1, case, json.loads(elsewhere), symptoms, times))
+                details = json.loads(elsewhere), symptoms, times, bool(mended)
+                groups.append(Group(len(groups) + 1, case, *details))
         return Summary(
             dict(self._rows("SELECT name, value FROM settings")),
             trials[-1][0] if trials else 0.0,
@@ -216,12 +254,14 @@ class Store:
         query = "SELECT seconds, sites FROM reached WHERE build = ? ORDER BY seconds"
         return [(time, np.frombuffer(sites, "<u4")) for time, sites in self._rows(query, build)]
 
-    def _start(self, settings: Mapping[str, str], is_new: bool) -> None:
+    def _start(self, settings: Mapping[str, str], is_alone: bool) -> None:
+        """An empty record with nothing beside it is what a full disk leaves of a first start."""
         with self._transaction() as db:
             db.execute("PRAGMA locking_mode = EXCLUSIVE")
             db.executescript("BEGIN EXCLUSIVE; ROLLBACK;")
             version = db.execute("PRAGMA user_version").fetchone()[0]
-            if not (is_new or db.execute("SELECT 1 FROM sqlite_master").fetchone()):
+            is_new = not db.execute("SELECT 1 FROM sqlite_master").fetchone()
+            if is_new and not is_alone:
                 raise FormatError(
                     f"{self._path} is empty, and holds no campaign: name a new folder"
                 )

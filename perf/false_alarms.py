@@ -1,6 +1,6 @@
 """The oracle on graphs of `all-v1`: how often it raises a false alarm, or cannot decide.
 
-An alarm counts as true if its signature is that of a script in docs/faults. A wrong result must
+An alarm counts as true if its signature is that of a known fault. A wrong result must
 also differ from PyTorch's, which must lie within the oracle's bounds. A type error in the build is
 put down to an operation that, alone, returns the wrong dtype.
 
@@ -16,7 +16,6 @@ import random
 import re
 import sys
 from collections import Counter
-from pathlib import Path
 from typing import Any
 
 from faults import FAST, torch_disagrees_with_tvm
@@ -27,16 +26,15 @@ from relay_gym.compilers.oracle import check
 from relay_gym.core.storage import cache_dir
 from relay_gym.fuzz import Case
 from relay_gym.fuzz.editing import edited
+from relay_gym.fuzz.suite import KNOWN_FAULTS
 from relay_gym.graph.generators import generate
 from relay_gym.graph.ir import Graph
 
 SIZES = (3, 4, 6, 8, 12, 16, 32)
 """A campaign's sizes. In large graphs alone, one known fault would hide most of the rest."""
 
-KNOWN = {
-    json.loads(path.read_text())["signature"]
-    for path in Path(__file__).parents[1].glob("docs/faults/*.json")
-}
+RECORDS = [json.loads(path.read_text()) for path in KNOWN_FAULTS.glob("*.json")]
+KNOWN = {name for record in RECORDS for name in (record["signature"], *record.get("also", ()))}
 
 
 def trial(index: int) -> tuple[Graph, Pipeline]:

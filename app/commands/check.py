@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from relay_gym.commands._data import Data, Dims, Inputs, RunPython, StrictNan
+from relay_gym.commands._data import Data, Dims, Inputs, RunPython
 from relay_gym.commands._shared import (
     BackendName,
     Json,
@@ -32,6 +32,7 @@ from relay_gym.core.errors import Error
 OptLevel = Annotated[int, typer.Option(min=0, max=3, help="LLVM's opt-level; 0 is the fastest.")]
 Timeout = Annotated[float, typer.Option(help="The seconds that TVM may take for a program.")]
 Megabytes = Annotated[int, typer.Option(help="The memory that checking a program may take.")]
+StrictNan = Annotated[bool, typer.Option(help="Count a lost NaN as a wrong result.")]
 Cache = Annotated[bool, typer.Option(help="Reuse and keep verdicts on disk.")]
 
 
@@ -54,7 +55,7 @@ def check(
     megabytes: Megabytes = 8192,
     dim: Dims = None,
     inputs: Inputs = None,
-    strict_nan: StrictNan = False,
+    strict_nan: StrictNan = True,
     run_python: RunPython = False,
     cache: Cache = True,
     coverage: WithCoverage = False,

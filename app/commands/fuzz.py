@@ -38,7 +38,7 @@ def fuzz(
     out: Annotated[Path, typer.Option(help="The campaign's folder. One that exists is resumed.")],
     minutes: Annotated[float, typer.Option(min=0, help="How long to go on for.")] = 10,
     graphs: Annotated[
-        int | None, typer.Option(min=0, help="Stop once the campaign has this many graphs.")
+        int | None, typer.Option(min=0, help="Stop once this build has had this many graphs.")
     ] = None,
     generator: Annotated[
         str,
@@ -117,14 +117,15 @@ def fuzz(
 def _record(summary: Summary, coverage: bool) -> dict[str, Any]:
     record = {
         "graphs": summary.graphs,
-        "faults": len(summary.groups),
+        "faults": len(summary.faults),
+        "mended": [group.number for group in summary.groups if group.mended],
         "causes": len(summary.causes),
         "new_causes": sum(not cause.known for cause in summary.causes),
         "inconclusive": summary.verdicts["inconclusive"],
         "seconds": round(summary.seconds, 1),
         "verdicts": summary.verdicts,
         "passes_triggered": summary.triggered,
-        "groups": {group.case.report.signature: len(group.times) for group in summary.groups},
+        "groups": {group.case.report.signature: len(group.times) for group in summary.faults},
         "by_cause": [{"groups": c.groups, "known": c.known or None} for c in summary.causes],
     }
     if coverage or summary.coverage:
@@ -138,6 +139,9 @@ def _record(summary: Summary, coverage: bool) -> dict[str, Any]:
 
 
 def _lines(summary: Summary, record: dict[str, Any]) -> Iterator[str]:
+    for group in summary.groups:
+        if group.mended:
+            yield f"mended:\n{group.number:3}. {group.case.report.signature}"
     for cause in summary.causes:
         yield f"known as {cause.known}:" if cause.known else "new:"
         for group in summary.groups_of(cause):

@@ -127,24 +127,29 @@ def toolchain_version(backend: str = "relax") -> str:
 
 @functools.cache
 def _version(backend: str, interpreter: str | None) -> str:
-    return str(run_task(get_backend(backend).request(Checker.version)).unwrap())
+    return str(_run_unpaid(get_backend(backend).request(Checker.version)).unwrap())
 
 
 def build_identity(backend: str = "relax") -> str:
     """A hash that changes when the back end's TVM is rebuilt, whatever its version."""
     task = Task(get_backend(backend), "relay_gym.compilers.runtime.worker.build:identity")
-    return str(run_task(task).unwrap())
+    return str(_run_unpaid(task).unwrap())
 
 
 def host_cpu(backend: str = "relax") -> str:
     """LLVM's name for the processor on which the workers run."""
     task = Task(get_backend(backend), "relay_gym.compilers.backends.worker.targets:host_cpu")
-    return str(run_task(task).unwrap())
+    return str(_run_unpaid(task).unwrap())
 
 
 def run_task(task: Task) -> Outcome:
     """Run a task in the current pool, and again if something else kills its worker."""
     spend()
+    return _run_unpaid(task)
+
+
+def _run_unpaid(task: Task) -> Outcome:
+    """A question about the toolchain is free, since whether it is asked depends on caches."""
     for _ in range(_ATTEMPTS_IF_KILLED):
         if not (outcome := task_runner.get(current_pool().run)(task)).killed:
             break

@@ -11,11 +11,12 @@ import numpy as np
 from relay_gym.compilers.oracle.arguments import choose_arguments as choose_arguments
 from relay_gym.compilers.oracle.rounding import TINIEST, Liberties, Tolerances, error_bounds
 from relay_gym.compilers.runtime.tasks import Verdict
+from relay_gym.graph.costs import NOISY_RUNS
 from relay_gym.graph.ir import FLOATS, Array, Graph, TensorType, Value
 from relay_gym.graph.operators.numerics import UNIT
 
-_DRAWS = 8
-"""A draw of noise leaves a few bounds too narrow, so a mismatch counts only after this many."""
+_RUNS = 24
+"""A few noisy runs leave some bounds too narrow, so a mismatch counts only after this many."""
 _GRAVITY = (Verdict.OK, Verdict.INCONCLUSIVE, Verdict.WRONG_RESULT)
 _ORDINARY = {"float16": 0.05, "float32": 1e-3, "float64": 1e-3}
 """A difference within the bounds is `ok` up to this share of the element and a typical one."""
@@ -60,13 +61,14 @@ class Expectation:
     winograd: int = 0
     _bounds: dict[int, Tolerances] = field(default_factory=dict, init=False, repr=False)
 
-    def bounds(self, draws: int = _DRAWS) -> Tolerances:
-        """The widest bounds of that many draws of noise."""
-        if draws not in self._bounds:
+    def bounds(self, runs: int = _RUNS) -> Tolerances:
+        """The widest bounds of at least that many noisy runs, which are made in batches."""
+        if (batches := -(-runs // NOISY_RUNS)) not in self._bounds:
             liberties = Liberties(*(getattr(self, name) for name in Liberties._fields))
-            found = error_bounds(self.graph, self.arguments, liberties, seed=draws)
-            self._bounds[draws] = self.bounds(draws - 1).widened(found) if draws > 1 else found
-        return self._bounds[draws]
+            found = error_bounds(self.graph, self.arguments, liberties, seed=batches)
+            fewer = runs - NOISY_RUNS
+            self._bounds[batches] = self.bounds(fewer).widened(found) if fewer > 0 else found
+        return self._bounds[batches]
 
     def of_values(self, values: Sequence[Value]) -> Expectation:
         """The same for other outputs of the graph."""
@@ -123,8 +125,8 @@ class Expectation:
             if (found := TensorType(got.shape, got.dtype.name)) != value.type:
                 yield index, f"has the type {found}, not {value.type}"
                 continue
-            for draws in range(1, _DRAWS + 1):
-                exact, allowed, *_ = self.bounds(draws)
+            for runs in range(1, _RUNS + 1, NOISY_RUNS):
+                exact, allowed, *_ = self.bounds(runs)
                 pieces = _pieces(got, exact[value.id], allowed[value.id])
                 wrong = np.concatenate([~_within(*piece) for piece in pieces])
                 if not wrong.any():
@@ -158,12 +160,17 @@ class Expectation:
 
     def _rounds_to_half(self, output: Value) -> bool:
         """Whether the output, or a result on the way to it, may be a float16."""
-        needed = {output.id: output}
-        for node in reversed(self.graph.nodes):
-            if any(value.id in needed for value in node.outputs):
-                needed |= {value.id: value for value in node.inputs if value.kind == "result"}
         halves = ("float16", "float32") if self.half else ("float16",)
-        return any(value.dtype in halves for value in needed.values())
+        return any(value.dtype in halves for value in ancestry(self.graph, [output]).values())
+
+
+def ancestry(graph: Graph, outputs: Sequence[Value]) -> dict[int, Value]:
+    """By id, those values and the results that lead to them."""
+    needed = {value.id: value for value in outputs}
+    for node in reversed(graph.nodes):
+        if any(value.id in needed for value in node.outputs):
+            needed |= {value.id: value for value in node.inputs if value.kind == "result"}
+    return needed
 
 
 def judge(graph: Graph, arguments: Mapping[str, Array], outputs: Sequence[Array]) -> Judgement:

@@ -220,7 +220,8 @@ def _spread_of(runs: Sequence[Array], exact: Array) -> Array:
             return np.where(same, 0, np.where(np.isnan(found), np.inf, found))
         return np.asarray(found)
 
-    return np.asarray(MARGIN * functools.reduce(np.maximum, map(deviation, runs), 0.0))
+    widest: Array = functools.reduce(np.maximum, map(deviation, runs), np.zeros(()))
+    return np.asarray(MARGIN * widest)
 
 
 def _bounded(

@@ -17,16 +17,26 @@ _PARTICULARS = {
     r"-N": "N",
     r"\s+": " ",
 }
-_FRAME = re.compile(r'File "([^"]*)", line \d+, in (.*)')
-_LINE = re.compile(r'File "([^"]*/[^"]*)", line (\d+), in ')
+_CORRUPTION = re.compile(r"ended with SIG(SEGV|BUS|ABRT)\b.*")
+_FRAME = re.compile(r'File "([^"]*/[^"]*)", line (\d+), in ')
 _PLUMBING = re.compile(r"tvm.ffi|::ffi|segfault|backtrace|LogFatal", re.IGNORECASE)
 
 
 def symptom_of(outcome: Outcome) -> str:
-    """What a failure says, the operator that it quotes, and where it arose."""
+    """What a failure says, the operator that it quotes, and the file that raised it."""
     quoted = re.search(r"^R\.([\w.]+)\(", outcome.message, re.MULTILINE)
-    details = filter(None, [quoted and family(quoted[1]), _origin(outcome)])
-    return without_particulars(outcome.message) + "".join(f" [{detail}]" for detail in details)
+    file = _raised_at(outcome).rpartition("/")[2].partition(":")[0]
+    details = filter(None, [quoted and family(quoted[1]), file])
+    symptom = without_particulars(outcome.message) + "".join(f" [{each}]" for each in details)
+    return normalised(symptom)
+
+
+def normalised(signature: str) -> str:
+    """Corrupt memory ends a process by any of three signals and anywhere, so they count as one.
+
+    Stored signatures may name one of them, and a function.
+    """
+    return _CORRUPTION.sub("ended with SIGSEGV, SIGBUS or SIGABRT", signature)
 
 
 def without_particulars(message: str) -> str:
@@ -46,21 +56,11 @@ def family(op: str) -> str:
 
 def place_of(outcome: Outcome) -> str:
     """The line of TVM's that raised an error, as in "fuse_ops.cc:123", or "" for a crash."""
-    frames = _LINE.findall(outcome.log) if outcome.verdict is not Verdict.CRASH else []
-    found = [f"{path}:{line}" for path, line in frames if not _PLUMBING.search(path)]
-    if not found or "/ir/transform.py:" in found[-1]:  # That is where every pass is called.
-        return ""
-    return found[-1].rpartition("/")[2]
+    found = _raised_at(outcome)
+    return "" if "/ir/transform.py:" in found else found.rpartition("/")[2]  # It calls every pass.
 
 
-def _origin(outcome: Outcome) -> str:
-    """The source file that raised an error, or the function of TVM's that crashed."""
-    frames = _FRAME.findall(outcome.log)
-    if outcome.verdict is not Verdict.CRASH:
-        files = [path for path, _ in frames if "/" in path and not _PLUMBING.search(path)]
-        return files[-1].rpartition("/")[2] if files else ""
-    for _, function in frames:  # A crash prints its innermost frame first.
-        name = re.search(r"(tvm|llvm)::[\w:]+", function)
-        if name and not _PLUMBING.search(name[0]):
-            return name[0]
-    return ""
+def _raised_at(outcome: Outcome) -> str:
+    frames = _FRAME.findall(outcome.log) if outcome.verdict is not Verdict.CRASH else []
+    found = (f"{path}:{line}" for path, line in reversed(frames) if not _PLUMBING.search(path))
+    return next(found, "")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import dataclasses
 import functools
 import hashlib
@@ -21,7 +22,7 @@ from relay_gym.compilers.backends.running import (
     toolchain_version,
 )
 from relay_gym.compilers.oracle.arguments import choose_arguments
-from relay_gym.compilers.oracle.comparison import Expectation
+from relay_gym.compilers.oracle.comparison import Expectation, ancestry
 from relay_gym.compilers.oracle.signatures import family, place_of, symptom_of
 from relay_gym.compilers.runtime import cache as disk_cache
 from relay_gym.compilers.runtime import memory
@@ -33,7 +34,7 @@ from relay_gym.graph import reference
 from relay_gym.graph.builder import main_results
 from relay_gym.graph.costs import check_comparison
 from relay_gym.graph.inputs import with_inputs
-from relay_gym.graph.ir import Graph, Value
+from relay_gym.graph.ir import Graph
 from relay_gym.graph.operators import OPERATORS
 from relay_gym.graph.sizes import both_sizes
 
@@ -42,6 +43,7 @@ _STEPS_A_SECOND = 5e8
 """Unscheduled kernels do at least this many, so that a timeout is not due to the program's size."""
 _OPERATORS_A_MINUTE = 5000
 _IN_PLACE = "DataflowUseInplaceCalls"
+_ERRORS = {Verdict.COMPILE_ERROR, Verdict.RUN_ERROR, Verdict.CRASH}
 _RAN = {Verdict.OK, Verdict.INCONCLUSIVE, Verdict.WRONG_RESULT}
 
 
@@ -103,11 +105,13 @@ def check(
     seed, limits = whole_number("seed", seed, 0), limits or Limits()
     key = _cache_key(graph, pipeline, seed, limits) if cache else None
     if key and (record := disk_cache.load(key)):
-        spend()
+        for _ in range(record.pop("calls")):
+            spend()
         return Report(**record | {"verdict": Verdict(record["verdict"])})
+    inquiry = _Inquiry(pipeline, limits)
     try:
         with memory.reserved(_bytes_needed(graph, limits)):
-            report = _check(graph, pipeline, seed, limits)
+            report = inquiry.report(graph, seed)
     except _Killed as killed:
         return Report(
             killed.outcome.verdict, killed.outcome.stage, killed.outcome.message, seed=seed
@@ -116,7 +120,7 @@ def check(
         message = f"too large to check: {str(error) or 'out of memory'}"
         return Report(Verdict.UNSUPPORTED, message=message, seed=seed)
     if key and report.verdict is not Verdict.TIMEOUT:
-        disk_cache.store(key, dataclasses.asdict(report))
+        disk_cache.store(key, dataclasses.asdict(report) | {"calls": inquiry.calls})
     return report
 
 
@@ -143,42 +147,104 @@ def _bytes_needed(graph: Graph, limits: Limits) -> int:
     return sum(check_comparison(sized, limits.megabytes, steps) for sized in both_sizes(graph))
 
 
-def _check(graph: Graph, pipeline: Pipeline, seed: int, limits: Limits) -> Report:
-    for attempt in range(seed, seed + _ATTEMPTS_IF_INCONCLUSIVE):
-        expected = expectation(graph, pipeline, attempt)
-        report = replace(_observe(expected, pipeline, limits), seed=attempt)
-        if report.verdict is not Verdict.INCONCLUSIVE:
-            break
-    if not report.verdict.is_fault:
-        return replace(report, signature="")
-    if report.verdict is Verdict.WRONG_RESULT:
-        report = _blame_wrong_result(report, expected, pipeline, limits)
-    elif pipeline.passes and report.verdict is not Verdict.TIMEOUT:
-        report = _blame_failure(report, expected, pipeline, limits)
-    blamed = report.blamed or report.stage
-    signature = f"{report.verdict} in {blamed}: {report.signature}"
-    return replace(report, blamed=blamed, signature=signature if report.verdict.is_fault else "")
+@dataclass
+class _Inquiry:
+    """The runs that lead to one report. `calls` counts them, so that a cached one costs as much."""
 
+    pipeline: Pipeline
+    limits: Limits
+    calls: int = 0
 
-def _observe(expected: Expectation, pipeline: Pipeline, limits: Limits) -> Report:
-    """One run. The signature holds only the symptom so far."""
-    outcome = _execute(expected, pipeline, limits)
-    verdict, message = outcome.verdict, outcome.message.strip()[:2000]
-    symptom, ran, judged = symptom_of(outcome), outcome.stage == "run", None
-    if verdict is Verdict.OK:
-        verdict, message = expected.judge_runs(outcome.value)
-        symptom, judged = _kind_of_difference(message), expected.share_judged(outcome.value)
-    elif message.startswith(NOTHING_RAN):
-        verdict = Verdict.OK
-    elif "SIGILL" in message and ran and not _is_for_this_cpu(pipeline):
-        verdict, ran = Verdict.OK, False
-        message = f"{NOTHING_RAN}: this CPU lacks an instruction of {pipeline.target}"
-    elif outcome.stage == "run" and any(e.bounds().hazardous for e in (expected, *expected.again)):
-        verdict = Verdict.INCONCLUSIVE
-        message += ", but an index or an integer divisor is undefined for these inputs"
-    report = Report(verdict, outcome.stage, message, symptom, outcome.seconds)
-    place = place_of(outcome) if verdict.is_fault else ""
-    return replace(report, fired=outcome.fired, ran=ran, place=place, judged=judged)
+    def report(self, graph: Graph, seed: int) -> Report:
+        for attempt in range(seed, seed + _ATTEMPTS_IF_INCONCLUSIVE):
+            expected = expectation(graph, self.pipeline, attempt)
+            report = replace(self._observe(expected, self.pipeline.passes), seed=attempt)
+            if report.verdict is not Verdict.INCONCLUSIVE:
+                break
+        if report.verdict is Verdict.WRONG_RESULT:
+            report = self._blame_wrong_result(report, expected)
+        elif self.pipeline.passes and report.verdict in _ERRORS:
+            report = self._blame_failure(report, expected)
+        if not report.verdict.is_fault:
+            return replace(report, signature="")
+        blamed = report.blamed or report.stage
+        signature = f"{report.verdict} in {blamed}: {report.signature}"
+        return replace(report, blamed=blamed, signature=signature)
+
+    def _execute(self, expected: Expectation, passes: tuple[str, ...]) -> Outcome:
+        self.calls += 1
+        pipeline = replace(self.pipeline, passes=passes)
+        again = [each.arguments for each in expected.again]
+        outcome = execute(expected.graph, expected.arguments, pipeline, self.limits, again)
+        if outcome.killed:
+            raise _Killed(outcome)
+        return outcome
+
+    def _observe(self, expected: Expectation, passes: tuple[str, ...]) -> Report:
+        """One run. The signature holds only the symptom so far."""
+        outcome = self._execute(expected, passes)
+        verdict, message = outcome.verdict, outcome.message.strip()[:2000]
+        symptom, ran, judged = symptom_of(outcome), outcome.stage == "run", None
+        if verdict is Verdict.OK:
+            verdict, message = expected.judge_runs(outcome.value)
+            symptom, judged = _kind_of_difference(message), expected.share_judged(outcome.value)
+        elif message.startswith(NOTHING_RAN):
+            verdict = Verdict.OK
+        elif "SIGILL" in message and ran and not _is_for_this_cpu(self.pipeline):
+            verdict, ran = Verdict.OK, False
+            message = f"{NOTHING_RAN}: this CPU lacks an instruction of {self.pipeline.target}"
+        elif ran and any(each.bounds().hazardous for each in (expected, *expected.again)):
+            verdict = Verdict.INCONCLUSIVE
+            message += ", but an index or an integer divisor is undefined for these inputs"
+        report = Report(verdict, outcome.stage, message, symptom, outcome.seconds)
+        place = place_of(outcome) if verdict.is_fault else ""
+        return replace(report, fired=outcome.fired, ran=ran, place=place, judged=judged)
+
+    def _blame_failure(self, report: Report, expected: Expectation) -> Report:
+        """A failure that the default build has too is the build's, whichever pass meets it."""
+        plain = self._observe(expected, ())
+        if plain.signature == report.signature:
+            return replace(report, blamed=plain.stage)
+        if report.stage.startswith("pass:") or plain.verdict not in _RAN:
+            return report
+        return self._blame_pass(report, expected)
+
+    def _blame_wrong_result(self, report: Report, expected: Expectation) -> Report:
+        graph, passes = expected.graph, self.pipeline.passes
+        plain = self._observe(expected, ()).verdict if passes else report.verdict
+        if plain in _RAN - {Verdict.WRONG_RESULT}:
+            return self._blame_pass(report, expected)
+        live, nodes = ancestry(graph, graph.outputs), enumerate(graph.nodes)
+        results = [(i, v) for i, node in nodes for v in main_results(node) if v.id in live]
+        exposed = expected.of_values([value for _, value in results])
+        outcome = self._execute(exposed, () if plain in _RAN else passes)
+        runs = exposed.by_run(outcome.value) if outcome.verdict is Verdict.OK else ()
+        if wrong := next((found for run, part in runs for found in run.wrong_outputs(part)), None):
+            position = results[wrong[0]][0]
+            op = graph.nodes[position].op
+            return replace(
+                report,
+                message=f"{report.message}; the first to diverge is operation {position}, {op}",
+                signature=_kind_of_difference(wrong[1]),
+                blamed=family(op),
+                operation=position,
+            )
+        return replace(report, blamed="compile")  # It shows only where values are not kept.
+
+    def _blame_pass(self, report: Report, expected: Expectation) -> Report:
+        """Bisect for the first pass after which the program fails."""
+        passes = self.pipeline.passes
+
+        def fails_after(last: int) -> bool:
+            return self._observe(expected, passes[: last + 1]).verdict is report.verdict
+
+        name = passes[first := bisect.bisect_left(range(len(passes) - 1), True, key=fails_after)]
+        if report.verdict is Verdict.WRONG_RESULT and _IN_PLACE in passes[:first]:
+            why = f"{name} cannot follow {_IN_PLACE}, which overwrites values that it finds dead"
+            return replace(report, verdict=Verdict.UNSUPPORTED, message=why)
+        is_variant = name not in RELAX.user_passes and not name.endswith(":off")
+        blamed = name.partition(":")[0] if is_variant else name
+        return replace(report, blamed=f"pass:{blamed}", message=f"after {name}: {report.message}")
 
 
 def _is_for_this_cpu(pipeline: Pipeline) -> bool:
@@ -192,80 +258,6 @@ def _kind_of_difference(message: str) -> str:
     if message.endswith(("not inf", "not -inf")):
         return "a lost infinity"
     return "values" if "is wrong in" in message else "type"
-
-
-def _execute(expected: Expectation, pipeline: Pipeline, limits: Limits) -> Outcome:
-    again = [each.arguments for each in expected.again]
-    if (outcome := execute(expected.graph, expected.arguments, pipeline, limits, again)).killed:
-        raise _Killed(outcome)
-    return outcome
-
-
-def _blame_failure(
-    report: Report, expected: Expectation, pipeline: Pipeline, limits: Limits
-) -> Report:
-    """A failure that the default build has too is the build's, whichever pass meets it first."""
-    plain = _observe(expected, replace(pipeline, passes=()), limits)
-    if plain.signature == report.signature:
-        return replace(report, blamed=plain.stage)
-    if report.stage.startswith("pass:") or plain.verdict not in _RAN:
-        return report
-    return _blame_pass(report, expected, pipeline, limits)
-
-
-def _blame_wrong_result(
-    report: Report, expected: Expectation, pipeline: Pipeline, limits: Limits
-) -> Report:
-    plain = replace(pipeline, passes=())
-    without_passes = (
-        _observe(expected, plain, limits).verdict if pipeline.passes else report.verdict
-    )
-    if without_passes in _RAN - {Verdict.WRONG_RESULT}:
-        return _blame_pass(report, expected, pipeline, limits)
-    graph = expected.graph
-    results = _live_results(graph)
-    exposed = expected.of_values([value for _, value in results])
-    outcome = _execute(exposed, plain if without_passes in _RAN else pipeline, limits)
-    runs = exposed.by_run(outcome.value) if outcome.verdict is Verdict.OK else ()
-    if wrong := next((found for run, part in runs for found in run.wrong_outputs(part)), None):
-        position = results[wrong[0]][0]
-        op = graph.nodes[position].op
-        return replace(
-            report,
-            message=f"{report.message}; the first to diverge is operation {position}, {op}",
-            signature=_kind_of_difference(wrong[1]),
-            blamed=family(op),
-            operation=position,
-        )
-    return replace(report, blamed="compile")  # It shows only where values are not kept.
-
-
-def _live_results(graph: Graph) -> list[tuple[int, Value]]:
-    """Those that lead to an output, each with its position. Dead code is to blame for nothing."""
-    live = {value.id for value in graph.outputs}
-    for node in reversed(graph.nodes):
-        if any(value.id in live for value in node.outputs):
-            live.update(value.id for value in node.inputs)
-    nodes = enumerate(graph.nodes)
-    return [(i, value) for i, node in nodes for value in main_results(node) if value.id in live]
-
-
-def _blame_pass(
-    report: Report, expected: Expectation, pipeline: Pipeline, limits: Limits
-) -> Report:
-    """Bisect for the first pass after which the program fails."""
-    good, bad = 0, len(pipeline.passes)
-    while bad - good > 1:
-        middle = (good + bad) // 2
-        found = _observe(expected, replace(pipeline, passes=pipeline.passes[:middle]), limits)
-        good, bad = (good, middle) if found.verdict is report.verdict else (middle, bad)
-    name = pipeline.passes[good]
-    if report.verdict is Verdict.WRONG_RESULT and _IN_PLACE in pipeline.passes[:good]:
-        message = f"{name} cannot follow {_IN_PLACE}, which overwrites values that it finds dead"
-        return replace(report, verdict=Verdict.UNSUPPORTED, message=message)
-    is_variant = name not in RELAX.user_passes and not name.endswith(":off")
-    blamed = name.partition(":")[0] if is_variant else name
-    return replace(report, blamed=f"pass:{blamed}", message=f"after {name}: {report.message}")
 
 
 def _cache_key(graph: Graph, pipeline: Pipeline, seed: int, limits: Limits) -> str | None:

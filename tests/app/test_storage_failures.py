@@ -34,7 +34,7 @@ def unwritable_cache(tmp_path, monkeypatch):
 
 def test_check_goes_on_without_its_cache(program, unwritable_cache):
     result = cli("check", program)
-    assert result.stdout.endswith("ok\n")
+    assert result.stdout.endswith("ok (100% judged)\n")
     assert "verdicts are not cached" in result.stderr
     assert "RELAY_GYM_CACHE" in result.stderr
 
@@ -59,7 +59,7 @@ def test_a_checkpoint_survives_a_write_that_fails(tmp_path):
 
 @pytest.mark.slow
 def test_a_campaign_resumes_after_a_write_that_fails(tmp_path):
-    run = ("fuzz", "--out", tmp_path, "--opset", "add,nn.relu", "--workers", 1, "--graphs", 12)
+    run = ("fuzz", "--out", tmp_path, "--opset", "add,tanh", "--workers", 1, "--graphs", 12)
     result = cli(*run, status=2, preexec_fn=files_of_at_most(60_000))
     assert "cannot" in result.stderr
     [summary] = cli_json(*run)

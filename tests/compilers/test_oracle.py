@@ -7,8 +7,10 @@ from relay_gym.compilers.backends import Pipeline
 from relay_gym.compilers.oracle import check
 from relay_gym.compilers.oracle.signatures import without_particulars
 from relay_gym.compilers.runtime import cache
+from relay_gym.compilers.runtime.calls import counted_calls
 from relay_gym.compilers.runtime.tasks import Limits
-from relay_gym.core.errors import Notice, UsageError
+from relay_gym.core.errors import BudgetSpent, Notice, UsageError
+from relay_gym.fuzz.suite import KNOWN_FAULTS
 from relay_gym.graph.generators import generate
 from relay_gym.graph.text import load, parse
 from support import shared
@@ -77,7 +79,9 @@ def test_a_target_that_cannot_run_here_is_no_fault():
 @wrong_passes()
 def test_crashes_and_hangs_are_faults_and_kills_are_not():
     crash = check(SUBTRACT, Pipeline(passes=["Abort"]))
-    assert crash.signature == "crash in pass:Abort: the worker ended with SIGABRT"
+    assert (
+        crash.signature == "crash in pass:Abort: the worker ended with SIGSEGV, SIGBUS or SIGABRT"
+    )
     hang = check(SUBTRACT, Pipeline(passes=["Hang"]), limits=Limits(seconds=1))
     assert (hang.verdict, hang.blamed) == ("timeout", "pass:Hang")
     killed = check(SUBTRACT, Pipeline(passes=["Die"]))
@@ -136,6 +140,17 @@ def test_a_repeated_job_comes_from_the_cache_and_a_damaged_entry_is_recomputed(e
         assert again.verdict == "ok"
         assert again.seconds != first.seconds
         assert check(SUBTRACT) == again
+
+
+def test_a_verdict_costs_the_same_calls_from_the_cache(entries):
+    graph, counts = load(KNOWN_FAULTS / "layer-norm-flags.relay"), []
+    for use_cache in (False, True, True):
+        with counted_calls() as calls:
+            check(graph, Pipeline(passes=["FuseOps"]), cache=use_cache)
+        counts.append(calls.count)
+    assert counts == [3, 3, 3]  # With the pass, without it, and with every value as an output.
+    with counted_calls(2), pytest.raises(BudgetSpent):
+        check(graph, Pipeline(passes=["FuseOps"]))
 
 
 def test_each_job_has_its_own_entry_and_a_users_pass_has_none(entries):

@@ -24,6 +24,13 @@ def test_a_lost_nan_is_wrong_only_if_strict():
     assert check(graph, STRICT).signature == "wrong-result in maximum: a lost NaN"
 
 
+def test_the_command_calls_a_lost_nan_a_fault_unless_told_not_to():
+    path = shared("reports/lost-nan.relay")
+    [strict] = cli_json("check", path, "--known", "known-faults")
+    assert (strict["verdict"], strict["known"]) == ("wrong-result", "lost-nan")
+    assert "ok (50% judged)" in cli("check", path, "--no-strict-nan").stdout
+
+
 def test_a_kept_nan_is_ok_if_strict():
     graph = relay_gym.parse("def @main(%x: Tensor[(3), float32]) { sqrt(-1f - abs(%x)) * %x }")
     assert check(graph, LAX).verdict == "inconclusive"

@@ -1,4 +1,5 @@
 import json
+import resource
 import shutil
 import signal
 import sqlite3
@@ -6,7 +7,7 @@ import subprocess
 import sys
 import time
 from collections import Counter
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import numpy as np
 import pytest
@@ -14,13 +15,13 @@ import pytest
 from relay_gym.compilers.backends import Pipeline
 from relay_gym.compilers.oracle import check
 from relay_gym.compilers.runtime.tasks import Limits
-from relay_gym.core.errors import FormatError, UsageError
+from relay_gym.core.errors import FormatError, StorageError, UsageError
 from relay_gym.fuzz import page, run_campaign
 from relay_gym.fuzz.explorer import Explorer
 from relay_gym.fuzz.store import Store
 from relay_gym.fuzz.suite import KNOWN_FAULTS
 from relay_gym.graph.text import load
-from support import cli_json
+from support import cli_json, other_build
 
 OPSET = "nn.batch_norm,add,concatenate"
 """TVM's float16 batch norm gives float32, and what uses the result fails in several ways."""
@@ -86,6 +87,39 @@ def test_other_settings_a_second_campaign_and_other_files_are_refused(campaign, 
         run_campaign(tmp_path, minutes=0)
     assert (tmp_path / "campaign.sqlite").read_text() == ""
     assert (tmp_path / "index.html").read_text() == "mine"
+
+
+@pytest.mark.parametrize("size", [0, 100, 1024, 4096, 20_000, 50_000])
+def test_a_first_start_on_a_full_disk_leaves_a_folder_that_is_accepted(size, tmp_path):
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with pytest.raises(StorageError), ExitStack() as undo:
+        undo.callback(resource.setrlimit, resource.RLIMIT_FSIZE, before)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+        Store(tmp_path, {"notes": "x" * 100_000})
+    with closing(Store(tmp_path, {"seed": "1"})) as store:
+        assert store.summary().settings == {"seed": "1"}
+
+
+BROKEN_TANH = "from tvm.relax import op; op.tanh = op.sin"
+
+
+@pytest.mark.slow
+def test_a_campaign_speaks_of_the_build_that_it_runs_on(tmp_path):
+    """The two builds have one version."""
+    broken = other_build(tmp_path / "broken")
+    next(tmp_path.glob("broken/lib/*/*/sitecustomize.py")).write_text(BROKEN_TANH)
+    out = tmp_path / "campaign"
+    command = ["fuzz", "--out", out, "--opset=tanh", "--graphs=2", "--workers=1", "--fail-on-new"]
+    runs = [
+        cli_json(*command),
+        cli_json(*command, "--python", broken, status=1),
+        cli_json(*command),
+        cli_json(*command),
+    ]
+    found = [(run["graphs"], run["faults"], run["mended"]) for [run] in runs]
+    assert found == [(2, 0, []), (4, 1, []), (6, 0, [1]), (6, 0, [1])]
+    assert "Group 1 is mended" in (out / "index.html").read_text()
+    cli_json(*command, "--python", broken, "--minutes=0", status=1)
 
 
 def recorded(folder):
@@ -156,7 +190,7 @@ def test_a_pass_with_a_new_error_is_tried_alone_and_then_mostly_left_out():
 
 @pytest.mark.parametrize("generator", ["random", "graphfuzz"])
 def test_the_other_generators_drive_a_campaign(generator, tmp_path):
-    summary = run_campaign(tmp_path, graphs=3, generator=generator, opset="add,exp,sum")
+    summary = run_campaign(tmp_path, graphs=3, generator=generator, opset="add,tanh,sum")
     assert summary.verdicts["ok"] == 3
 
 

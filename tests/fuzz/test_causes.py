@@ -10,6 +10,7 @@ from relay_gym.core.errors import FormatError, UsageError
 from relay_gym.fuzz import junit
 from relay_gym.fuzz.causes import Evidence, Known, causes_of, common_cause
 from relay_gym.fuzz.suite import KNOWN_FAULTS, fault_beside, programs_in
+from relay_gym.graph.ir import FLOATS
 from relay_gym.graph.text import load, parse
 
 
@@ -79,6 +80,43 @@ def test_a_folder_without_records_and_a_damaged_record_are_named(tmp_path):
         (tmp_path / "a.json").write_text(json.dumps(record | {"pipeline": pipeline}))
         with pytest.raises(FormatError, match=r"a\.json cannot be used"):
             Known([tmp_path])
+
+
+RECORD = (KNOWN_FAULTS / "in-place-view.json").read_text()
+
+
+@pytest.mark.parametrize("names", [("a.relay", "a.json"), ("program.relay", "fault.json")])
+def test_a_record_that_is_empty_or_cut_short_anywhere_is_an_error(names, tmp_path):
+    program, record = (tmp_path / name for name in names)
+    for text in ["{}", "null", "\0" * 99, *(RECORD[:size] for size in range(len(RECORD) - 1))]:
+        record.write_text(text)
+        with pytest.raises(FormatError, match=record.name):
+            fault_beside(program)
+
+
+@pytest.mark.parametrize("name", ["a.JSON", "a.Json", "A.JSON"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_record_is_read_however_it_was_saved(name, encoding, tmp_path):
+    (tmp_path / name).write_text(RECORD, encoding, newline="\r\n")
+    assert fault_beside(tmp_path / "a.relay").pipeline.passes == ("DataflowUseInplaceCalls",)
+
+
+@pytest.mark.parametrize("ending", ["SIGSEGV [tvm::relax::Split]", "SIGABRT", "SIGBUS"])
+def test_corrupt_memory_is_one_fault_whichever_signal_was_stored(ending, tmp_path):
+    name = "convert-layout-blocked-split"
+    shutil.copy(KNOWN_FAULTS / f"{name}.relay", tmp_path)
+    record = (KNOWN_FAULTS / f"{name}.json").read_text()
+    (tmp_path / f"{name}.json").write_text(record.replace("SIGSEGV, SIGBUS or SIGABRT", ending))
+    fault = shipped(name)._replace(graph=shipped("in-place-view").graph)
+    assert Known([tmp_path]).name_of(fault) == name
+    assert not Known([tmp_path]).name_of(shipped("convert-layout-stack-scalars"))
+
+
+def test_an_operator_that_is_known_to_be_wrong_in_float16_may_break_in_float32():
+    known, text = Known([KNOWN_FAULTS]), "def @main(%x: Tensor[(2), {}]) {{ nn.softmax(%x) }}"
+    fault = Evidence("relax", "wrong-result in nn.softmax: values", "nn.softmax", "", None)
+    names = [known.name_of(fault._replace(graph=parse(text.format(t)))) for t in FLOATS]
+    assert names == ["sum-float16", "", ""]
 
 
 def test_junit_keeps_text_as_text_and_replaces_only_its_own_file(tmp_path):

@@ -4,9 +4,11 @@ import subprocess
 import sys
 
 import pytest
+from kindred import programs
 
 from relay_gym.compilers.backends import Pipeline
 from relay_gym.compilers.oracle import check
+from relay_gym.fuzz import Case, standalone_script
 from relay_gym.fuzz.causes import Evidence, Known, causes_of
 from relay_gym.fuzz.suite import KNOWN_FAULTS, fault_beside
 from relay_gym.graph.text import load
@@ -30,19 +32,12 @@ print(json.dumps(errors))
 """
 
 
-@pytest.fixture(scope="module")
-def errors():
-    """The traceback of each script that fails. They share a process, which imports TVM once."""
-    command = [sys.executable, "-c", RUN_SCRIPTS, ROOT / "docs" / "faults"]
-    return json.loads(subprocess.check_output(command, text=True).splitlines()[-1])
-
-
 def test_every_reproducer_is_listed():
-    assert {name for name, _ in ROWS} == {path.stem for path in ROOT.glob("docs/faults/*.py")}
+    assert {name for name, _ in ROWS} == {path.stem for path in KNOWN_FAULTS.iterdir()}
 
 
 def test_the_page_counts_the_causes_as_a_campaign_would():
-    paths = sorted(ROOT.glob("docs/faults/*.relay"))
+    paths = sorted(KNOWN_FAULTS.glob("*.relay"))
     records = list(map(fault_beside, paths))
     faults = [
         Evidence("relax", record.signature, record.blamed, record.place, load(path))
@@ -58,19 +53,38 @@ def test_the_page_counts_the_causes_as_a_campaign_would():
 
 
 @pytest.mark.parametrize(("name", "passes"), ROWS)
-def test_a_listed_fault_is_still_there_and_its_script_shows_it(name, passes, errors):
-    path = ROOT / "docs" / "faults" / name
-    pipeline = Pipeline(passes=re.findall(r"[\w:]+", passes))
-    report = check(load(path.with_suffix(".relay")), pipeline)
-    stored, signature = fault_beside(path.with_suffix(".relay")), report.signature
-    assert (stored.pipeline, stored.signature, stored.place) == (pipeline, signature, report.place)
-    header = path.with_suffix(".py").read_text().partition("# Seen with")[0]
-    assert signature.split() == header.replace("# ", "").split()
-    if report.verdict == "crash":
-        assert subprocess.run([sys.executable, path.with_suffix(".py")]).returncode < 0
-        return
-    symptom = signature.partition(": ")[2]
-    wrong = {"values": "AssertionError: wrong result", "type": "AssertionError: got"}
-    words = re.findall(r"[A-Za-z]{3,}", re.sub(r" \[\S+\]$|DTYPE", "", symptom))
-    for text in [wrong[symptom]] if symptom in wrong else words:
-        assert text in errors.get(name, "")
+def test_a_listed_fault_is_still_there(name, passes):
+    path, pipeline = KNOWN_FAULTS / f"{name}.relay", Pipeline(passes=re.findall(r"[\w:]+", passes))
+    stored, report = fault_beside(path), check(load(path), pipeline)
+    assert (stored.pipeline, stored.place) == (pipeline, report.place)
+    assert stored.signature == report.signature
+
+
+@pytest.mark.slow
+def test_the_other_signatures_of_a_fault_are_still_there():
+    for name, _ in ROWS:
+        found = [check(graph, Pipeline(opt_level=0)).signature for graph in programs(name)]
+        assert tuple(found) == fault_beside(KNOWN_FAULTS / f"{name}.relay").also
+
+
+@pytest.mark.slow
+def test_the_script_of_each_fault_shows_it(tmp_path):
+    """Those that do not crash share a process, which imports TVM once."""
+    reports = {}
+    for path in KNOWN_FAULTS.glob("*.relay"):
+        graph, pipeline = load(path), fault_beside(path).pipeline
+        reports[path.stem] = report = check(graph, pipeline)
+        script = standalone_script(Case(graph, pipeline, 0, report))
+        (tmp_path / f"{path.stem}.py").write_text(script)
+    output = subprocess.check_output([sys.executable, "-c", RUN_SCRIPTS, tmp_path], text=True)
+    errors = json.loads(output.splitlines()[-1])
+    for name, report in reports.items():
+        symptom = report.signature.partition(": ")[2]
+        if report.verdict == "crash":
+            assert subprocess.run([sys.executable, tmp_path / f"{name}.py"]).returncode < 0
+        elif report.verdict == "wrong-result":
+            said = "got" if symptom == "type" else "wrong result"
+            assert f"AssertionError: {said}" in errors[name]
+        else:
+            words = re.findall(r"[A-Za-z]{3,}", re.sub(r" \[\S+\]$|DTYPE", "", symptom))
+            assert all(word in errors[name] for word in words)

@@ -72,6 +72,7 @@ def test_only_what_is_new_is_kept_and_it_is_stored(tmp_path):
     assert not {(g, Pipeline(passes=["FuseOps"])) for g in GRAPHS} & set(drawn)
 
 
+@pytest.mark.slow
 def test_a_campaign_tries_a_corpus_once_and_keeps_what_reaches_new_code(tmp_path):
     corpus, out = tmp_path / "corpus", tmp_path / "out"
     corpus.mkdir()

@@ -19,6 +19,8 @@ MOVED = {
 }
 WITHDRAWN = (
     "strict_nan default was False, and is True",
+    "strict_nan was False, and is True",
+    "--strict-nan default was False, and is True",
     "Settings members of parameters env default was 'build'",
 )
 """Part of what `breaks` reports of each deliberate break. CHANGELOG.md has its upgrade step."""
