@@ -92,6 +92,12 @@ def _slice_scatter(x: Term, part: Term, start: int, end: int, step: int, axis: i
     return call("take", call("concatenate", x, part, axis=axis), constant(sources), axis=axis)
 
 
+def _stack(*parts: Term, axis: int) -> Term:
+    axis %= parts[0].rank + 1
+    slabs = (_shaped(x, (*x.shape[:axis], 1, *x.shape[axis:])) for x in parts)
+    return call("concatenate", *slabs, axis=axis)
+
+
 def _over(op: str, x: Term, *axes: int) -> Term:
     return call(op, x, axis=axes, keepdims=True)
 
@@ -128,7 +134,8 @@ def _standardized(x: Term, epsilon: float, *axes: int) -> Any:
     return x * call("rsqrt", _over("mean", x * x, *axes) + epsilon)
 
 
-def _affine(x: Term, gamma: Term, beta: Term, axis: int, center: bool, scale: bool) -> Any:
+def _affine(x: Term, *weights: Term, axis: int, center: bool, scale: bool) -> Any:
+    gamma, beta = weights
     if axis % x.rank < x.rank - 1:
         gamma, beta = _along(gamma, axis, x), _along(beta, axis, x)
     x = x * gamma if scale else x
@@ -197,6 +204,7 @@ DECOMPOSITIONS: dict[str, Callable[..., Term]] = {
     "matmul": _matmul,
     "slice_scatter": _slice_scatter,
     "square": lambda x: x * x,
+    "stack": _stack,
     "std": _std,
     "nn.attention": _attention,
     "nn.attention_bias": _attention,

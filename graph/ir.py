@@ -148,6 +148,19 @@ class Graph:
         )
         return replace(self, values=tuple(new), nodes=tuple(nodes), outputs=renewed(self.outputs))
 
+    def needed_for(self, outputs: Iterable[Value]) -> Graph:
+        """The graph with these outputs, and only the operations that lead to them.
+
+        All values stay, so that each keeps its id.
+        """
+        outputs, nodes = tuple(outputs), []
+        needed = {value.id for value in outputs}
+        for node in reversed(self.nodes):
+            if any(value.id in needed for value in node.outputs):
+                nodes.append(node)
+                needed.update(value.id for value in node.inputs)
+        return Graph(self.values, tuple(reversed(nodes)), outputs)
+
     @cached_property
     def structural_hash(self) -> str:
         """The same in every process, and blind to names and to the data of parameters."""

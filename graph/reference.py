@@ -15,7 +15,7 @@ from relay_gym.graph.choices import sample_data
 from relay_gym.graph.costs import MAX_ELEMENTS as MAX_ELEMENTS
 from relay_gym.graph.costs import check_evaluation, check_sizes, last_uses
 from relay_gym.graph.ir import FLOATS, Array, Graph, Node, Value
-from relay_gym.graph.operators import get_operator
+from relay_gym.graph.operators import OPERATORS, get_operator
 from relay_gym.graph.sizes import sized_for
 
 
@@ -26,7 +26,8 @@ def evaluate(graph: Graph, inputs: Mapping[str, ArrayLike] | None = None) -> lis
     """
     graph = sized_for(graph, inputs)
     check_evaluation(graph)
-    results = evaluate_exactly(graph, bind(graph, {} if inputs is None else inputs))
+    check_indices(graph, arguments := bind(graph, {} if inputs is None else inputs))
+    results = evaluate_exactly(graph, arguments)
     with np.errstate(over="ignore"):
         return [np.array(r, value.dtype) for r, value in zip(results, graph.outputs, strict=True)]
 
@@ -55,6 +56,24 @@ def evaluate_exactly(
         for id_ in done:
             del known[id_]
     return [fetch(value) for value in graph.outputs]
+
+
+def check_indices(graph: Graph, arguments: Mapping[str, Array]) -> None:
+    """Refuse an index with which a compiled graph would read or write outside a tensor."""
+    users = [
+        node
+        for node in graph.nodes
+        if node.op in ("take", "gather", "scatter_elements")
+        and OPERATORS.is_built_in(node.op)
+        and node.attrs.get("mode", "fast") == "fast"
+    ]
+    wanted = graph.needed_for(node.inputs[1] for node in users)
+    for node, indices in zip(users, evaluate_exactly(wanted, arguments), strict=True):
+        x, axis = node.inputs[0], node.attrs["axis"]
+        size = x.size if axis is None else x.shape[axis]
+        least = 0 if node.op == "take" else -size
+        for index in indices[(indices < least) | (indices >= size)][:1]:
+            raise UsageError(f"{node.op} gets the index {index} for an axis of size {size}")
 
 
 def trace(graph: Graph, arguments: Mapping[str, Array]) -> list[Array]:

@@ -76,6 +76,13 @@ def _mobilenet_v2() -> nn.Module:
     return nn.Sequential(*layers, _convolution(320, 1280, 1, 1, nn.ReLU6), *_classifier(1280))
 
 
+class _GELU(nn.Module):
+    """The operators that the transformers have in v0. `nn.GELU` is traced into one."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * 0.5 * (x.new_ones(()) + (x * math.sqrt(0.5)).erf())
+
+
 class _Encoder(nn.Module):
     """A transformer layer with heads of width 64. BERT normalises last, and ViT first."""
 
@@ -83,9 +90,7 @@ class _Encoder(nn.Module):
         super().__init__()
         self.norm_first = norm_first
         self.qkv, self.projection = nn.Linear(width, 3 * width), nn.Linear(width, width)
-        self.mlp = nn.Sequential(
-            nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
-        )
+        self.mlp = nn.Sequential(nn.Linear(width, 4 * width), _GELU(), nn.Linear(4 * width, width))
         self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(2))
 
     def attend(self, x: Tensor) -> Any:

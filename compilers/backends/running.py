@@ -16,7 +16,7 @@ from relay_gym.compilers.runtime.pool import current_pool
 from relay_gym.compilers.runtime.tasks import Limits, Outcome, Task
 from relay_gym.core.errors import UsageError
 from relay_gym.graph.ir import Array, Graph
-from relay_gym.graph.reference import bind
+from relay_gym.graph.reference import bind, check_indices
 from relay_gym.graph.sizes import sized_for, static
 
 _ATTEMPTS_IF_KILLED = 3
@@ -38,9 +38,8 @@ def run(
     """Compile the graph with TVM and run it. Raises `CompilerError` if TVM fails."""
     pipeline = Pipeline(backend, passes, target, opt_level)  # type: ignore[arg-type]
     graph = sized_for(graph, inputs)
-    return list(
-        execute(graph, bind(graph, {} if inputs is None else inputs), pipeline, limits).unwrap()
-    )
+    check_indices(graph, arguments := bind(graph, {} if inputs is None else inputs))
+    return list(execute(graph, arguments, pipeline, limits).unwrap())
 
 
 def execute(

@@ -14,6 +14,7 @@ import numpy as np
 
 from relay_gym.core.errors import Error, Notice
 from relay_gym.graph.ir import FLOATS, Array, Graph, Node, Value
+from relay_gym.graph.operators import get_operator
 from relay_gym.graph.reference import bind, evaluate_exactly
 from relay_gym.graph.tracing.errors import TraceError
 from relay_gym.graph.tracing.nesting import closed_over
@@ -22,6 +23,7 @@ _LEVEL = {dtype: float(np.finfo(dtype).eps) ** (2 / 3) for dtype in FLOATS}
 """A relative error well above rounding: 2.4e-5 in float32."""
 _NOISY_PAIRS = 3
 _MARGIN = 4
+_ACCUMULATING = ("sum", "mean", "prod", "cumsum", "cumprod")
 
 
 def rewinder(program: Any) -> Callable[[], None]:
@@ -53,13 +55,15 @@ def check(graph: Graph, examples: Sequence[Array], run: Callable[[], list[Array]
         return _unchecked(f"the program fails when it is run again: {error!r}")
     try:
         named = {value.name: data for value, data in zip(graph.inputs, examples, strict=True)}
-        difference = _difference(graph, bind(graph, named), wanted)
+        difference = _difference(graph, arguments := bind(graph, named), wanted)
     except (Error, MemoryError) as error:
         return _unchecked(f"the reference cannot evaluate it: {error}")
     if not difference:
         return None
     if not _repeats(run, wanted):
         return _unchecked("the program's result changes from call to call")
+    if _orders_ties(graph, arguments):
+        return _unchecked("it orders equal numbers, which keep their order only in the graph")
     raise TraceError(
         f"the graph does not compute what the program does on the examples: {difference}. The "
         "program may tell a traced value from a plain one, as `type(x)` and `a is b` do, or catch "
@@ -77,6 +81,13 @@ def _repeats(run: Callable[[], list[Array]], earlier: list[Array]) -> bool:
         return all(_same(a, b).all() for a, b in zip(run(), earlier, strict=True))
     except Exception:
         return False
+
+
+def _orders_ties(graph: Graph, arguments: Mapping[str, Array]) -> bool:
+    nodes = [node for node in graph.nodes if node.op in ("argsort", "topk")]
+    keys = _evaluate(graph.needed_for(node.inputs[0] for node in nodes), arguments)
+    rows = (np.sort(x.swapaxes(n.attrs["axis"], -1)) for n, x in zip(nodes, keys, strict=True))
+    return any(_same(x[..., 1:], x[..., :-1]).any() for x in rows)
 
 
 def _same(a: Array, b: Array) -> Array:
@@ -143,14 +154,13 @@ def _evaluate(
     """The reference, with each result rounded to its dtype as in a compiled graph."""
 
     def after(node: Node, operands: list[Array], results: list[Array]) -> list[Array]:
-        x, out = node.inputs[0], node.outputs[0]
-        if ties and node.op in ("equal", "not_equal") and x.dtype in FLOATS:
+        if ties and node.op in ("equal", "not_equal") and node.dtype in FLOATS:
             # Noise alone never makes two numbers equal, as rounding may.
             a, b = operands
-            close = np.isclose(a, b, rtol=_MARGIN * math.sqrt(_LEVEL[x.dtype]), atol=0)
+            close = np.isclose(a, b, rtol=_MARGIN * math.sqrt(_LEVEL[node.dtype]), atol=0)
             return [np.asarray(close == (node.op == "equal"))]
-        if shake and node.op not in ("max", "min"):  # `argmax` looks for their results.
-            terms = x.size // out.size if node.op in ("sum", "mean") else 1
+        if shake and node.op not in ("max", "min"):  # A program may look for their results.
+            terms = get_operator(node.op).numerics.terms(node) if node.op in _ACCUMULATING else 1
             results = [shake(*pair, terms) for pair in zip(results, node.outputs, strict=True)]
         pairs = zip(results, node.outputs, strict=True)
         return [r.astype(v.dtype, copy=False).astype(r.dtype, copy=False) for r, v in pairs]

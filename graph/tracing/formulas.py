@@ -12,16 +12,15 @@ import numpy as np
 from relay_gym.graph.ir import Shape
 from relay_gym.graph.tracing import scalars
 from relay_gym.graph.tracing.errors import Untranslatable
-from relay_gym.graph.tracing.scalars import Formula, in_float32, sigmoid, where, xor
+from relay_gym.graph.tracing.scalars import Formula, in_float32, sigmoid, xor
 from relay_gym.graph.tracing.shapes import (
     broadcast_to,
     concatenate,
-    counting,
     narrow,
     reshape,
     swap_axes,
 )
-from relay_gym.graph.tracing.terms import Term, call, cast, constant
+from relay_gym.graph.tracing.terms import Term, apply, built_in, call, cast, constant
 
 
 def clip(x: Term, low: Any, high: Any) -> Term:
@@ -45,7 +44,16 @@ def _rounding(formula: Formula) -> Formula:
 
 
 def _or_logical(op: str, logical: str) -> Formula:
-    return lambda a, b: call(logical if a.dtype == "bool" else op, a, b)
+    return lambda *xs: call(logical if xs[0].dtype == "bool" else op, *xs)
+
+
+def _widened(op: str) -> Formula:
+    """TVM has it for no float16."""
+    return in_float32(functools.partial(call, op))
+
+
+def _test(op: str) -> Formula:
+    return lambda x: call(op, x if x.is_float else cast(x, "float64"))
 
 
 def _comparison(op: str) -> Formula:
@@ -56,23 +64,28 @@ def _on_truth(formula: Formula) -> Formula:
     return lambda *operands: formula(*(cast(x, "bool") for x in operands))
 
 
-_SAME_NAME = "cos divide exp log negative sign sin sqrt subtract tan tanh"
+_SAME_NAME = """
+    cos divide erf exp left_shift log log10 log2 negative right_shift sign sin sqrt square subtract
+    tan tanh
+"""
+INVERSES = {f"arc{name}": f"a{name}" for name in ("cos", "cosh", "sin", "sinh", "tan", "tan2")}
+"""NumPy's name for each, and that of graphs and of PyTorch."""
+_SCANS = {"add": "cumsum", "multiply": "cumprod"}
 _COMPARISONS = "equal not_equal less less_equal greater greater_equal"
 
 ELEMENTWISE: dict[str, Formula] = {
     **{op: functools.partial(call, op) for op in _SAME_NAME.split()},
     **{op: _rounding(functools.partial(call, op)) for op in ("ceil", "floor", "trunc")},
+    **{name: _widened(op) for name, op in INVERSES.items()},
+    **{
+        f"bitwise_{op}": _or_logical(f"bitwise_{op}", f"logical_{op}")
+        for op in ("and", "or", "xor")
+    },
     "absolute": abs,
     "add": _or_logical("add", "logical_or"),
-    "arccosh": scalars.arccosh,
-    "arcsinh": scalars.arcsinh,
     "arctanh": scalars.arctanh,
-    "bitwise_and": operator.and_,
-    "bitwise_or": operator.or_,
-    "bitwise_xor": xor,
-    "cosh": scalars.cosh,
+    "cosh": _widened("cosh"),
     "deg2rad": lambda x: x * (math.pi / 180),
-    "erf": functools.partial(call, "erf"),
     "erfc": scalars.erfc,
     "exp2": lambda x: call("power", constant(2, x.dtype), x),
     "expit": sigmoid,
@@ -81,10 +94,8 @@ ELEMENTWISE: dict[str, Formula] = {
     "floor_divide": scalars.floor_divide,
     "fmod": scalars.fmod,
     "hypot": scalars.hypot,
-    "invert": operator.invert,
-    "log10": functools.partial(scalars.logarithm, base=10),
+    "invert": _or_logical("bitwise_not", "logical_not"),
     "log1p": scalars.log1p,
-    "log2": functools.partial(scalars.logarithm, base=2),
     "logaddexp": scalars.logaddexp,
     "maximum": _or_logical("maximum", "logical_or"),
     "minimum": _or_logical("minimum", "logical_and"),
@@ -95,17 +106,14 @@ ELEMENTWISE: dict[str, Formula] = {
     "reciprocal": lambda x: 1 / x,
     "remainder": scalars.remainder,
     "rint": _rounding(scalars.round_to_even),
-    "sinh": scalars.sinh,
-    "square": lambda x: x * x,
+    "sinh": _widened("sinh"),
     "trunc_divide": lambda a, b: scalars.trunc(a / b) if a.is_float else a / b,
 }
 """By the name of NumPy's or SciPy's ufunc. The operands have the result's dtype."""
 
 PREDICATES: dict[str, Formula] = {
     **{op: _comparison(op) for op in _COMPARISONS.split()},
-    "isfinite": lambda x: abs(cast(x, "float64")) < math.inf,
-    "isinf": lambda x: abs(cast(x, "float64")).equals(math.inf),
-    "isnan": lambda x: ~x.equals(x),
+    **{op: _test(op) for op in ("isfinite", "isinf", "isnan")},
     "logical_and": _on_truth(operator.and_),
     "logical_not": _on_truth(operator.invert),
     "logical_or": _on_truth(operator.or_),
@@ -124,15 +132,9 @@ def axes_of(x: Term, axis: Any) -> Shape:
 def reduce(op: str, x: Term, axis: Any, keepdims: bool = True) -> Term:
     """`op` is sum, mean, max, min, prod, any or all."""
     axes = axes_of(x, axis)
-    if op in ("any", "all"):
-        return reduce("max" if op == "any" else "min", cast(x, "bool"), axes, keepdims)
-    if x.dtype == "bool":
-        return cast(reduce(op, cast(x, "int32"), axes, keepdims), "bool")
-    if op != "prod":
-        return call(op, x, axis=axes, keepdims=bool(keepdims)) if axes else x
-    for one in axes:
-        x = narrow(scan(Term.__mul__, x, one), one, slice(-1, None))
-    return x if keepdims else reshape(x, [d for i, d in enumerate(x.shape) if i not in axes])
+    if op in ("any", "all") or x.dtype == "bool":
+        op, x = "all" if op in ("all", "min", "prod") else "any", cast(x, "bool")
+    return call(op, x, axis=axes, keepdims=bool(keepdims)) if axes else x
 
 
 def identity(how: str, dtype: str) -> Any:
@@ -162,22 +164,46 @@ def norm(x: Term, order: float, axis: Any, keepdims: bool) -> Any:
 
 
 def position_of(op: str, x: Term, axis: int | None, shape: Shape) -> Term:
-    """The index of the first maximum or minimum."""
-    if axis is None or not x.rank:
-        x, axis = reshape(x, [x.size]), 0
-    found = PREDICATES["equal"](x, reduce(op, x, axis))
-    if x.is_float:
-        found |= PREDICATES["isnan"](x)
-    first = reduce("min", where(found, counting(x.shape, axis), x.shape[axis]), axis)
-    # TVM's maximum starts at the lowest finite number, so a row of infinities finds nothing.
-    return reshape(where(first < x.shape[axis], first, 0), shape)
+    """The index of the first maximum or minimum. TVM finds -1 in a row of the lowest numbers."""
+    x = _sortable(x)
+    return reshape(call(f"arg{op}", x, axis=axis if x.size > 1 else None).at_least(0), shape)
 
 
-def scan(combine: Formula, x: Term, axis: int) -> Term:
-    """A running sum or product, in a number of steps that is the logarithm of the length."""
+def _sortable(x: Term) -> Term:
+    """With an axis, and in a dtype that TVM sorts."""
+    x = reshape(x, x.shape or (1,))
+    return x if x.is_float or x.dtype in ("int32", "uint64") else cast(x, "int64")
+
+
+def sort(x: Term, axis: int, ascending: bool = True) -> list[Term]:
+    """The sorted numbers, and where each came from. Equal ones keep their order."""
+    attrs = {"axis": axis, "is_ascend": ascending}
+    both = (
+        call("sort", _sortable(x), **attrs),
+        call("argsort", _sortable(x), dtype="int64", **attrs),
+    )
+    return [reshape(each, x.shape) for each in both]
+
+
+def top(x: Term, k: int, axis: int, largest: bool) -> list[Term]:
+    attrs = {"k": k, "axis": axis, "is_ascend": not largest, "dtype": "int64"}
+    both = apply(built_in("topk"), _sortable(x), **attrs)
+    return both if x.rank else [reshape(each, ()) for each in both]
+
+
+def search_sorted(edges: Term, x: Term, right: bool) -> Term:
+    dtype = np.result_type(edges.dtype, x.dtype).name
+    operands = cast(edges, dtype), reshape(cast(x, dtype), x.shape or (1,))
+    return reshape(call("searchsorted", *operands, right=right, dtype="int64"), x.shape)
+
+
+def scan(op: str, x: Term, axis: int) -> Term:
+    """The running results of add, multiply, maximum or minimum."""
+    if x.rank and x.dtype != "bool" and op in _SCANS:
+        return in_float32(functools.partial(call, _SCANS[op], axis=axis))(x)
     for power_of_two in range((x.shape[axis] - 1).bit_length() if x.rank else 0):
         step = 1 << power_of_two
-        tail = combine(narrow(x, axis, slice(step, None)), narrow(x, axis, slice(-step)))
+        tail = ELEMENTWISE[op](narrow(x, axis, slice(step, None)), narrow(x, axis, slice(-step)))
         x = concatenate([narrow(x, axis, slice(step)), tail], axis, x.dtype)
     return x
 

@@ -13,12 +13,13 @@ from relay_gym.graph.tracing.errors import Untranslatable
 from relay_gym.graph.tracing.shapes import (
     broadcast_to,
     concatenate,
-    counting,
     from_front,
     narrow,
+    replaced,
     reshape,
     take,
     transpose,
+    within,
 )
 from relay_gym.graph.tracing.terms import Term, as_term, call, cast, constant
 
@@ -75,11 +76,11 @@ def _take_together(x: Term, indices: dict[int, Term], in_place: bool) -> Term:
     (first, flat), *rest = [(a, from_front(index, x.shape[a])) for a, index in indices.items()]
     size = x.shape[first]
     for axis, index in rest:
-        flat = cast(flat, "int64") * x.shape[axis] + index
+        flat = cast(flat, "int64") * x.shape[axis] + within(index, x.shape[axis])
         size *= x.shape[axis]
     dims = [x.shape[axis] for axis in others]
     x = transpose(x, [*others[:at], *indices, *others[at:]])
-    return call("take", reshape(x, [*dims[:at], size, *dims[at:]]), flat, axis=at)
+    return take(reshape(x, [*dims[:at], size, *dims[at:]]), flat, at)
 
 
 def set_item(x: Term, key: Sequence[Any], new: Any, reduction: str = "update") -> Term:
@@ -107,10 +108,9 @@ def set_item(x: Term, key: Sequence[Any], new: Any, reduction: str = "update") -
 
 
 def gather_along(x: Term, index: Term, axis: int) -> Term:
-    """Each element of `index` chooses along one axis, at its own place on the others."""
-    key = [counting(index.shape, other) for other in range(x.rank)]
-    key[axis] = index
-    return get_item(x, key)
+    """Each index, from the front, chooses along one axis at its own place on the others."""
+    x = get_item(x, [*map(slice, replaced(index.shape, axis, x.shape[axis]))])
+    return call("gather", x, index, axis=axis % x.rank)
 
 
 def scatter_along(x: Term, index: Term, new: Any, axis: int, reduction: str = "update") -> Term:

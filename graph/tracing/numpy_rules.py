@@ -20,7 +20,7 @@ from relay_gym.graph.tracing.formulas import ELEMENTWISE, PREDICATES, matmul, re
 from relay_gym.graph.tracing.nesting import mapped
 from relay_gym.graph.tracing.rules import Rule
 from relay_gym.graph.tracing.shapes import reshape, transpose
-from relay_gym.graph.tracing.terms import Term, as_term, cast, constant
+from relay_gym.graph.tracing.terms import Term, as_term, call, cast, constant
 
 _REDUCTIONS = {"add": "sum", "multiply": "prod", "maximum": "max", "minimum": "min"}
 _SCATTERS = {"add": "add", "multiply": "mul", "maximum": "max", "minimum": "min"}
@@ -95,11 +95,24 @@ def _position(op: str) -> Rule:
     return lambda out, a, axis=None, *, keepdims=False: formulas.position_of(op, a, axis, out.shape)
 
 
-def _scan(combine: Rule, default: int | None = None) -> Rule:
+def _scan(op: str, default: int | None = None) -> Rule:
     def rule(out: Any, a: Term, axis: int | None = default, dtype: Any = None) -> Term:
-        return formulas.scan(combine, reshape(_like(out, a), out.shape), axis or 0)
+        return formulas.scan(op, reshape(_like(out, a), out.shape), axis or 0)
 
     return rule
+
+
+def _sorted(which: int) -> Rule:
+    def rule(
+        out: Any, a: Term, axis: int | None = -1, kind: Any = None, stable: Any = None
+    ) -> Term:
+        return formulas.sort(reshape(a, out.shape), axis or 0)[which]
+
+    return rule
+
+
+def _searchsorted(out: Any, a: Any, v: Any, side: str = "left") -> Term:
+    return formulas.search_sorted(_tensor(a), _tensor(v), side == "right")
 
 
 def _scatter_at(reduction: str) -> Rule:
@@ -142,13 +155,20 @@ def _concatenate(out: Any, arrays: Any, axis: int | None = 0, *, dtype: Any = No
 
 
 def _take(out: Any, a: Term, indices: Any, axis: int | None = None) -> Term:
-    return shapes.take(reshape(a, [a.size]) if axis is None else a, _tensor(indices), axis or 0)
+    a, axis = reshape(a, [a.size]) if axis is None else a, axis or 0
+    return shapes.take(a, shapes.from_front(_tensor(indices), a.shape[axis]), axis)
+
+
+def _repeat(out: Any, a: Term, repeats: Any, axis: int | None = None) -> Any:
+    if axis is None or not a.rank or np.ndim(known(repeats)):
+        return _rearranged(np.repeat)(out, a, repeats, axis)
+    return call("repeat", a, repeats=int(known(repeats)), axis=axis % a.rank)
 
 
 def _take_along_axis(out: Any, arr: Term, indices: Term, axis: int | None = -1) -> Term:
     if axis is None:
         return _take(out, arr, indices)
-    index = shapes.broadcast_to(indices, out.shape)
+    index = shapes.broadcast_to(shapes.from_front(indices, arr.shape[axis]), out.shape)
     whole = shapes.broadcast_to(arr, shapes.replaced(out.shape, axis, arr.shape[axis]))
     return indexing.gather_along(whole, index, axis)
 
@@ -255,8 +275,8 @@ def _filled(out: Any, a: Any, *args: Any, **kwargs: Any) -> Term:
 
 
 _REARRANGING: list[Rule] = [
-    *(np.delete, np.diagonal, np.flip, np.fliplr, np.flipud, np.moveaxis, np.repeat, np.roll),
-    *(np.rollaxis, np.rot90, np.tile, np.lib.stride_tricks.sliding_window_view),
+    *(np.delete, np.diagonal, np.flip, np.fliplr, np.flipud, np.moveaxis, np.roll),
+    *(np.rollaxis, np.rot90, np.lib.stride_tricks.sliding_window_view),
 ]
 
 RULES: dict[str, Rule] = {
@@ -264,14 +284,13 @@ RULES: dict[str, Rule] = {
     **{name: _predicate(formula) for name, formula in PREDICATES.items()},
     **{op: _reduction(op) for op in ("sum", "mean", "prod", "max", "min", "any", "all")},
     **{f"{ufunc}.reduce": _reduction(op, 0) for ufunc, op in _REDUCTIONS.items()},
-    **{f"{ufunc}.accumulate": _scan(ELEMENTWISE[ufunc], 0) for ufunc in _REDUCTIONS},
+    **{f"{ufunc}.accumulate": _scan(ufunc, 0) for ufunc in _REDUCTIONS},
     **{f"{ufunc}.at": _scatter_at(reduction) for ufunc, reduction in _SCATTERS.items()},
     **{function.__name__: _rearranged(function) for function in _REARRANGING},
     **dict.fromkeys(["reshape", "ravel", "flatten", "squeeze", "expand_dims"], _reshaped),
     **dict.fromkeys(["atleast_1d", "atleast_2d", "atleast_3d"], lambda out, a: _reshaped(out, a)),
     **dict.fromkeys(["zeros_like", "ones_like", "full_like", "empty_like"], _filled),
     **dict.fromkeys(["astype", "copy"], lambda out, a, *_, **__: _like(out, a)),
-    **dict.fromkeys(["concatenate", "stack"], _concatenate),
     **dict.fromkeys(["split", "array_split"], _split),
     **dict.fromkeys(["round", "around"], _round),
     "amax": _reduction("max"),
@@ -279,11 +298,13 @@ RULES: dict[str, Rule] = {
     "append": lambda out, arr, values, axis=None: _concatenate(out, [arr, values], axis),
     "argmax": _position("max"),
     "argmin": _position("min"),
+    "argsort": _sorted(1),
     "broadcast_to": lambda out, array, shape: shapes.broadcast_to(array, out.shape),
     "clip": _clip,
     "column_stack": lambda out, tup: _concatenate(out, tup, 1),
-    "cumprod": _scan(Term.__mul__),
-    "cumsum": _scan(Term.__add__),
+    "concatenate": _concatenate,
+    "cumprod": _scan("multiply"),
+    "cumsum": _scan("add"),
     "diff": _diff,
     "divmod": lambda outs, *xs: [RULES[f](outs[0], *xs) for f in ("floor_divide", "remainder")],
     "dot": _dot,
@@ -298,15 +319,22 @@ RULES: dict[str, Rule] = {
     "norm": _norm,
     "outer": lambda out, a, b: reshape(_tensordot(out, a, b, 0), out.shape),
     "pad": _pad,
+    "repeat": _repeat,
+    "searchsorted": _searchsorted,
     "setitem": lambda out, a, key, new: indexing.set_item(a, _key(key), _like(out, new)),
+    "sort": _sorted(0),
+    "stack": lambda out, arrays, axis=0, *, dtype=None: shapes.stack(
+        [_like(out, x) for x in arrays], axis
+    ),
     "std": functools.wraps(_variance)(lambda *a, **k: scalars.sqrt(_variance(*a, **k))),
     "swapaxes": lambda out, a, axis1, axis2: shapes.swap_axes(a, axis1, axis2),
     "take": _take,
     "take_along_axis": _take_along_axis,
     "tensordot": _tensordot,
+    "tile": lambda out, A, reps: shapes.tile(A, np.atleast_1d(known(reps)).tolist()),
     "transpose": lambda out, a, axes=None: transpose(a, known(axes) or range(a.rank)[::-1]),
-    "tril": lambda out, m, k=0: shapes.triangle(m, k, upper=False),
-    "triu": lambda out, m, k=0: shapes.triangle(m, k, upper=True),
+    "tril": lambda out, m, k=0: shapes.triangle(shapes.broadcast_to(m, out.shape), k, upper=False),
+    "triu": lambda out, m, k=0: shapes.triangle(shapes.broadcast_to(m, out.shape), k, upper=True),
     "var": _variance,
     "vsplit": _split,
     "vstack": lambda out, tup: _concatenate(out, tup, 0),

@@ -1,4 +1,4 @@
-"""Functions of numbers that graphs lack, composed so as to keep their range and precision.
+"""Functions of numbers that graphs lack or TVM computes roughly, composed to keep their precision.
 
 They must hold in the graph's own dtype, and after a compiler has cancelled `(1 + x) - 1`. So near
 0, where the textbook formula loses its digits, each is a power series.
@@ -13,29 +13,22 @@ from typing import Any
 
 import numpy as np
 
-from relay_gym.graph.tracing.terms import Term, as_term, call, cast, constant
+from relay_gym.graph.tracing.terms import Term, as_term, call, cast
 
 Formula = Callable[..., Term]
 
-exp, log, sqrt, tanh, sigmoid = (
-    functools.partial(call, op) for op in ("exp", "log", "sqrt", "tanh", "sigmoid")
+exp, log, sqrt, tanh, sigmoid, trunc, xor = (
+    functools.partial(call, op)
+    for op in ("exp", "log", "sqrt", "tanh", "sigmoid", "trunc", "logical_xor")
 )
-floor, trunc = (functools.partial(call, op) for op in ("floor", "trunc"))
 
 _NEAR_ZERO = 0.25
-_DIGITS = 26
-"""The bits of a quotient that one step of a long division finds. Two such factors fit a float64."""
-_MOST_STEPS = {"float16": 2, "float32": 11, "float64": 4}
 
 
 def where(condition: Any, a: Any, b: Any, dtype: str = "") -> Term:
     """Without `dtype`, the result has that of the first branch that is a term."""
     dtype = dtype or (a if isinstance(a, Term) else b).dtype
     return call("where", as_term(condition, "bool"), as_term(a, dtype), as_term(b, dtype))
-
-
-def xor(a: Term, b: Term) -> Any:
-    return (a | b) & ~(a & b)
 
 
 def number_in(x: Term) -> Any:
@@ -55,23 +48,15 @@ def in_float32(formula: Formula) -> Formula:
     return widened
 
 
-def _epsilon(x: Term) -> float:
-    return float(np.finfo(x.dtype).eps)
-
-
 def _polynomial(x: Term, coefficients: Sequence[float]) -> Any:
     return functools.reduce(lambda total, c: x * total + c, coefficients[::-1])
 
 
 def _series(x: Term, coefficient: Callable[[int], float], largest: float) -> Any:
     """The sum of `coefficient(k) * x**k`, over the terms that count for `x` up to `largest`."""
-    needed = (k for k in range(32) if abs(coefficient(k)) * largest**k > _epsilon(x) / 2)
+    least = np.finfo(x.dtype).eps / 2
+    needed = (k for k in range(32) if abs(coefficient(k)) * largest**k > least)
     return _polynomial(x, [coefficient(k) for k in needed])
-
-
-def _odd(x: Term, coefficient: Callable[[int], float], elsewhere: Term) -> Term:
-    """An odd function, whose series has `coefficient(k)` at the power `2k + 1`."""
-    return where(abs(x) < _NEAR_ZERO, x * _series(x * x, coefficient, _NEAR_ZERO**2), elsewhere)
 
 
 @in_float32
@@ -88,49 +73,10 @@ def log1p(x: Term) -> Term:
     return where(abs(x) < _NEAR_ZERO, series, log(1 + x))
 
 
-def _half_exponentials(x: Term) -> tuple[Any, Any]:
-    """`exp(x) / 2` and `exp(-x) / 2`, which are finite for longer than `exp(x)` is."""
-    root = exp(x * 0.5)
-    return root / (2 / root), 0.5 / root / root
-
-
-@in_float32
-def sinh(x: Term) -> Term:
-    rising, falling = _half_exponentials(x)
-    return _odd(x, lambda k: 1 / math.factorial(2 * k + 1), rising - falling)
-
-
-@in_float32
-def cosh(x: Term) -> Any:
-    rising, falling = _half_exponentials(x)
-    return rising + falling
-
-
-@in_float32
-def arcsinh(x: Term) -> Term:
-    size = abs(x)
-    far = where(size > _epsilon(x) ** -0.5, log(size) + math.log(2), log(size + sqrt(x * x + 1)))
-    return _odd(x, lambda k: math.comb(2 * k, k) / (-4) ** k / (2 * k + 1), call("sign", x) * far)
-
-
-@in_float32
-def arccosh(x: Term) -> Term:
-    near = log1p(x - 1 + sqrt(x - 1) * sqrt(x + 1))
-    return where(x > _epsilon(x) ** -0.5, log(x) + math.log(2), near)
-
-
 @in_float32
 def arctanh(x: Term) -> Term:
-    return _odd(x, lambda k: 1 / (2 * k + 1), log((1 + x) / (1 - x)) * 0.5)
-
-
-@in_float32
-def logarithm(x: Term, base: int) -> Term:
-    """It is a whole number at each power of the base, so that `floor` finds an exponent."""
-    close = log(x) / math.log(base)
-    whole = call("round", close)
-    is_power = call("power", constant(base, x.dtype), whole).equals(x)
-    return where(is_power & (abs(close - whole) <= abs(whole) * (4 * _epsilon(x))), whole, close)
+    series = x * _series(x * x, lambda k: 1 / (2 * k + 1), _NEAR_ZERO**2)
+    return where(abs(x) < _NEAR_ZERO, series, call("atanh", x))
 
 
 @functools.cache
@@ -163,19 +109,6 @@ def logaddexp(a: Term, b: Term) -> Any:
     return a.at_least(b) + log1p(exp(where(a.equals(b), 0, -abs(a - b))))
 
 
-@in_float32
-def softplus(x: Term) -> Any:
-    return x.at_least(0) + log1p(exp(-abs(x)))
-
-
-@in_float32
-def mish(x: Term) -> Any:
-    """`x * tanh(softplus(x))`. Beyond 20, the second factor is 1."""
-    growth = exp(x.at_most(20))
-    excess = growth * (growth + 2)
-    return x * (excess / (excess + 2))
-
-
 def round_to_even(x: Term) -> Term:
     tie = abs(x - trunc(x)).equals(0.5)
     return where(tie, 2 * call("round", x / 2), call("round", x))
@@ -187,66 +120,33 @@ def round_to_decimals(x: Term, decimals: int) -> Any:
     return round_to_even(x * scale) / scale if decimals >= 0 else round_to_even(x / scale) * scale
 
 
-def _by_nonzero(formula: Formula, a: Term, b: Term) -> Term:
+def _of_integers(op: str, a: Term, b: Term) -> Term:
     """NumPy makes 0 of an integer division by 0, on which a compiled graph would crash."""
     if number_in(b):
-        return formula(a, b)
-    return where(b.equals(0), 0, formula(a, where(b.equals(0), 1, b)))
+        return call(op, a, b)
+    return where(b.equals(0), 0, call(op, a, where(b.equals(0), 1, b)))
 
 
-def _divides_exactly(b: Term) -> bool:
-    """Whether `b` is 1, 2, 4 and so on, by which a division neither rounds nor overflows."""
-    number = number_in(b)
-    return bool(number) and abs(number) >= 1 and abs(math.frexp(number)[0]) == 0.5
+def fmod(a: Term, b: Term) -> Term:
+    return call("mod", a, b) if a.is_float else _of_integers("mod", a, b)
 
 
-def fmod(a: Term, b: Term) -> Any:
-    """`a - trunc(a / b) * b`, without rounding."""
-    if not a.is_float:
-        return _by_nonzero(lambda a, b: a - a / b * b, a, b)
-    if _divides_exactly(b):
-        return a - trunc(a / b) * b
-    rest = cast(_long_division(abs(cast(a, "float64")), abs(cast(b, "float64")), a.dtype), a.dtype)
-    return where(abs(a) < abs(b), a, where(a < 0, -rest, rest))
-
-
-def _long_division(a: Term, b: Term, dtype: str) -> Term:
-    """The remainder of two positive numbers of `dtype`. It is NaN if the steps are too few."""
-    steps = _MOST_STEPS[dtype]
-    if (number := number_in(b)) and math.isfinite(number):
-        bits = np.finfo(dtype).maxexp - math.log2(number)
-        steps = min(steps, max(math.ceil(bits / _DIGITS), 1))
-    halves = [b]
-    if dtype == "float64":
-        exponent = floor(log(b) / math.log(2)) - (_DIGITS - 1)
-        unit = call("power", constant(2.0), exponent.at_least(-1074))
-        high = trunc(b / unit) * unit
-        halves = [high, b - high]
-    rest = a
-    for step in reversed(range(steps)):
-        scale = 2.0 ** (_DIGITS * step)
-        multiple = trunc(rest / b / scale) * scale
-        for half in halves:
-            rest = rest - multiple * half
-    return where(a / b <= 2.0 ** (_DIGITS * steps), where(rest < 0, rest + b, rest), math.nan)
+def _other_sign(rest: Term, b: Term) -> Any:
+    return rest.differs(0) & xor(rest < 0, b < 0)
 
 
 def remainder(a: Term, b: Term) -> Term:
-    """It has the sign of `b`."""
+    """It has the sign of `b`. Of floats, TVM's `mod` is exact, and its `floor_mod` is not."""
+    if not a.is_float:
+        return _of_integers("floor_mod", a, b)
     rest = fmod(a, b)
-    return where(rest.differs(0) & xor(rest < 0, b < 0), rest + b, rest)
+    return where(_other_sign(rest, b), rest + b, rest)
 
 
+@in_float32
 def floor_divide(a: Term, b: Term) -> Any:
     """The floor of the exact quotient: `1 // 0.1` is 9, though `1 / 0.1` rounds to 10."""
     if not a.is_float:
-        return _by_nonzero(lambda a, b: a / b - ((a / b * b).differs(a) & xor(a < 0, b < 0)), a, b)
-    if _divides_exactly(b):
-        quotient = floor(a / b)
-    elif a.dtype == "float64":
-        exact = call("round", (a - remainder(a, b)) / b)
-        quotient = where((abs(a / b) >= 1) & (abs(a / b) < 2.0**53), exact, floor(a / b))
-    else:
-        quotient = cast(floor(cast(a, "float64") / cast(b, "float64")), a.dtype)
-    underflows = quotient.equals(0) & a.differs(0) & xor(a < 0, b < 0)
-    return where(abs(a).equals(math.inf) & b.differs(0), math.nan, where(underflows, -1, quotient))
+        return _of_integers("floor_divide", a, b)
+    rest = fmod(a, b)
+    return where(b.equals(0), a / b, call("round", (a - rest) / b) - _other_sign(rest, b))

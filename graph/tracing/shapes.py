@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from relay_gym.graph.ir import Shape
-from relay_gym.graph.tracing.terms import Term, apply, as_term, call, cast, constant
+from relay_gym.graph.tracing.terms import Term, apply, as_term, built_in, call, cast, constant
 
 
 def replaced(shape: Shape, axis: int, *dims: int) -> Shape:
@@ -52,9 +52,19 @@ def concatenate(parts: Iterable[Any], axis: int, dtype: str) -> Term:
     return kept[0] if len(kept) == 1 else call("concatenate", *kept, axis=axis % kept[0].rank)
 
 
+def stack(parts: Sequence[Term], axis: int) -> Term:
+    return call("stack", *parts, axis=axis % (parts[0].rank + 1))
+
+
+def tile(x: Term, times: Sequence[int]) -> Term:
+    return call("tile", x, reps=times) if times else x
+
+
 def split(x: Term, sizes: Sequence[int], axis: int) -> list[Term]:
     cuts = list(itertools.accumulate(sizes))[:-1]
-    return apply("split", x, indices_or_sections=cuts, axis=axis % x.rank) if cuts else [x]
+    return (
+        apply(built_in("split"), x, indices_or_sections=cuts, axis=axis % x.rank) if cuts else [x]
+    )
 
 
 def narrow(x: Term, axis: int, part: slice) -> Term:
@@ -68,7 +78,9 @@ def narrow(x: Term, axis: int, part: slice) -> Term:
     if kept == range(x.shape[axis]):
         return x
     if kept.step < 0:
-        return take(x, constant(kept), axis)
+        last = x.shape[axis] - 1
+        mirrored = slice(last - kept[0], last - kept[-1] + 1, -kept.step)
+        return narrow(call("reverse", x, axis=axis), axis, mirrored)
     return call(
         "strided_slice", x, begin=[kept[0]], end=[kept[-1] + 1], strides=[kept.step], axes=[axis]
     )
@@ -100,7 +112,13 @@ def from_front(index: Term, dim: int) -> Term:
 
 
 def take(x: Term, index: Term, axis: int) -> Term:
-    return call("take", x, from_front(index, x.shape[axis]), axis=axis % x.rank)
+    """With indices from the front. The mode "fast" makes a stray one an error, and clips none."""
+    return call("take", x, index, axis=axis % x.rank, mode="fast" if index.varies else "clip")
+
+
+def within(index: Term, dim: int) -> Term:
+    """The same indices, for a use in which one that is not from 0 to `dim - 1` would not show."""
+    return take(counting((dim,), 0), index, 0) if index.varies else index
 
 
 def counting(shape: Shape, axis: int, dtype: str = "int64") -> Term:
@@ -121,5 +139,4 @@ def pad(x: Term, widths: Sequence[Sequence[int]], mode: str = "constant", fill: 
 
 
 def triangle(x: Term, diagonal: int, upper: bool) -> Term:
-    kept = (np.triu if upper else np.tril)(np.ones(x.shape[-2:], bool), diagonal)
-    return call("where", constant(kept), x, constant(0, x.dtype))
+    return call("trilu", x, constant(diagonal, "int32"), upper=upper)

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from relay_gym.graph.ir import TensorType
-from relay_gym.graph.tracing import formulas, scalars, shapes
+from relay_gym.graph.tracing import formulas, shapes
 from relay_gym.graph.tracing.errors import Untranslatable, unsupported
 from relay_gym.graph.tracing.formulas import clip, matmul, reduce
 from relay_gym.graph.tracing.indexing import get_item
 from relay_gym.graph.tracing.rules import Rule
-from relay_gym.graph.tracing.scalars import in_float32, sigmoid, tanh, where
+from relay_gym.graph.tracing.scalars import where
 from relay_gym.graph.tracing.shapes import reshape
 from relay_gym.graph.tracing.terms import Term, call, cast, constant
 
@@ -97,16 +97,16 @@ def _adaptive_pool(op: str, n: int, out: Any, x: Term, size: Any) -> Term:
     )
 
 
+def _vector(weight: Term | None, neutral: int, x: Term, axis: int) -> Term:
+    if weight is None:
+        return constant(np.full(x.shape[axis], neutral), x.dtype)
+    return reshape(cast(weight, x.dtype), [x.shape[axis]])
+
+
 def _normalized(
     op: str, x: Term, axis: int, weight: Any, bias: Any, *rest: Term, **attrs: Any
 ) -> Term:
-    size = x.shape[axis]
-    weights = [
-        constant(np.full(size, neutral), x.dtype)
-        if w is None
-        else reshape(cast(w, x.dtype), [size])
-        for w, neutral in ((weight, 1), (bias, 0))
-    ]
+    weights = _vector(weight, 1, x, axis), _vector(bias, 0, x, axis)
     return call(op, x, *weights, *rest, axis=axis, **attrs)
 
 
@@ -219,18 +219,18 @@ def _resize(method: str, out: TensorType, x: Term, size: Any, *rest: Any) -> Ter
     return call("image.resize2d", x, size=size, method=method, cubic_alpha=-0.75, **attrs)
 
 
-def _gelu(out: TensorType, x: Term, approximate: str = "none") -> Any:
-    if approximate == "tanh":
-        return x * 0.5 * (1 + tanh((x + 0.044715 * x * x * x) * math.sqrt(2 / math.pi)))
-    return x * 0.5 * (1 + call("erf", x * math.sqrt(0.5)))
+def _gelu(out: TensorType, x: Term, approximate: str = "none") -> Term:
+    return call("nn.gelu_tanh" if approximate == "tanh" else "nn.gelu", x)
 
 
-def _elu(out: TensorType, x: Term, alpha: float, scale: float, input_scale: float) -> Term:
-    return where(x > 0, x * scale, scalars.expm1(x.at_most(0) * input_scale) * (alpha * scale))
-
-
-def _softplus(out: TensorType, x: Term, beta: float, threshold: float) -> Term:
-    return where(x * beta > threshold, x, scalars.softplus(x * beta) / beta)
+def _rms_norm(out: TensorType, x: Term, shape: Any, weight: Any, epsilon: float | None) -> Term:
+    x = reshape(x, (*x.shape[: -len(shape)], math.prod(shape)))
+    if epsilon is None:
+        epsilon = float(np.finfo(np.result_type(x.dtype, "float32")).eps)
+    weight = _vector(weight, 1, x, -1)
+    if x.dtype == "float64":  # TVM's own operator works in float32.
+        return reshape(x * call("rsqrt", reduce("mean", x * x, -1) + epsilon) * weight, out.shape)
+    return reshape(call("nn.rms_norm", x, weight, epsilon=epsilon), out.shape)
 
 
 def _prelu(out: TensorType, x: Term, slopes: Term) -> Term:
@@ -258,23 +258,18 @@ RULES: dict[str, Rule] = {
         for n in (1, 2, 3)
     },
     "_safe_softmax": lambda out, x, dim, *_: _masked_softmax(x, x.differs(-math.inf), dim),
-    "elu": _elu,
     "gelu": _gelu,
     "group_norm": _group_norm,
-    "hardsigmoid": lambda out, x: clip(x + 3, 0, 6) / 6,
-    "hardswish": lambda out, x: in_float32(lambda x: x * clip(x + 3, 0, 6) / 6)(x),
     "hardtanh": lambda out, x, low, high: clip(x, low, high),
     "instance_norm": _instance_norm,
     "layer_norm": _layer_norm,
     "leaky_relu": lambda out, x, slope: call("nn.leaky_relu", x, alpha=slope),
     "linear": lambda out, x, weight, bias: formulas.dense(x, weight, bias),
-    "log_sigmoid": lambda out, x: -scalars.softplus(-x),
-    "mish": lambda out, x: scalars.mish(x),
     "prelu": _prelu,
     "relu": lambda out, x: call("nn.relu", x),
+    "rms_norm": _rms_norm,
     "scaled_dot_product_attention": _attention,
-    "silu": lambda out, x: x * sigmoid(x),
-    "softplus": _softplus,
+    "silu": lambda out, x: call("nn.silu", x),
     "upsample_bicubic2d.default": functools.partial(_resize, "cubic"),
     "upsample_bilinear2d.default": functools.partial(_resize, "linear"),
     "upsample_nearest2d.default": functools.partial(_resize, "nearest_neighbor"),

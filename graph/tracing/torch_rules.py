@@ -22,21 +22,22 @@ from relay_gym.graph.tracing.shapes import broadcast_to, narrow, reshape
 from relay_gym.graph.tracing.terms import Term, as_term, call, cast, constant
 
 _SPELLINGS = {
+    **formulas.INVERSES,
     "absolute": "abs",
-    "arccosh": "acosh",
-    "arcsinh": "asinh",
     "arctanh": "atanh",
     "equal": "eq",
     "expit": "sigmoid",
     "greater": "gt",
     "greater_equal": "ge",
     "invert": "bitwise_not",
+    "left_shift": "bitwise_left_shift",
     "less": "lt",
     "less_equal": "le",
     "multiply": "mul",
     "negative": "neg",
     "not_equal": "ne",
     "power": "pow",
+    "right_shift": "bitwise_right_shift",
     "rint": "round",
 }
 """ATen's names for NumPy's, where they differ."""
@@ -122,8 +123,19 @@ def _logsumexp(out: TensorType, x: Term, dim: Any, keepdim: bool) -> Term:
     return reshape(scalars.log(reduce("sum", scalars.exp(x - top), dim or None)) + top, out.shape)
 
 
-def _scan(combine: Rule) -> Rule:
-    return lambda out, x, dim: formulas.scan(combine, cast(x, out.dtype), dim)
+def _scan(op: str) -> Rule:
+    return lambda out, x, dim: formulas.scan(op, cast(x, out.dtype), dim)
+
+
+def _sort(outs: Any, x: Term, dim: int = -1, descending: bool = False, stable: Any = None) -> Any:
+    return formulas.sort(x, dim, not descending)
+
+
+def _search(
+    out: Any, edges: Term, x: Any, right: bool = False, side: Any = None, out_int32: bool = False
+) -> Term:
+    x = x if isinstance(x, Term) else constant(x)
+    return formulas.search_sorted(edges, x, right or side == "right")
 
 
 def _reshaped(out: TensorType, x: Term, *_: Any) -> Term:
@@ -136,11 +148,6 @@ def _split(outs: list[TensorType], x: Term, sizes: Any, dim: int) -> list[Term]:
 
 def _unbind(outs: list[TensorType], x: Term, dim: int) -> list[Term]:
     return [reshape(part, outs[0].shape) for part in shapes.split(x, [1] * len(outs), dim)]
-
-
-def _stack(out: TensorType, parts: list[Term], dim: int) -> Term:
-    shape = shapes.replaced(out.shape, dim, 1)
-    return shapes.concatenate([reshape(part, shape) for part in parts], dim, out.dtype)
 
 
 def _flip(out: TensorType, x: Term, dims: list[int]) -> Term:
@@ -191,15 +198,6 @@ def _scatter_reduce(
     return divide(_scatter(out, x, dim, index, new, "add"), counts.at_least(1))
 
 
-def _index_add(out: TensorType, x: Term, dim: int, index: Term, new: Term, alpha: Any = 1) -> Term:
-    if not index.size:
-        return x
-    index = reshape(index, shapes.replaced((1,) * x.rank, dim, index.size))
-    return _scatter(
-        out, x, dim, broadcast_to(index, new.shape), _scaled(new, alpha, x.dtype), "add"
-    )
-
-
 def _pad(mode: str) -> Rule:
     def rule(out: TensorType, x: Term, widths: list[int], fill: Any = 0) -> Term:
         return shapes.pad(x, list(zip(widths[::2], widths[1::2], strict=True))[::-1], mode, fill)
@@ -210,7 +208,8 @@ def _pad(mode: str) -> Rule:
 def _one_hot(out: TensorType, x: Term, classes: int) -> Any:
     if classes < 0:
         raise Untranslatable("without num_classes, the shape of its result depends on the data")
-    return reshape(x, (*x.shape, 1)).equals(shapes.counting(out.shape, -1))
+    on, off = constant(1, out.dtype), constant(0, out.dtype)
+    return call("one_hot", shapes.within(x, classes), on, off, depth=classes, dtype=out.dtype)
 
 
 def _reinterpret(out: TensorType, x: Term, dtype: Any) -> Term:
@@ -221,7 +220,6 @@ def _reinterpret(out: TensorType, x: Term, dtype: Any) -> Term:
 
 _ALONG_AXIS: dict[str, Rule] = {
     "gather": lambda out, x, dim, index, sparse_grad=False: indexing.gather_along(x, index, dim),
-    "index_add": _index_add,
     "index_select": lambda out, x, dim, index: shapes.take(x, index, dim),
     "scatter.src": functools.partial(_scatter, how="update"),
     "scatter.value": functools.partial(_scatter, how="update"),
@@ -251,19 +249,22 @@ RULES: dict[str, Rule] = {
     **{f"reflection_pad{n}d": _pad("reflect") for n in (1, 2, 3)},
     **{f"replication_pad{n}d": _pad("edge") for n in (1, 2, 3)},
     **dict.fromkeys(["sign", "sgn"], _sign),
+    "__lshift__": elementwise(ELEMENTWISE["left_shift"]),
+    "__rshift__": elementwise(ELEMENTWISE["right_shift"]),
     "add": _sum_of("add"),
     "argmax": _position("max"),
     "argmin": _position("min"),
+    "bucketize": lambda out, x, edges, **how: _search(out, edges, x, **how),
     "cat": lambda out, parts, dim: shapes.concatenate(parts, dim, out.dtype),
     "clamp": lambda out, x, low, high: formulas.clip(cast(x, out.dtype), low, high),
     "clamp_max": elementwise(ELEMENTWISE["minimum"]),
     "clamp_min": elementwise(ELEMENTWISE["maximum"]),
     "constant_pad_nd": _pad("constant"),
     "copy": lambda out, x, source, *_: broadcast_to(source, out.shape),
-    "cumprod": _scan(Term.__mul__),
-    "cumsum": _scan(Term.__add__),
+    "cumprod": _scan("multiply"),
+    "cumsum": _scan("add"),
     "div": _divide,
-    "embedding": lambda out, table, index, *_: call("take", table, index, axis=0),
+    "embedding": lambda out, table, index, *_: shapes.take(table, index, 0),
     "expand": lambda out, x, size, implicit=False: broadcast_to(x, out.shape),
     "fill": lambda out, x, value: broadcast_to(as_term(value, out.dtype), out.shape),
     "flip": _flip,
@@ -275,15 +276,19 @@ RULES: dict[str, Rule] = {
     "min.dim": _extreme_and_position("min"),
     "one_hot": _one_hot,
     "permute": lambda out, x, dims: shapes.transpose(x, dims),
+    "repeat": lambda out, x, times: shapes.tile(x, times),
     "round.decimals": lambda out, x, decimals: in_float32(scalars.round_to_decimals)(x, decimals),
     "rsqrt": elementwise(functools.partial(call, "rsqrt")),
     "rsub": lambda out, a, b, alpha=1: _sum_of("subtract")(out, b, a, alpha),
+    "searchsorted": _search,
     "select": lambda out, x, dim, at: reshape(narrow(x, dim, slice(at, at + 1 or None)), out.shape),
     "slice": lambda out, x, dim, *part: narrow(x, dim, slice(*part)),
-    "stack": _stack,
+    "sort": _sort,
+    "stack": lambda out, parts, dim: shapes.stack([cast(x, out.dtype) for x in parts], dim),
     "std.correction": _deviation,
     "sub": _sum_of("subtract"),
     "t": lambda out, x: shapes.swap_axes(x, 0, -1),
+    "topk": lambda outs, x, k, dim, largest, ordered: formulas.top(x, k, dim, largest),
     "transpose": lambda out, x, first, second: shapes.swap_axes(x, first, second),
     "tril": lambda out, x, diagonal: shapes.triangle(x, diagonal, upper=False),
     "triu": lambda out, x, diagonal: shapes.triangle(x, diagonal, upper=True),

@@ -129,8 +129,16 @@ def test_operator_sets():
     assert pickle.loads(pickle.dumps(OPERATORS["add"])) is OPERATORS["add"]
     with pytest.raises(relay_gym.Error, match=r"Did you mean 'common'\? Valid: common, all"):
         get_opset("comon")
-    with pytest.raises(relay_gym.Error, match="built in"):
-        register_operator(Operator("add", np.add))
+
+
+def test_a_users_operator_hides_any_built_in_one_and_no_trace_takes_it_for_that():
+    register_operator(Operator("add", np.subtract, operands=2))
+    try:
+        assert relay_gym.evaluate(single("add", (), ()), {"x0": 3, "x1": 1}) == [2]
+        with pytest.raises(relay_gym.Error, match="built-in operator add is needed"):
+            relay_gym.trace(lambda x: x + x, np.ones(2))
+    finally:
+        OPERATORS.unregister("add")
 
 
 def test_narrow_indices_may_point_into_a_longer_axis():

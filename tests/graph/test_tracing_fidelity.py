@@ -162,7 +162,7 @@ def test_an_example_with_arithmetic_of_its_own_is_refused(kind):
 
 def hides_the_error(x):
     with contextlib.suppress(Exception):
-        return np.sort(x)
+        return np.cbrt(x)
     return x
 
 
@@ -208,6 +208,12 @@ def test_rounding_alone_refuses_nothing(wrap, dtype):
         )
 
     assert len(trace(program, wrap(data(0, (60, 70)).astype(dtype))).outputs) == 8
+
+
+def test_another_order_of_equal_numbers_is_no_fault_of_the_graph():
+    with pytest.warns(Notice, match="orders equal numbers"):
+        graph = trace(lambda x: x.topk(3).indices, torch.zeros(20))
+    assert relay_gym.evaluate(graph, {"x": np.arange(20)})[0].tolist() == [19, 18, 17]
 
 
 def test_random_numbers_are_drawn_as_by_one_call():

@@ -70,6 +70,26 @@ CASES = {
     "truth": lambda x: ((x > 1).any(1), np.all(x > -1, axis=0), np.maximum.reduce(x)),
     "positions": lambda x: (x.argmax(), np.argmin(x, axis=1), ints(x).argmax(-1, keepdims=True)),
     "scans": lambda x: (x.cumsum(), np.cumprod(x, axis=2), np.diff(x, 2), np.add.accumulate(x)),
+    "running extremes": lambda x: (
+        np.maximum.accumulate(x),
+        np.multiply.accumulate(x > 0, dtype=bool),
+    ),
+    "inverses": lambda x: (np.arcsin(x / 4), np.arccos(x / 4), np.arctan(x), np.arctan2(x, x[0])),
+    "bits": lambda x: (ints(x) & 3, ints(x) | 5, ~ints(x) ^ 6, ints(x) << 2, ints(x) >> 1),
+    "sorts": lambda x: (np.sort(x), np.sort(x > 0, None), x.argsort(0), np.argsort(x, axis=None)),
+    "stable sorts": lambda x: np.argsort(ints(x).astype(np.int8), kind="stable"),
+    "sort in place": lambda x: (y := x.copy()).sort(axis=1) or y,
+    "searches": lambda x: (
+        np.searchsorted([-1, 0, 1], x),
+        np.sort(x[0, 0]).searchsorted(0, "right"),
+    ),
+    "scalar positions": lambda x: (x.sum().argmax(), x[:1, :1, :1].argmin(1), (x > 0).argmax(1)),
+    "repeats": lambda x: (
+        x.repeat(2),
+        x.repeat([1, 2, 0], 0),
+        np.tile(x[0], (2, 1, 3)),
+        np.tril(x[0, 0]),
+    ),
     "norms": lambda x: (np.linalg.norm(x), np.linalg.norm(x, 1, axis=1, keepdims=True)),
     "products": lambda x: (x @ W, x[0] @ W, x[0, 0] @ W, W.T @ x[0, 0], x[0, 0] @ x[1, 1]),
     "batched products": lambda x: (x @ x.mT, W.T @ x.mT, x[0, 0] @ x.mT, x[:, None] @ x.mT),
@@ -116,6 +136,49 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_the_graph_computes_what_numpy_does(name):
     check(CASES[name])
+
+
+@pytest.mark.parametrize(
+    ("function", "operators"),
+    [
+        *((getattr(np, op), op) for op in ("sinh", "log2", "square", "isnan", "sort", "argsort")),
+        (np.arctan, "atan"),
+        (lambda x: x.cumsum(1), "cumsum"),
+        (lambda x: x.prod(1), "prod"),
+        (lambda x: x.argmax(1), "argmax maximum cast"),
+        (lambda x: (x > 0).any(1), "greater any"),
+        (lambda x: np.fmod(x, 0.7), "mod"),
+        (lambda x: x[::-1], "reverse"),
+        (lambda x: np.stack([x, x]), "stack"),
+        (lambda x: np.tile(x, 2), "tile"),
+        (np.tril, "trilu"),
+    ],
+)
+def test_a_function_that_graphs_have_becomes_that_operator(function, operators):
+    assert [node.op for node in check(lambda x: function(x)).nodes] == operators.split()
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda x, i: x[i],
+        lambda x, i: x[[0, 1], i],
+        lambda x, i: x[i, [0, 1]],
+        lambda x, i: x.take(i, 1),
+        lambda x, i: np.take_along_axis(x, i[None].repeat(2, 1)[:, :3], 0),
+        lambda x, i: x.__setitem__(i, 1) or x,
+        lambda x, i: x.__setitem__((0, i), 1) or x,
+    ],
+)
+def test_an_index_past_the_end_is_an_error_as_in_numpy(program):
+    x, inside = data(0, (3, 3)), np.array([-3, 2])
+    graph = trace(program, x, np.array([0, 1]))
+    [got] = relay_gym.evaluate(graph, {"x": x, "i": inside})
+    np.testing.assert_array_equal(got, program(x.copy(), inside))
+    for compute in (relay_gym.evaluate, relay_gym.run):
+        for stray in (3, -7):
+            with pytest.raises(relay_gym.Error, match="gets the index"):
+                compute(graph, {"x": x, "i": [stray, 0]})
 
 
 def test_in_place_writes_reach_every_view():
@@ -244,14 +307,13 @@ def add_to_plain(x):
         (lambda x: x[x > 0], "boolean mask"),
         (lambda x: np.append(x, x[x > 100]), "boolean mask"),
         (lambda x: np.where(x > 100), "depends on the data"),
-        (np.sort, "operator sort"),
-        (np.arctan, "operator arctan"),
+        (np.median, "operator median"),
+        (np.cbrt, "operator cbrt"),
         (np.fft.fft, "numpy.fft.fft"),
         (lambda x: x.nonzero(), "nonzero"),
         (lambda x: x.sum(where=x > 0), "sum.*where"),
         (lambda x: x.reshape(-1, order="F"), "order"),
         (lambda x: x * 1j, "complex"),
-        (lambda x: ints(x) & 3, "bitwise_and"),
         (lambda x: relay.nn.conv2d(x, W), "nn.conv2d.*rank 4"),
         (fill_plain, "np.zeros_like"),
         (add_to_plain, "plain array"),

@@ -90,8 +90,6 @@ def test_a_function_of_two_numbers_keeps_its_range_and_precision(function, dtype
     a, b = pairs(dtype)
     graph = trace(lambda a, b: function(a, b), np.ones_like(a), np.ones_like(b))
     wanted, exact = function(a, b), function in (np.fmod, np.remainder)
-    if exact and dtype == "float64":
-        wanted[abs(a / b) > 2.0**104] = np.nan
     for (got,) in (run(graph, {"a": a, "b": b}) for run in (in_own_dtypes, relay_gym.evaluate)):
         assert_close(got, wanted, roundings=0 if exact else 4)
 
@@ -115,6 +113,7 @@ def test_half_precision_statistics_do_not_overflow_on_the_way():
     np.testing.assert_allclose(got, [x.var(), x.norm(), (x * 9).std()], rtol=2e-3)
 
 
+@pytest.mark.slow
 def test_the_formulas_hold_when_compiled():
     names = [name for name in NUMPY if name != "hundredths"]
 

@@ -123,6 +123,14 @@ FUNCTIONS = {
     ),
     "statistics": lambda x: (x.var(1), x.std(), torch.var_mean(x, 0), x.logsumexp(1), x.cumsum(1)),
     "positions": lambda x: (x.max(1), x.min(-1, keepdim=True), x.argmax(), x.argmin(0)),
+    "inverses": lambda x: ((x / 4).asin(), (x / 4).acos(), x.atan(), x.atan2(x[0]), x.sinh()),
+    "bits": lambda x: (ids(x) & 3, ids(x) | 4, ~ids(x) ^ 6, ids(x) << 2, ids(x) >> 1),
+    "sorts": lambda x: (x.sort(), x.argsort(1, True), ids(x).sort(stable=True, descending=True)),
+    "tops": lambda x: (x.topk(3), x.topk(2, 1, largest=False), x.sum().topk(1), x.sum().sort()),
+    "searches": lambda x: (
+        torch.bucketize(x, torch.arange(3.0), right=True),
+        torch.searchsorted(x[0, 0].sort().values, x, side="right", out_int32=True),
+    ),
     "norms": lambda x: (F.normalize(x), x.norm(1, dim=1), F.cosine_similarity(x, x.exp())),
     "products": lambda x: (
         x @ x.mT,
@@ -157,6 +165,7 @@ FUNCTIONS = {
     ),
     "gathers": lambda x: (
         x.gather(1, ids(x)),
+        x.gather(-1, ids(x[:1, :2])),
         x.index_select(2, ids(x[0, 0])),
         F.one_hot(ids(x), 5),
     ),
@@ -208,6 +217,58 @@ def test_a_module_gives_pytorchs_output(name):
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_a_function_gives_pytorchs_output(name):
     check(FUNCTIONS[name])
+
+
+@pytest.mark.parametrize(
+    ("function", "operator"),
+    [
+        (F.gelu, "nn.gelu"),
+        (nn.GELU("tanh"), "nn.gelu_tanh"),
+        (F.silu, "nn.silu"),
+        (nn.RMSNorm(8), "nn.rms_norm"),
+        (torch.asinh, "asinh"),
+        (lambda x: x.cumsum(1), "cumsum"),
+        (lambda x: x.topk(2), "topk"),
+        (lambda x: x.sort().values, "sort"),
+        (lambda x: x.repeat(1, 2, 1), "tile"),
+    ],
+)
+def test_a_function_that_graphs_have_becomes_that_operator(function, operator):
+    assert [node.op for node in check(function).nodes] == [operator]
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda i: TABLE(i),
+        lambda i: TABLE.weight[i],
+        lambda i: TABLE.weight.index_select(0, i),
+        lambda i: TABLE.weight.gather(0, i[None]),
+        lambda i: F.one_hot(i, 5),
+        lambda i: torch.zeros(5).scatter(0, i, 1),
+    ],
+)
+def test_an_index_past_the_table_is_an_error_as_in_pytorch(program):
+    graph = trace(program, torch.tensor([0, 1]))
+    [got] = relay_gym.evaluate(graph, {"i": [4, 0]})
+    np.testing.assert_array_equal(got, program(torch.tensor([4, 0])).detach())
+    for compute in (relay_gym.evaluate, relay_gym.run):
+        with pytest.raises(relay_gym.Error, match="index 5 for an axis of size 5"):
+            compute(graph, {"i": [5, 0]})
+
+
+@pytest.mark.slow
+def test_sorts_scans_and_indices_are_right_when_compiled():
+    def program(x):
+        names = "inverses", "bits", "sorts", "tops", "searches", "gathers", "rearranging"
+        half, double = x.half(), x.double()
+        more = half.cumsum(1), half.sinh(), F.rms_norm(half * 300, [8]), F.rms_norm(double, [8])
+        return [FUNCTIONS[name](x) for name in names], more, (x > 0).tril(), x.prod(1)
+
+    got = relay_gym.run(trace(program, data(1)), {"x": data(2).numpy()})
+    for a, b in zip(got, leaves(program(data(2))), strict=True):
+        tolerance = {"float16": 2e-3, "float64": 1e-12}.get(a.dtype.name, 1e-5)
+        np.testing.assert_allclose(a, b.numpy(), tolerance, tolerance, strict=True)
 
 
 def writes(x):
@@ -310,8 +371,8 @@ def test_control_flow_on_what_no_input_affects_is_followed():
         (lambda x: torch.cat([x[0, 0], x[x > 100]]), "depends on the data"),
         (lambda x: x.nonzero(), "nonzero.*depends on the data"),
         (lambda x: F.one_hot(ids(x)), "one_hot"),
-        (lambda x: x.sort()[0], "aten.sort"),
-        (torch.atan, "aten.atan"),
+        (lambda x: x.mode()[0], "aten.mode"),
+        (torch.lgamma, "lgamma"),
         (torch.fft.fft, "fft"),
         (lambda x: x.view(torch.int32), "bits"),
         (copy.deepcopy, "cannot be traced"),
