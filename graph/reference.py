@@ -12,7 +12,6 @@ from numpy.typing import ArrayLike
 
 from relay_gym.core.errors import UsageError, unknown
 from relay_gym.graph.choices import sample_data
-from relay_gym.graph.costs import MAX_ELEMENTS as MAX_ELEMENTS
 from relay_gym.graph.costs import check_evaluation, check_sizes, last_uses
 from relay_gym.graph.ir import FLOATS, Array, Graph, Node, Value
 from relay_gym.graph.operators import OPERATORS, get_operator

@@ -105,33 +105,30 @@ def layout_axes(layout: str) -> dict[str, int]:
     return axes
 
 
-def _infer_layout_transform(x: Value, src_layout: str, dst_layout: str) -> TensorType:
+def _relaid(shape: Shape, src_layout: str, dst_layout: str) -> Shape:
     source, target = layout_axes(src_layout), layout_axes(dst_layout)
-    require(len(source) == len(x.shape), f"{src_layout} does not fit the rank")
-    sizes = dict(zip(source, x.shape, strict=True))
+    require(len(source) == len(shape), f"{src_layout} does not fit the rank")
+    sizes = dict(zip(source, shape, strict=True))
     support(all(source[key] in (0, sizes[key]) for key in source), "a block has another size")
     same = {key.upper() for key in source} == {key.upper() for key in target}
     require(same, "the layouts must have the same axes")
-    shape = []
+    dims = []
     for letter, block in target.items():
         count, rest = divmod(
             sizes[letter.upper()] * source.get(letter.lower(), 1), target.get(letter.lower(), 1)
         )
         support(rest == 0, "a block must divide its axis")
-        shape.append(block or count)
-    return TensorType(tuple(shape), x.dtype)
+        dims.append(block or count)
+    return tuple(dims)
 
 
 def _layout_transform(x: Array, src_layout: str, dst_layout: str) -> Array:
-    source, target = layout_axes(src_layout), layout_axes(dst_layout)
-    sizes = dict(zip(source, x.shape, strict=True))
-    before, after = (sorted(axes, key=lambda k: (k.upper(), k)) for axes in (source, target))
-    shape = [
-        target[key] or sizes[key] * source.get(key.lower(), 1) // target.get(key.lower(), 1)
-        for key in after
-    ]
-    plain = x.transpose([list(source).index(key) for key in before])
-    return np.transpose(plain.reshape(shape), [after.index(key) for key in target])
+    """With the axes of both layouts in alphabetical order, it is a reshape."""
+    before, after = (
+        np.argsort([k.upper() + k for k in layout_axes(each)]) for each in (src_layout, dst_layout)
+    )
+    shape = np.take(_relaid(x.shape, src_layout, dst_layout), after)
+    return x.transpose(before).reshape(shape).transpose(np.argsort(after))
 
 
 _PLAIN = ("", "C", "NC", "NCW", "NCHW", "NCDHW", "NCEDHW", "NCFEDHW", "NCGFEDHW")
@@ -153,7 +150,7 @@ declare(
     "layout_transform",
     _layout_transform,
     attrs={"src_layout": Text("NCHW"), "dst_layout": Text("NCHW")},
-    infer=_infer_layout_transform,
+    infer=lambda x, **attrs: TensorType(_relaid(x.shape, **attrs), x.dtype),
     choices=_choose_layout_transform,
     ranks=at_least(1),
     generated_for=lambda rank, dtype: rank >= 2,

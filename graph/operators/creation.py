@@ -41,12 +41,8 @@ _filled("zeros", np.zeros)
 _filled("ones", np.ones)
 
 
-def _choose_fill(scope: Scope, x: Value) -> Choices[Value]:
-    return scope.weight((), x.dtype)
-
-
 def _choose_full(scope: Scope, x: Value) -> Choices[Call]:
-    return [(yield from _choose_fill(scope, x))], {"shape": x.shape, "dtype": x.dtype}
+    return [(yield from scope.weight((), x.dtype))], {"shape": x.shape, "dtype": x.dtype}
 
 
 def _infer_full(fill: Value, shape: Shape, dtype: str) -> TensorType:
@@ -65,7 +61,7 @@ declare(
 
 
 def _choose_full_like(scope: Scope, x: Value) -> Choices[Call]:
-    return [x, (yield from _choose_fill(scope, x))], {}
+    return [x, (yield from scope.weight((), x.dtype))], {}
 
 
 def _as_full(site: Site) -> Site:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -77,30 +78,31 @@ def _near_tan_pole(site: Site) -> Any:
     return np.abs(np.cos(x)) <= 2 * (site.radii[0] + MARGIN * unit * np.abs(x))
 
 
-def _of_floats(name: str, function: Callable[..., Any], numerics: Numerics, **details: Any) -> None:
-    declare(name, function, dtypes=FLOATS, numerics=numerics, **details)
-
-
+_of_floats = functools.partial(declare, dtypes=FLOATS)
 _STAIRS = Numerics(exact=True, trouble=steps)
 _WAVE = Numerics(saturating=True, trouble=_lost_phase)
 _ARITHMETIC = Numerics(overflowing=True, keeps_whole=True, infinities=True)
 _SIGNS = Numerics(exact=True, overflowing=True)
 LOGICAL = Numerics(spread=by_element)
 
-_of_floats("ceil", np.ceil, _STAIRS)
-_of_floats("floor", np.floor, _STAIRS)
-_of_floats("round", _round, _STAIRS)
-_of_floats("trunc", np.trunc, _STAIRS)
-_of_floats("cos", np.cos, _WAVE)
-_of_floats("sin", np.sin, _WAVE)
-_of_floats("tan", np.tan, Numerics(trouble=_near_tan_pole))
-_of_floats("erf", _erf, Numerics(saturating=True, approximated=True))
-_of_floats("tanh", np.tanh, Numerics(saturating=True, approximated=True))
-_of_floats("sigmoid", _sigmoid, Numerics(saturating=True, infinities=True))
-_of_floats("exp", np.exp, Numerics(approximated=True, infinities=True, trouble=_lost_scale))
-_of_floats("log", np.log, Numerics(saturating=True, infinities=True, trouble=pole()), positive=[0])
-_of_floats("sqrt", np.sqrt, Numerics(trouble=pole()), positive=[0])
-_of_floats("rsqrt", lambda x: 1 / np.sqrt(x), Numerics(trouble=pole()), positive=[0])
+_of_floats("ceil", np.ceil, numerics=_STAIRS)
+_of_floats("floor", np.floor, numerics=_STAIRS)
+_of_floats("round", _round, numerics=_STAIRS)
+_of_floats("trunc", np.trunc, numerics=_STAIRS)
+_of_floats("cos", np.cos, numerics=_WAVE)
+_of_floats("sin", np.sin, numerics=_WAVE)
+_of_floats("tan", np.tan, numerics=Numerics(trouble=_near_tan_pole))
+_of_floats("erf", _erf, numerics=Numerics(saturating=True, approximated=True))
+_of_floats("tanh", np.tanh, numerics=Numerics(saturating=True, approximated=True))
+_of_floats("sigmoid", _sigmoid, numerics=Numerics(saturating=True, infinities=True))
+_of_floats(
+    "exp", np.exp, numerics=Numerics(approximated=True, infinities=True, trouble=_lost_scale)
+)
+_of_floats(
+    "log", np.log, numerics=Numerics(saturating=True, infinities=True, trouble=pole()), positive=[0]
+)
+_of_floats("sqrt", np.sqrt, numerics=Numerics(trouble=pole()), positive=[0])
+_of_floats("rsqrt", lambda x: 1 / np.sqrt(x), numerics=Numerics(trouble=pole()), positive=[0])
 declare("abs", np.abs, dtypes=NUMBERS, numerics=_SIGNS)
 declare("negative", np.negative, dtypes=NUMBERS, numerics=_SIGNS)
 declare("nn.relu", lambda x: np.maximum(x, 0), dtypes=NUMBERS, numerics=EXACT)
@@ -194,15 +196,8 @@ declare(
 
 @functools.lru_cache(maxsize=4096)
 def _broadcast(a: Shape, b: Shape) -> Shape | None:
-    if len(a) < len(b):
-        a, b = b, a
-    shape = list(a)
-    for axis, dim in enumerate(b, len(a) - len(b)):
-        if shape[axis] == 1:
-            shape[axis] = dim
-        elif dim != 1 and dim != shape[axis]:
-            return None
-    return tuple(shape)
+    pairs = list(itertools.zip_longest(a[::-1], b[::-1], fillvalue=1))[::-1]
+    return tuple(map(max, pairs)) if all(x == y or 1 in (x, y) for x, y in pairs) else None
 
 
 def broadcast(a: Shape, b: Shape) -> Shape:

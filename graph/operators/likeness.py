@@ -13,7 +13,7 @@ from relay_gym.graph.ir import NUMBERS, Array, Shape, TensorType, Value
 from relay_gym.graph.operators.elementwise import CAST, broadcasts_to
 from relay_gym.graph.operators.numerics import Numerics, Site
 from relay_gym.graph.operators.registry import declare, require, support
-from relay_gym.graph.operators.shaping import choose_wider
+from relay_gym.graph.operators.shaping import choose_wider, infer_broadcast_to
 
 
 def _moved(site: Site, lost: Sequence[Array]) -> Array:
@@ -50,11 +50,6 @@ def _choose_reshape_like(scope: Scope, x: Value) -> Choices[Call]:
 _like("reshape_like", np.reshape, infer=_infer_reshape_like, choices=_choose_reshape_like)
 
 
-def _infer_broadcast_like(x: Value, like: Value) -> TensorType:
-    support(broadcasts_to(x.shape, like.shape), f"it does not broadcast to {like.shape}")
-    return TensorType(like.shape, x.dtype)
-
-
 def _choose_broadcast_like(scope: Scope, x: Value) -> Choices[Call]:
     return _choose_model(
         scope, x, lambda shape: broadcasts_to(x.shape, shape), lambda: choose_wider(scope, x)
@@ -64,7 +59,7 @@ def _choose_broadcast_like(scope: Scope, x: Value) -> Choices[Call]:
 _like(
     "broadcast_to_like",
     np.broadcast_to,
-    infer=_infer_broadcast_like,
+    infer=lambda x, like: infer_broadcast_to(x, like.shape),
     choices=_choose_broadcast_like,
     mixes_dtypes=False,
 )

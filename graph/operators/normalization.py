@@ -32,7 +32,7 @@ from relay_gym.graph.operators.registry import (
 )
 
 
-def _along(weight: Array, axis: int, x: Array) -> Array:
+def along(weight: Array, axis: int, x: Array) -> Array:
     """A vector, shaped to broadcast along an axis of `x`."""
     return weight.reshape(-1, *[1] * (x.ndim - 1 - axis % x.ndim))
 
@@ -62,7 +62,7 @@ def _choose_prelu(scope: Scope, x: Value) -> Choices[Call]:
 
 declare(
     "nn.bias_add",
-    lambda x, bias, axis: x + _along(bias, axis, x),
+    lambda x, bias, axis: x + along(bias, axis, x),
     attrs={"axis": Int(1)},
     infer=_infer_channelwise,
     choices=_choose_bias_add,
@@ -73,7 +73,7 @@ declare(
 )
 declare(
     "nn.prelu",
-    lambda x, alpha, axis: np.where(x > 0, x, x * _along(alpha, axis, x)),
+    lambda x, alpha, axis: np.where(x > 0, x, x * along(alpha, axis, x)),
     attrs={"axis": Int(1, least=0)},
     infer=_infer_channelwise,
     choices=_choose_prelu,
@@ -84,8 +84,8 @@ declare(
 
 
 def _affine(x: Array, gamma: Array, beta: Array, axis: int, center: bool, scale: bool) -> Array:
-    x = x * _along(gamma, axis, x) if scale else x
-    return x + _along(beta, axis, x) if center else x
+    x = x * along(gamma, axis, x) if scale else x
+    return x + along(beta, axis, x) if center else x
 
 
 def _standardized(x: Array, axes: Sequence[int], epsilon: float) -> Array:
@@ -97,7 +97,7 @@ def _batch_norm(
     x: Array, gamma: Array, beta: Array, mean: Array, variance: Array, epsilon: float, **attrs: Any
 ) -> list[Array]:
     axis = attrs["axis"]
-    normal = (x - _along(mean, axis, x)) / np.sqrt(_along(variance, axis, x) + epsilon)
+    normal = (x - along(mean, axis, x)) / np.sqrt(along(variance, axis, x) + epsilon)
     return [_affine(normal, gamma, beta, **attrs), mean, variance]
 
 

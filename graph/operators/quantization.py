@@ -13,6 +13,7 @@ from relay_gym.graph.ir import Array, TensorType, Value
 from relay_gym.graph.operators import convolution, linear  # noqa: F401  (they declare the products)
 from relay_gym.graph.operators.attributes import Int, Text
 from relay_gym.graph.operators.elementwise import broadcast
+from relay_gym.graph.operators.normalization import along
 from relay_gym.graph.operators.numerics import Numerics, Site, everywhere
 from relay_gym.graph.operators.registry import (
     OPERATORS,
@@ -53,9 +54,7 @@ def _require_encoding(x: Value, scale: Value, zero: Value, axis: int | None = No
 
 
 def _along(x: Array, vector: Array, axis: int) -> Array:
-    if vector.size == 1:
-        return vector.reshape(())
-    return vector.reshape(-1, *[1] * (x.ndim - 1 - axis % x.ndim))
+    return vector.reshape(()) if vector.size == 1 else along(vector, axis, x)
 
 
 def _real(x: Array, scale: Array, zero: Array, axis: int = -1, **_: Any) -> Array:

@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from relay_gym.graph.choices import Call, Choices, Scope, axis_of, flag, subset
-from relay_gym.graph.ir import DTYPES, FLOATS, NUMBERS, Array, Node, Shape, TensorType, Value
+from relay_gym.graph.choices import Call, Choices, Scope, flag, subset
+from relay_gym.graph.ir import DTYPES, FLOATS, NUMBERS, Array, Shape, TensorType, Value
 from relay_gym.graph.operators.attributes import Flag, Int, Ints
 from relay_gym.graph.operators.numerics import EXACT, Numerics, Site, shrinkage
 from relay_gym.graph.operators.registry import (
     at_least,
+    choose_axis,
     declare,
     normal_axes,
-    normal_axis,
-    same_type,
+    same_type_along,
     support,
 )
 
@@ -120,28 +120,18 @@ def _log_softmax(x: Array, axis: int) -> Array:
     return np.asarray(shifted - np.log(np.exp(shifted).sum(axis, keepdims=True)))
 
 
-def _infer_softmax(x: Value, axis: int) -> TensorType:
-    normal_axis(axis, len(x.shape))
-    return same_type(x)
-
-
-def _choose_axis(scope: Scope, x: Value) -> Choices[Call]:
-    return [x], {"axis": (yield axis_of(x))}
-
-
-def along_axis(node: Node) -> int:
-    """For `Numerics.terms`."""
-    return int(node.inputs[0].shape[node.attrs["axis"]])
-
-
 _SOFTMAX: dict[str, Any] = {
     "attrs": {"axis": Int(-1)},
-    "infer": _infer_softmax,
-    "choices": _choose_axis,
+    "infer": same_type_along,
+    "choices": choose_axis,
     "dtypes": FLOATS,
     "ranks": at_least(1),
 }
-_EXPONENTIALS = Numerics(terms=along_axis, sums_operands=False, infinities=True)
+_EXPONENTIALS = Numerics(
+    terms=lambda node: node.inputs[0].shape[node.attrs["axis"]],
+    sums_operands=False,
+    infinities=True,
+)
 declare(
     "nn.softmax",
     lambda x, axis: np.exp(_log_softmax(x, axis)),

@@ -11,7 +11,7 @@ import numpy as np
 
 from relay_gym.core.errors import TypeCheckError, UnsupportedOperation, UsageError, unknown
 from relay_gym.core.registry import Registry
-from relay_gym.graph.choices import Call, Choices, Scope
+from relay_gym.graph.choices import Call, Choices, Scope, axis_of
 from relay_gym.graph.ir import DTYPES, Attrs, Node, TensorType, Value
 from relay_gym.graph.operators.attributes import REQUIRED, Attribute, Int, Text
 from relay_gym.graph.operators.numerics import UNDECLARED, Effort, Numerics
@@ -29,6 +29,11 @@ def no_choices(scope: Scope, x: Value) -> Choices[Call]:
     """The choices of an operator with one operand and only default attributes."""
     yield from ()
     return [x], {}
+
+
+def choose_axis(scope: Scope, x: Value) -> Choices[Call]:
+    """The choices of an operator with one operand and an axis."""
+    return [x], {"axis": (yield axis_of(x))}
 
 
 @dataclass(frozen=True, eq=False)
@@ -182,6 +187,12 @@ def normal_axis(axis: int, rank: int) -> int:
     if not -rank <= axis < rank:
         raise TypeCheckError(f"axis {axis} is out of range for rank {rank}")
     return axis % rank
+
+
+def same_type_along(x: Value, axis: int) -> TensorType:
+    """The type rule of an operator that works along an axis, and keeps the type."""
+    normal_axis(axis, len(x.shape))
+    return same_type(x)
 
 
 def support_axis(axis: int, rank: int) -> None:

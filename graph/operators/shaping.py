@@ -21,8 +21,9 @@ from relay_gym.graph.choices import (
     flag,
     subset,
 )
-from relay_gym.graph.ir import Array, Shape, TensorType, Value
+from relay_gym.graph.ir import Shape, TensorType, Value
 from relay_gym.graph.operators.attributes import Flag, Int, IntOrInts, Ints, Text
+from relay_gym.graph.operators.elementwise import broadcasts_to
 from relay_gym.graph.operators.numerics import EXACT
 from relay_gym.graph.operators.registry import (
     MAX_RANK,
@@ -36,7 +37,8 @@ from relay_gym.graph.operators.registry import (
 
 
 def with_dim(shape: Shape, axis: int, dim: int) -> Shape:
-    """`shape` with one dimension replaced. `axis` is counted from the front."""
+    """`shape` with one dimension replaced."""
+    axis %= len(shape)
     return (*shape[:axis], dim, *shape[axis + 1 :])
 
 
@@ -246,9 +248,8 @@ declare(
 )
 
 
-def _infer_broadcast_to(x: Value, shape: Shape, dtype: str) -> TensorType:
-    fits = all(dim in (1, wanted) for dim, wanted in zip(x.shape[::-1], shape[::-1], strict=False))
-    support(fits and len(x.shape) <= len(shape), f"it does not broadcast to {shape}")
+def infer_broadcast_to(x: Value, shape: Shape, dtype: str = "") -> TensorType:
+    support(broadcasts_to(x.shape, shape), f"it does not broadcast to {shape}")
     return TensorType(shape, x.dtype)
 
 
@@ -266,15 +267,11 @@ def _choose_broadcast_to(scope: Scope, x: Value) -> Choices[Call]:
     return [x], {"shape": (yield from choose_wider(scope, x))}
 
 
-def _broadcast_to(x: Array, shape: Shape, dtype: str) -> Array:
-    return np.broadcast_to(x, shape)
-
-
 declare(
     "broadcast_to",
-    _broadcast_to,
+    lambda x, shape, dtype: np.broadcast_to(x, shape),
     attrs={"shape": Ints(least=1), "dtype": Text("")},
-    infer=_infer_broadcast_to,
+    infer=infer_broadcast_to,
     numerics=EXACT,
     choices=_choose_broadcast_to,
 )

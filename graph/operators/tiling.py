@@ -12,9 +12,10 @@ from relay_gym.graph.operators.attributes import Int, Ints
 from relay_gym.graph.operators.numerics import EXACT
 from relay_gym.graph.operators.registry import (
     at_least,
+    choose_axis,
     declare,
     normal_axis,
-    same_type,
+    same_type_along,
     support,
 )
 from relay_gym.graph.operators.shaping import with_dim
@@ -96,21 +97,12 @@ declare(
 )
 
 
-def _infer_reverse(x: Value, axis: int) -> TensorType:
-    normal_axis(axis, len(x.shape))
-    return same_type(x)
-
-
-def _choose_reverse(scope: Scope, x: Value) -> Choices[Call]:
-    return [x], {"axis": (yield axis_of(x))}
-
-
 declare(
     "reverse",
     lambda x, axis: np.flip(x, axis),
     attrs={"axis": Int(0)},
-    infer=_infer_reverse,
-    choices=_choose_reverse,
+    infer=same_type_along,
+    choices=choose_axis,
     printed=["axis"],
     ranks=at_least(1),
     numerics=EXACT,

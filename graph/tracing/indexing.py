@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from relay_gym.graph.ir import Array, Shape
+from relay_gym.graph.operators.shaping import with_dim
 from relay_gym.graph.tracing.errors import Untranslatable
 from relay_gym.graph.tracing.shapes import (
     broadcast_to,
     concatenate,
     from_front,
     narrow,
-    replaced,
     reshape,
     take,
     transpose,
@@ -109,7 +109,7 @@ def set_item(x: Term, key: Sequence[Any], new: Any, reduction: str = "update") -
 
 def gather_along(x: Term, index: Term, axis: int) -> Term:
     """Each index, from the front, chooses along one axis at its own place on the others."""
-    x = get_item(x, [*map(slice, replaced(index.shape, axis, x.shape[axis]))])
+    x = get_item(x, [*map(slice, with_dim(index.shape, axis, x.shape[axis]))])
     return call("gather", x, index, axis=axis % x.rank)
 
 

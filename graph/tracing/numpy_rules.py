@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from relay_gym.graph.operators.shaping import with_dim
 from relay_gym.graph.tracing import formulas, indexing, scalars, shapes
 from relay_gym.graph.tracing.errors import Untranslatable
 from relay_gym.graph.tracing.formulas import ELEMENTWISE, PREDICATES, matmul, reduce
@@ -148,9 +149,7 @@ def _concatenate(out: Any, arrays: Any, axis: int | None = 0, *, dtype: Any = No
     axis = axis or 0
     others = out.size // out.shape[axis]
     parts = [_tensor(part) for part in arrays]
-    parts = [
-        reshape(p, shapes.replaced(out.shape, axis, p.size // others)) for p in parts if p.size
-    ]
+    parts = [reshape(p, with_dim(out.shape, axis, p.size // others)) for p in parts if p.size]
     return shapes.concatenate(parts, axis, out.dtype.name)
 
 
@@ -169,7 +168,7 @@ def _take_along_axis(out: Any, arr: Term, indices: Term, axis: int | None = -1) 
     if axis is None:
         return _take(out, arr, indices)
     index = shapes.broadcast_to(shapes.from_front(indices, arr.shape[axis]), out.shape)
-    whole = shapes.broadcast_to(arr, shapes.replaced(out.shape, axis, arr.shape[axis]))
+    whole = shapes.broadcast_to(arr, with_dim(out.shape, axis, arr.shape[axis]))
     return indexing.gather_along(whole, index, axis)
 
 

@@ -9,13 +9,8 @@ from typing import Any
 import numpy as np
 
 from relay_gym.graph.ir import Shape
+from relay_gym.graph.operators.shaping import with_dim
 from relay_gym.graph.tracing.terms import Term, apply, as_term, built_in, call, cast, constant
-
-
-def replaced(shape: Shape, axis: int, *dims: int) -> Shape:
-    """`shape` with `dims` in the place of one axis."""
-    axis %= len(shape)
-    return (*shape[:axis], *dims, *shape[axis + 1 :])
 
 
 def reshape(x: Term, shape: Iterable[int]) -> Term:
@@ -72,7 +67,7 @@ def narrow(x: Term, axis: int, part: slice) -> Term:
     axis %= x.rank
     kept = range(x.shape[axis])[part]
     if not kept:
-        return constant(np.empty(replaced(x.shape, axis, 0)), x.dtype)
+        return constant(np.empty(with_dim(x.shape, axis, 0)), x.dtype)
     while found := _earlier_source(x, axis, kept):
         x, kept = found
     if kept == range(x.shape[axis]):
@@ -123,7 +118,7 @@ def within(index: Term, dim: int) -> Term:
 
 def counting(shape: Shape, axis: int, dtype: str = "int64") -> Term:
     """0, 1, 2... along one axis, shaped to broadcast against `shape`."""
-    dims = replaced((1,) * len(shape), axis, shape[axis])
+    dims = with_dim((1,) * len(shape), axis, shape[axis])
     return constant(np.arange(shape[axis]).reshape(dims), dtype)
 
 

@@ -8,6 +8,7 @@ that a fault of the twin stays in sight.
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -16,8 +17,6 @@ import tvm
 from tvm import relax
 from tvm.relax import op
 
-from relay_gym.compilers.backends.relax.worker.arithmetic import ARITHMETIC_LOWERINGS
-from relay_gym.compilers.backends.relax.worker.layers import LAYER_LOWERINGS
 from relay_gym.compilers.backends.relax.worker.movement import MOVEMENT_LOWERINGS
 from relay_gym.compilers.backends.relax.worker.norms import NORM_LOWERINGS
 from relay_gym.compilers.backends.relax.worker.ordering import ORDERING_LOWERINGS
@@ -25,6 +24,7 @@ from relay_gym.compilers.backends.relax.worker.quantized import QUANTIZED_LOWERI
 from relay_gym.compilers.backends.relax.worker.spatial import SPATIAL_LOWERINGS, out_dtype_of
 from relay_gym.compilers.runtime.worker.protocol import Unsupported, stage
 from relay_gym.graph.ir import Graph, Node, TensorType, Value
+from relay_gym.graph.operators.creation import arange_bounds
 from relay_gym.graph.operators.elementwise import clip_bounds
 from relay_gym.graph.operators.indexing import slice_ranges
 from relay_gym.graph.operators.reduction import reduced_axes
@@ -94,18 +94,14 @@ def _check(node: Node, value: Value, inferred: Any) -> None:
         raise TypeError(f"Relax infers {type_of(inferred)} for {node.op}, not {value.type}")
 
 
-def _direct(function: Lowering, *names: str) -> Lowering:
-    """A twin that takes the same operands, and these attributes under the same names."""
-    return lambda node, *operands: function(*operands, **{name: node.attrs[name] for name in names})
-
-
-def _scalar(number: float, like: Value) -> Expr:
-    return relax.const(np.array(number, like.dtype), like.dtype)
+def _twin(name: str) -> Lowering:
+    """An operator of Relax that takes the same operands, and the same attributes by name."""
+    return lambda node, *operands: operator.attrgetter(name)(op)(*operands, **node.attrs)
 
 
 def _round(node: Node, x: Expr) -> Expr:
     """Relax rounds a tie to even, and Relay away from zero."""
-    half = _scalar(0.5, node.inputs[0])
+    half = relax.const(0.5, node.dtype)
     is_tie = op.equal(op.abs(x - op.trunc(x)), half)
     return op.where(is_tie, x + op.sign(x) * half, op.round(x))
 
@@ -113,7 +109,7 @@ def _round(node: Node, x: Expr) -> Expr:
 def _where(node: Node, condition: Expr, a: Expr, b: Expr) -> Expr:
     """Relay takes a condition of any dtype, in which all but 0 is true."""
     if node.inputs[0].dtype != "bool":
-        condition = op.logical_not(op.equal(condition, _scalar(0, node.inputs[0])))
+        condition = op.logical_not(op.equal(condition, relax.const(0, node.dtype)))
     return op.where(condition, a, b)
 
 
@@ -200,7 +196,7 @@ def _variance(node: Node, x: Expr, mean: Expr) -> Expr:
     """Relax's own takes no mean."""
     data, result = node.inputs[0], node.outputs[0]
     count = data.size // result.size - node.attrs["unbiased"]
-    return _reduction(op.sum)(node, op.square(x - mean)) / _scalar(count, data)
+    return _reduction(op.sum)(node, op.square(x - mean)) / relax.const(count, node.dtype)
 
 
 def _product(node: Node, a: Expr, b: Expr) -> Expr:
@@ -211,6 +207,16 @@ def _product(node: Node, a: Expr, b: Expr) -> Expr:
     left = swapped(a, node.inputs[0]) if node.attrs.get("transpose_a") else a
     right = swapped(b, node.inputs[1]) if node.attrs.get("transpose_b", True) else b
     return op.matmul(left, right, out_dtype_of(node))
+
+
+def _attention(node: Node, *operands: Expr) -> Expr:
+    scale = node.attrs["scale"]
+    twin = op.nn.attention_bias if len(operands) == 4 else op.nn.attention
+    return twin(
+        *operands,
+        scale=None if scale is None else tvm.tirx.FloatImm("float32", scale),
+        causal_mask=node.attrs["causal_mask"] or None,
+    )
 
 
 def _bias_add(node: Node, x: Expr, bias: Expr) -> Expr:
@@ -226,16 +232,21 @@ def _take(node: Node, x: Expr, indices: Expr) -> Expr:
 
 
 _SAME_NAME = """
-    abs add ceil cos divide equal erf exp floor greater greater_equal less less_equal log
-    logical_and logical_not logical_or maximum minimum multiply negative not_equal power rsqrt
-    sigmoid sign sin sqrt subtract tan tanh trunc
-""".split()  # noqa: SIM905
+    abs acos acosh add asin asinh atan atan2 atanh bitwise_and bitwise_not bitwise_or bitwise_xor
+    ceil collapse_sum_like cos cosh divide equal erf exp eye floor floor_divide floor_mod full_like
+    greater greater_equal isfinite isinf isnan left_shift less less_equal log log_add_exp
+    logical_and logical_not logical_or logical_xor maximum minimum mod multiply negative not_equal
+    ones ones_like power repeat reverse_sequence right_shift rsqrt scatter_elements sigmoid sign sin
+    sinh slice_scatter sqrt square squeeze subtract tan tanh trunc zeros zeros_like
+    nn.dropout nn.gelu nn.gelu_tanh nn.log_softmax nn.prelu nn.relu nn.relu6 nn.selu nn.silu
+    nn.softmax nn.softplus
+"""
 
 _LOWERINGS: dict[str, Lowering] = {
-    **{name: _direct(getattr(op, name)) for name in _SAME_NAME},
-    **{name: _reduction(getattr(op, name)) for name in ("sum", "mean", "max", "min")},
-    **ARITHMETIC_LOWERINGS,
-    **LAYER_LOWERINGS,
+    **{name: _twin(name) for name in _SAME_NAME.split()},
+    **{
+        name: _reduction(getattr(op, name)) for name in ("sum", "mean", "max", "min", "prod", "std")
+    },
     **MOVEMENT_LOWERINGS,
     **NORM_LOWERINGS,
     **ORDERING_LOWERINGS,
@@ -243,34 +254,36 @@ _LOWERINGS: dict[str, Lowering] = {
     **SPATIAL_LOWERINGS,
     "all": _truth(op.min),
     "any": _truth(op.max),
-    "prod": _reduction(op.prod),
-    "std": _reduction(op.std),
-    "broadcast_to": _direct(op.broadcast_to, "shape"),
-    "cast": _direct(op.astype, "dtype"),
+    "arange": lambda node: op.arange(*arange_bounds(**node.attrs), node.dtype),
+    "broadcast_to": lambda node, x: op.broadcast_to(x, node.outputs[0].shape),
+    "broadcast_to_like": lambda node, x, like: op.broadcast_to(x, node.outputs[0].shape),
+    "cast": _twin("astype"),
+    "cast_like": lambda node, x, like: op.astype(x, node.outputs[0].dtype),
     "clip": _clip,
     "concatenate": lambda node, *parts: op.concat(list(parts), node.attrs["axis"]),
-    "copy": _direct(lambda x: x),
+    "copy": lambda node, x: x,
+    "einsum": lambda node, *operands: op.einsum(list(operands), node.attrs["equation"]),
     "expand_dims": _expand_dims,
+    "full": lambda node, fill: op.full(node.outputs[0].shape, fill, node.outputs[0].dtype),
+    "log10": lambda node, x: op.log(x) / relax.const(math.log(10), node.dtype),
+    "log2": lambda node, x: op.log(x) / relax.const(math.log(2), node.dtype),
+    "matmul": lambda node, a, b: op.matmul(a, b, node.attrs["out_dtype"] or None),
     "reshape": _reshape,
+    "reshape_like": lambda node, x, like: op.reshape(x, node.outputs[0].shape),
     "round": _round,
-    "scatter_elements": _direct(op.scatter_elements, "axis", "reduction"),
     "split": _split,
-    "squeeze": _direct(op.squeeze, "axis"),
     "strided_slice": _strided_slice,
     "take": _take,
-    "transpose": _direct(op.permute_dims, "axes"),
+    "transpose": _twin("permute_dims"),
     "variance": _variance,
     "where": _where,
+    "nn.attention": _attention,
+    "nn.attention_bias": _attention,
     "nn.batch_flatten": _reshape,
     "nn.batch_matmul": _product,
     "nn.bias_add": _bias_add,
     "nn.dense": _product,
-    "nn.dropout": _direct(op.nn.dropout, "rate"),
-    "nn.leaky_relu": _direct(op.nn.leakyrelu, "alpha"),
-    "nn.log_softmax": _direct(op.nn.log_softmax, "axis"),
+    "nn.leaky_relu": _twin("nn.leakyrelu"),
     "nn.matmul": _product,
     "nn.pad": _pad,
-    "nn.prelu": _direct(op.nn.prelu, "axis"),
-    "nn.relu": _direct(op.nn.relu),
-    "nn.softmax": _direct(op.nn.softmax, "axis"),
 }

@@ -41,6 +41,17 @@ def _one_hot(node: Node, indices: Expr, on: Expr, off: Expr) -> Expr:
     return op.where(op.equal(hot, relax.const(1, "int32")), on, off)
 
 
+def _trilu(node: Node, x: Expr, k: Expr) -> Expr:
+    """Relax takes the diagonal as a number, and not as a tensor."""
+    diagonal, upper = node.inputs[1], node.attrs["upper"]
+    if diagonal.kind == "constant":
+        return (op.triu if upper else op.tril)(x, int(np.asarray(diagonal.data)))
+    rows, columns = (op.arange(dim, dtype="int64") for dim in node.inputs[0].shape[-2:])
+    keeps = op.greater_equal if upper else op.less_equal
+    kept = keeps(columns - op.expand_dims(rows, 1), op.astype(k, "int64"))
+    return op.where(kept, x, op.zeros((), node.dtype))
+
+
 def _shuffled(x: Expr, plan: Shuffle) -> Expr:
     return op.reshape(op.permute_dims(op.reshape(x, plan.view), plan.order), plan.result)
 
@@ -73,13 +84,11 @@ MOVEMENT_LOWERINGS: dict[str, Callable[..., Expr]] = {
     "gather_nd": _gather_nd,
     "layout_transform": _layout_transform,
     "one_hot": _one_hot,
-    "repeat": lambda node, x: op.repeat(x, **node.attrs),
     "reverse": lambda node, x: op.flip(x, node.attrs["axis"]),
-    "reverse_sequence": lambda node, x, lengths: op.reverse_sequence(x, lengths, **node.attrs),
     "scatter_nd": _scatter_nd,
-    "slice_scatter": lambda node, x, part: op.slice_scatter(x, part, **node.attrs),
     "stack": lambda node, *parts: op.stack(list(parts), node.attrs["axis"]),
     "tile": lambda node, x: op.tile(x, node.attrs["reps"]),
+    "trilu": _trilu,
     "nn.depth_to_space": _depth_to_space,
     "nn.space_to_depth": lambda node, x: _shuffled(
         x, space_to_depth(node.inputs[0].shape, **node.attrs)

@@ -64,9 +64,37 @@ def _group_norm(node: Node, x: Expr, *weights: Expr) -> Expr:
     return op.nn.group_norm(x, *weights, groups, channel, axes, **_options(node))
 
 
+def _l2_normalize(node: Node, x: Expr) -> Expr:
+    squares = op.sum(op.square(x), node.attrs["axis"] or None, keepdims=True)
+    return x / op.sqrt(op.maximum(squares, relax.const(node.attrs["eps"], node.dtype)))
+
+
+def _lrn(node: Node, x: Expr) -> Expr:
+    """The mean of the squares is an average pool along the axis."""
+    a = node.attrs
+    layout = "NHWC" if a["axis"] == 1 else "NCWH"
+    order = [layout.index(letter) for letter in "NCHW"]
+    squares = op.permute_dims(op.square(x), order)
+    means = op.nn.avg_pool2d(
+        squares, (a["size"], 1), padding=(a["size"] // 2, 0), count_include_pad=True
+    )
+    means = op.permute_dims(means, np.argsort(order).tolist())
+    bias, alpha, beta = (relax.const(a[name], node.dtype) for name in ("bias", "alpha", "beta"))
+    return x / op.power(bias + alpha * means, beta)
+
+
+def _rms_norm(node: Node, x: Expr, weight: Expr) -> Expr:
+    """Relax pairs the weight's axes with `axes` as written, and we with the data's order."""
+    axes = sorted(node.attrs["axes"], key=lambda axis: axis % len(node.inputs[0].shape))
+    return op.nn.rms_norm(x, weight, axes, node.attrs["epsilon"])
+
+
 NORM_LOWERINGS: dict[str, Callable[..., Expr]] = {
     "nn.batch_norm": _batch_norm,
     "nn.group_norm": _group_norm,
     "nn.instance_norm": _instance_norm,
+    "nn.l2_normalize": _l2_normalize,
     "nn.layer_norm": _layer_norm,
+    "nn.lrn": _lrn,
+    "nn.rms_norm": _rms_norm,
 }

@@ -63,7 +63,7 @@ def execute(
     with machine:
         module = apply_passes(module, passes)
     in_vm = uses_vm(module, passes)
-    built = (_build_for_vm if in_vm else build)(module, machine, opt_level(passes))
+    built = build(module, machine, opt_level(passes), in_vm)
     if not runs_here(target):
         raise nothing_ran(target)
     if in_vm:
@@ -87,18 +87,6 @@ def opt_level(passes: Sequence[str]) -> int:
     return [2, *(int(name[-1]) for name in passes if name.startswith("OptLevel:"))][-1]
 
 
-def _build_for_vm(module: Any, target: Any, level: int) -> Any:
-    stage("compile")
-    try:
-        with diagnostics(), tvm.transform.PassContext(opt_level=level, config=BUILD_CONFIG):
-            return relay.vm.compile(module, target)
-    except tvm.TVMError as error:
-        if lacking := re.search(r"cannot find ShapeFunc for (\S+)", str(error)):
-            raise Unsupported(f"Relay runs {lacking[1]} only with known sizes") from error
-        _refuse_debug_records(error)
-        raise
-
-
 def _run_in_vm(executable: Any, runs: Sequence[Sequence[Any]]) -> list[Any]:
     with diagnostics():
         machine = tvm.runtime.vm.VirtualMachine(executable, tvm.cpu())
@@ -118,20 +106,18 @@ def warm_up() -> None:
         read("def @main(%x: Tensor[(2), float32]) { nn.bias_add(%x, %x) }")
 
 
-def build(module: Any, target: Any, level: int = 2) -> Any:
+def build(module: Any, target: Any, level: int = 2, for_vm: bool = False) -> Any:
     """`relay.build`, by default at Relay's own default opt level."""
     stage("compile")
     try:
         with diagnostics(), tvm.transform.PassContext(opt_level=level, config=BUILD_CONFIG):
-            return relay.build(module, target=target)
+            return (relay.vm.compile if for_vm else relay.build)(module, target=target)
     except tvm.TVMError as error:
-        _refuse_debug_records(error)
+        if lacking := re.search(r"cannot find ShapeFunc for (\S+)", str(error)):
+            raise Unsupported(f"Relay runs {lacking[1]} only with known sizes") from error
+        if "#dbg_declare must be a pointer or int" in str(error):
+            raise Unsupported("this LLVM is too new for the debug records of TVM 0.19") from error
         raise
-
-
-def _refuse_debug_records(error: Exception) -> None:
-    if "#dbg_declare must be a pointer or int" in str(error):
-        raise Unsupported("this LLVM is too new for the debug records of TVM 0.19") from error
 
 
 def read(program: str | Unsupported) -> Any:
