@@ -58,12 +58,6 @@ class Numerics:
     """How many numbers it sums for each element of its result, at most."""
     product: bool = False
     """Whether those are products of its first two operands."""
-    sums_operands: bool = True
-    """False if the terms are made of the operands, and cannot cancel, as in a softmax."""
-    keeps_whole: bool = False
-    """Whether it is exact on whole numbers, if its type holds the result."""
-    infinities: bool = False
-    """Whether every compiler treats infinities in it as the reference does."""
     saturating: bool = False
     """Whether its usual formula is accurate relative to 1, not to a small result."""
     approximated: bool = False
@@ -86,6 +80,12 @@ class Numerics:
     spread: Callable[[Site, Sequence[Array]], Any] | None = None
     """A mask of the results that depend on the masked elements of the operands. Without it, or if
     it gives None, those elements are made NaN, and the reference shows where they go."""
+    sums_operands: bool = True
+    """False if the terms are made of the operands, and cannot cancel, as in a softmax."""
+    keeps_whole: bool = False
+    """Whether it is exact on whole numbers, if its type holds the result."""
+    infinities: bool = False
+    """Whether every compiler treats infinities in it as the reference does."""
 
     @property
     def takes_infinity(self) -> bool:
