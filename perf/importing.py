@@ -1,8 +1,7 @@
 """ONNX's own node tests through `relay_gym.load` and the reference, and how loading grows.
 
 A test's int64 operands are bound as constants, since TVM's importer needs shapes and axes in
-advance. An answer that differs from ONNX's is traced to TVM's importer if TVM, with nothing of ours
-in between, does not give ONNX's either. Each test that does not agree gets a line on stderr.
+advance. Each test that does not agree gets a line on stderr.
 """
 
 from __future__ import annotations
@@ -20,18 +19,14 @@ from onnx.backend.test.loader import load_model_tests
 from peers import report, run_parts
 
 import relay_gym
-from relay_gym.compilers import loading
-from relay_gym.compilers.loading.lifting import ask
 from relay_gym.compilers.runtime.tasks import CompilerError
 from relay_gym.core.errors import FormatError
-from relay_gym.graph.inputs import with_inputs
 from relay_gym.graph.ir import Array
 from relay_gym.graph.text import UnsupportedConstruct
 
 AGREES = "agree"
 ROUNDED = "differ by rounding"
-WRONG = "wrong in TVM's importer"
-UNTRACED = "wrong and not traced"
+WRONG = "wrong"
 FAILED = "fail in TVM's importer"
 REFUSED = "unsupported"
 
@@ -80,16 +75,9 @@ def outcome(case: Any, path: Path) -> tuple[str, str]:
         return AGREES, ""
     if agrees(case, outputs, least_tolerance=1e-15):
         return ROUNDED, "within 1e-15"
-    direct = ask("onnx_runs:run_in_tvm", None, model=path.read_bytes(), arguments=inputs)
-    if direct.verdict != "ok":
-        return UNTRACED, direct.message
-    if agrees(case, direct.value):
-        if agrees(case, relay_gym.run(graph, inputs)):
-            return ROUNDED, "the reference breaks a tie in float64; the compiled graph agrees"
-        return UNTRACED, "TVM alone agrees"
-    loaded = loading.read(path)._replace(graph=with_inputs(graph, inputs))
-    found = loading.wrong_import(loaded)
-    return WRONG, f"check: {found.signature if found else 'no fault'}"
+    if agrees(case, relay_gym.run(graph, inputs)):
+        return ROUNDED, "the reference breaks a tie in float64; the compiled graph agrees"
+    return WRONG, ""
 
 
 def node_tests(every: int) -> None:
@@ -111,12 +99,7 @@ def node_tests(every: int) -> None:
         "700 or more agree",
         plain >= 700 // every,
     )
-    report(
-        "Wrong answers traced to TVM's importer",
-        f"{counts[WRONG]} of {counts[WRONG] + counts[UNTRACED]}",
-        "all",
-        not counts[UNTRACED],
-    )
+    report("Wrong answers from a model that loads", str(counts[WRONG]), "none", not counts[WRONG])
 
 
 def write_chain(path: Path, layers: int, width: int) -> None:

@@ -11,7 +11,7 @@ from relay_gym.commands._shared import settings_of
 from relay_gym.core.errors import UsageError
 
 if TYPE_CHECKING:
-    from relay_gym.compilers.loading import Loaded
+    from relay_gym.compilers.loading import Loaded, Source
     from relay_gym.compilers.runtime.tasks import Limits
     from relay_gym.graph.ir import Array, Graph
 
@@ -22,7 +22,7 @@ Dims = Annotated[
 Inputs = Annotated[
     Path | None, typer.Option("--inputs", help="An .npz file of your own data, by input name.")
 ]
-StrictNan = Annotated[bool, typer.Option("--strict-nan", help="A lost NaN is a wrong result.")]
+StrictNan = Annotated[bool, typer.Option(help="A lost NaN is a wrong result.")]
 RunPython = Annotated[
     bool, typer.Option("--run-python", help="Read TVMScript, which runs it: trust the file first.")
 ]
@@ -45,12 +45,17 @@ class Data(NamedTuple):
         sizes = checked_dims(settings_of(dims), None)
         return cls(sizes, read_inputs(inputs) if inputs else None, run_python)
 
+    def source(self, path: Path, limits: Limits) -> Source:
+        from relay_gym.compilers.loading import source_of
+
+        return source_of(path, self.dims, self.run_python, limits, self.arrays)
+
     def read(self, path: Path, limits: Limits) -> Loaded:
         """The program in a file of any kind, with these sizes and arrays."""
-        from relay_gym.compilers.loading import read
-
-        loaded = read(path, self.dims, self.run_python, limits, self.arrays)
-        return loaded._replace(graph=self.given_to(loaded.graph))
+        loaded = self.source(path, limits).read()
+        graph = self.given_to(loaded.graph)
+        shown = {name for value in graph.inputs if value.data is not None for name in value.symbols}
+        return loaded._replace(graph=graph, guessed=[n for n in loaded.guessed if n not in shown])
 
     def given_to(self, graph: Graph) -> Graph:
         """The graph, which was read at `dims`, with the arrays."""

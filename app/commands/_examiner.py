@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from relay_gym.commands._data import Data
-from relay_gym.compilers import loading, oracle
+from relay_gym.compilers import loading
 from relay_gym.compilers.backends import Pipeline
 from relay_gym.compilers.coverage import coverage_if_possible
 from relay_gym.compilers.oracle import Report
@@ -73,16 +73,11 @@ class Examiner:
     ) -> tuple[Graph, Report]:
         try:
             loaded = data.read(path, self.limits)
-        except UnsupportedConstruct as error:
-            return Graph(), Report(Verdict.UNSUPPORTED, message=str(error))
+        except (UnsupportedConstruct, CompilerError) as error:
+            return Graph(), loading.check_refused(data.source(path, self.limits), error, pipeline)
         except TypeCheckError as error:
             return Graph(), Report(Verdict.INVALID, message=str(error))
-        except CompilerError as error:
-            return Graph(), loading.failed_import(error)
-        report = loading.wrong_import(loaded, seed, self.limits) or oracle.check(
-            loaded.graph, pipeline, seed=seed, limits=self.limits, cache=cache
-        )
-        return loaded.graph, report
+        return loaded.graph, loading.check(loaded, pipeline, seed, cache)
 
 
 @contextlib.contextmanager

@@ -44,7 +44,7 @@ def reduce(
     megabytes: Megabytes = 8192,
     dim: Dims = None,
     inputs: Inputs = None,
-    strict_nan: StrictNan = False,
+    strict_nan: StrictNan = True,
     run_python: RunPython = False,
     minutes: Annotated[float, typer.Option(min=0, help="Stop shrinking after this long.")] = 10,
     cache: Cache = True,
@@ -53,8 +53,8 @@ def reduce(
 ) -> None:
     """Shrink operators, shapes, attributes and passes while the same fault remains."""
     from relay_gym import fuzz
+    from relay_gym.compilers import loading, oracle
     from relay_gym.compilers.backends import Pipeline, ScriptWriter, get_backend
-    from relay_gym.compilers.loading import wrong_import
     from relay_gym.compilers.runtime.tasks import Limits
     from relay_gym.core.ownership import claim_file, signed, signed_by
     from relay_gym.core.storage import write_file
@@ -66,8 +66,6 @@ def reduce(
     data = Data.from_options(dim, inputs, run_python)
     limits = Limits(timeout, megabytes)
     loaded = data.read(file, limits)
-    if (wrong := wrong_import(loaded, seed, limits)) and wrong.verdict.is_fault:
-        raise UsageError(f"a graph cannot show this fault, so it is not reduced: {wrong.message}")
     graph, best = loaded.graph, None
     if len({path.resolve() for path in (file, out, script) if path}) < (3 if script else 2):
         raise UsageError("the program, --out and --script must be different files")
@@ -80,6 +78,10 @@ def reduce(
         claim_file(script, signed_by("reduce", "#"))
     if inputs:
         claim_file(reduced_inputs, lambda _: out.exists())
+    if not oracle.check(graph, pipeline, seed=seed, limits=limits, cache=cache).verdict.is_fault:
+        own = loading.check(loaded, pipeline, seed, cache)
+        if own.verdict.is_fault:
+            raise UsageError(f"a graph cannot show this fault, so it is not reduced: {own.message}")
     with progress("reducing", len(graph.nodes)) as update:
 
         def keep(case: fuzz.Case) -> None:
@@ -110,7 +112,7 @@ def reduce(
         "target": case.pipeline.target,
         "opt_level": case.pipeline.opt_level,
         "seed": case.seed,
-        **({"strict_nan": True} if strict_nan else {}),
+        **({} if strict_nan else {"strict_nan": False}),
         **({"inputs": str(reduced_inputs)} if inputs else {}),
     }
     counts = {"ops_before": len(graph.nodes), "ops_after": len(case.graph.nodes)}

@@ -35,9 +35,12 @@ def after_passes(graph: Graph, passes: Iterable[str] = (), limits: Limits | None
 
 
 def ask(function: str, limits: Limits | None, fresh: bool = False, **arguments: Any) -> Outcome:
-    """Run "module:name" of the worker's `lifting` package."""
-    name = f"{WORKER}.lifting.{function}"
-    return run_task(Task(BACKEND, name, arguments, limits or Limits(), fresh=fresh))
+    return run_task(task(function, limits, fresh, **arguments))
+
+
+def task(function: str, limits: Limits | None, fresh: bool = False, **arguments: Any) -> Task:
+    """A call of "module:name" in the worker's `lifting` package."""
+    return Task(BACKEND, f"{WORKER}.lifting.{function}", arguments, limits or Limits(), fresh=fresh)
 
 
 def with_weights(graph: Graph, weights: Mapping[str, Array | None]) -> Graph:

@@ -1,178 +1,174 @@
-"""Read an ONNX file. TVM's importer gets the model with inputs in place of its weights."""
+"""Read an ONNX file. The worker gets the model with inputs in place of its weights."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import onnx
 from google.protobuf.message import DecodeError
+from onnx import external_data_helper
 
-from relay_gym.compilers.loading.lifting import ask, with_weights
-from relay_gym.compilers.runtime.tasks import Limits, Outcome, Verdict
+from relay_gym.compilers.loading.lifting import ask, task, with_weights
+from relay_gym.compilers.loading.sources import Loaded, Source, how_to_give
+from relay_gym.compilers.runtime.tasks import CompilerError, Limits, Outcome, Task, Verdict
 from relay_gym.core.errors import FormatError
 from relay_gym.core.storage import PathLike, storage_errors
 from relay_gym.graph.ir import DTYPES, Array, Graph
 from relay_gym.graph.sizes import DEFAULT_SIZE, checked_dims
 from relay_gym.graph.text import UnsupportedConstruct
+from relay_gym.graph.text.syntax import MAX_OPERATORS
+
+Shapes = Mapping[str, list[int | str]]
 
 _DAMAGE = (
     *(DecodeError, onnx.checker.ValidationError),
     *(LookupError, RuntimeError, TypeError, ValueError),
 )
-_MOST_BYTES_OF_CONSTANTS = 1 << 30  # A protobuf holds under 2 GB.
+_UNNAMED = "?"
+_MOST_ELEMENTS_SENT = 4096
 
 
 @dataclass(frozen=True)
-class Model:
+class Model(Source):
     """An ONNX model whose last inputs are its weights."""
 
-    name: str
-    proto: onnx.ModelProto
+    content: bytes
+    shapes: Shapes
     weights: Mapping[str, Array]
+    is_built_at_its_sizes = True
 
-    def imported(
-        self, dims: Mapping[str, int] | None = None, limits: Limits | None = None
-    ) -> tuple[Graph, Model]:
-        """What TVM's importer makes of it, and the form of the model that the importer took.
+    @property
+    def sizes(self) -> dict[str, int]:
+        return dict.fromkeys(_symbols(self.shapes), DEFAULT_SIZE) | dict(self.dims)
 
-        Where the importer has to see the values of a weight, the weights become constants.
-        """
-        outcome = self._import(dims, limits)
+    def read(self) -> Loaded:
+        """Large weights are sent only if a node has to see the values of one."""
+        small = {n: x if x.size <= _MOST_ELEMENTS_SENT else None for n, x in self.weights.items()}
+        outcome = self._ask("imported", small)
+        if outcome.verdict is Verdict.OK and outcome.value is None:
+            outcome = self._ask("imported", self.weights)
+        guessed = [name for name in self.sizes if name not in self.dims]
         if outcome.verdict is Verdict.OK:
-            return with_weights(outcome.value, self.weights), self
-        checked = ask("onnx_runs:check", limits, model=self.proto.SerializeToString())
+            return Loaded(with_weights(outcome.value, self.weights), self, guessed)
+        checked = ask("from_onnx:check", self.limits, model=self.content)
         if checked.verdict is not Verdict.OK:  # It also refuses models that run, so it comes last.
-            raise FormatError(f"{self.name} is not a valid ONNX model: {checked.message:.500}")
-        if 0 < sum(data.nbytes for data in self.weights.values()) < _MOST_BYTES_OF_CONSTANTS:
-            return self._with_constants().imported(dims, limits)
-        if outcome.verdict is Verdict.UNSUPPORTED:
-            raise UnsupportedConstruct(f"{self.name}: {outcome.message:.1000}")
-        return outcome.unwrap(), self
+            raise FormatError(f"{self.path} is not a valid ONNX model: {checked.message:.500}")
+        is_declared = outcome.verdict is Verdict.UNSUPPORTED
+        if not is_declared and not guessed:
+            raise CompilerError(outcome)
+        why = f"{outcome.message if is_declared else CompilerError(outcome)!s:.1000}"
+        advice = f". Its unknown sizes were {DEFAULT_SIZE}: {how_to_give(guessed)}" * bool(guessed)
+        raise UnsupportedConstruct(f"{self.path}: {why}{advice}")
 
-    def sizes_of(self, inputs: Mapping[str, Array]) -> dict[str, int]:
-        """The unknown sizes that follow from data for some inputs."""
+    def execution(self, graph: Graph) -> Task:
+        given = {value.name for value in graph.parameters}
+        others = {name: data for name, data in self.weights.items() if name not in given}
+        return task("own_modules:execute_onnx", self.limits, **self._arguments(others))
+
+    def misread(self) -> tuple[str, str] | None:
+        found: tuple[str, str] | None = self._ask("misread", self.weights).value
+        return found
+
+    def _ask(self, function: str, weights: Mapping[str, Array | None]) -> Outcome:
+        return ask(f"from_onnx:{function}", self.limits, **self._arguments(weights))
+
+    def _arguments(self, weights: Mapping[str, Array | None]) -> dict[str, Any]:
         return {
-            symbol: size
-            for name, shape in self._shapes().items()
-            if name in inputs
-            for symbol, size in zip(shape, inputs[name].shape, strict=False)
-            if isinstance(symbol, str)
+            "model": self.content,
+            "shapes": self.shapes,
+            "sizes": self.sizes,
+            "weights": weights,
         }
 
-    def exposed(self) -> tuple[Model, list[onnx.NodeProto]]:
-        """The model that returns the first result of every node, and those nodes."""
-        graph = self.proto.graph
-        nodes = [node for node in graph.node if node.output and node.output[0]]
-        outputs = [onnx.ValueInfoProto(name=node.output[0]) for node in nodes]
-        proto = _remade(self.proto, graph.input, outputs, graph.initializer)
-        return replace(self, proto=proto), nodes
 
-    def _with_constants(self) -> Model:
-        graph = self.proto.graph
-        inputs = [given for given in graph.input if given.name not in self.weights]
-        constants = [onnx.numpy_helper.from_array(data, n) for n, data in self.weights.items()]
-        proto = _remade(self.proto, inputs, graph.output, [*graph.initializer, *constants])
-        return Model(self.name, proto, {})
-
-    def _import(self, dims: Mapping[str, int] | None, limits: Limits | None) -> Outcome:
-        shapes = self._shapes()
-        names = {size: None for shape in shapes.values() for size in shape if isinstance(size, str)}
-        return ask(
-            "from_onnx:imported",
-            limits,
-            model=self.proto.SerializeToString(),
-            shapes=shapes,
-            weights=set(self.weights),
-            sizes=dict.fromkeys(names, DEFAULT_SIZE) | checked_dims(dims, names),
-        )
-
-    def _shapes(self) -> dict[str, list[int | str]]:
-        """Of each input and weight."""
-        constants = {tensor.name for tensor in self.proto.graph.initializer}
-        shapes = {}
-        for given in self.proto.graph.input:
-            tensor = given.type.tensor_type
-            if given.name in constants:
-                continue
-            if not tensor.HasField("shape"):
-                raise UnsupportedConstruct(
-                    f"{self.name}: the input {given.name} is no tensor of known rank"
-                )
-            if (dtype := _dtype(tensor.elem_type)) not in DTYPES:
-                raise UnsupportedConstruct(
-                    f"{self.name}: the input {given.name} has the type {dtype}, which a graph lacks"
-                )
-            shapes[given.name] = [_size(dim) for dim in tensor.shape.dim]
-        return shapes
-
-
-def read_model(path: PathLike, limits: Limits | None = None) -> Model:
-    """The model in a file. ONNX itself refuses external data outside the file's folder."""
+def open_model(
+    path: PathLike, dims: Mapping[str, int], limits: Limits | None, examples: Mapping[str, Array]
+) -> Model:
+    """The shapes of `examples` of its inputs bind those sizes that `dims` does not."""
     try:
         with storage_errors("read", path):
-            proto = onnx.load(path, format="protobuf")
+            proto = onnx.load(path, format="protobuf", load_external_data=False)
+            _load_external_data(proto, Path(path))
         if not proto.graph.output or not proto.opset_import:
             raise FormatError("it has no outputs or no operator set")
-        light, weights = _without_weights(proto)
+        weights = _take_weights(proto)
     except _DAMAGE as error:
         raise FormatError(f"{path} is not a whole ONNX model: {error!s:.500}") from None
-    if proto.graph.sparse_initializer:
-        raise UnsupportedConstruct(f"{path}: TVM's importer does not read sparse weights")
-    if light.functions:
-        outcome = ask("onnx_runs:inlined", limits, model=light.SerializeToString())
-        if outcome.verdict is not Verdict.OK:
-            raise FormatError(f"the functions of {path} cannot be inlined: {outcome.message:.500}")
-        light = onnx.load_from_string(outcome.value)
-    return Model(str(path), light, weights)
+    if len(proto.graph.node) > MAX_OPERATORS:
+        raise FormatError(f"{path}: a program is limited to {MAX_OPERATORS:,} operators")
+    shapes = {given.name: _shape(given, dims) for given in proto.graph.input}
+    shown = {
+        symbol: size
+        for place, (name, shape) in enumerate(shapes.items())
+        if (example := examples.get(name, examples.get(f"arr_{place}"))) is not None
+        for symbol, size in zip(shape, example.shape, strict=False)
+        if isinstance(symbol, str)
+    }
+    dims = checked_dims(shown | dict(dims), _symbols(shapes))
+    return Model(path, dims, limits, proto.SerializeToString(), shapes, weights)
 
 
-def _without_weights(proto: onnx.ModelProto) -> tuple[onnx.ModelProto, dict[str, Array]]:
-    graph, weights, constants, declared = proto.graph, {}, [], []
+def _load_external_data(proto: onnx.ModelProto, path: Path) -> None:
+    """ONNX refuses a link, and a file outside the model's folder.
+
+    Hugging Face's cache links each file into a folder `blobs` further up. Such links are followed.
+    """
+    folder = path.parent.resolve()
+    stores = [folder, path.resolve().parent, *(parent / "blobs" for parent in folder.parents)]
+    for tensor in external_data_helper._get_all_tensors(proto):
+        if external_data_helper.uses_external_data(tensor):
+            home = folder
+            for entry in (entry for entry in tensor.external_data if entry.key == "location"):
+                link = folder / entry.value
+                is_inside = link.parent.resolve().is_relative_to(folder)
+                if is_inside and any(map(link.resolve().is_relative_to, stores)):
+                    home, entry.value = link.resolve().parent, link.resolve().name
+            external_data_helper.load_external_data_for_tensor(tensor, str(home))
+
+
+def _take_weights(proto: onnx.ModelProto) -> dict[str, Array]:
+    """Turn initializers into inputs. Small ones stay, unless the model lets them be given."""
+    graph, weights, constants = proto.graph, {}, []
+    declared = {given.name: given for given in graph.input}
     for tensor in graph.initializer:
-        if _is_weight(data := onnx.numpy_helper.to_array(tensor)):
+        data, name = onnx.numpy_helper.to_array(tensor), tensor.name
+        most = 0 if declared.pop(name, None) else 4096 if data.dtype == "int64" else 16
+        if data.dtype.name in DTYPES and data.size > most:
             data.flags.writeable = False
-            weights[tensor.name] = data
-            declared.append(
-                onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, data.shape)
-            )
+            weights[name] = data
         else:
             constants.append(tensor)
-    inputs = [given for given in graph.input if given.name not in weights]
-    return _remade(proto, inputs + declared, graph.output, constants), weights
-
-
-def _remade(
-    proto: onnx.ModelProto,
-    inputs: Iterable[onnx.ValueInfoProto],
-    outputs: Iterable[onnx.ValueInfoProto],
-    constants: Iterable[onnx.TensorProto],
-) -> onnx.ModelProto:
-    graph = onnx.GraphProto(
-        name="main", node=proto.graph.node, input=inputs, output=outputs, initializer=constants
+    inputs = [*declared.values(), *(_declared(name, data) for name, data in weights.items())]
+    light = onnx.GraphProto(
+        name="main", node=graph.node, input=inputs, output=graph.output, initializer=constants
     )
-    ir_version = max(proto.ir_version, 4)  # Before that, each constant had to be an input too.
-    return onnx.ModelProto(
-        graph=graph,
-        ir_version=ir_version,
-        opset_import=proto.opset_import,
-        functions=proto.functions,
-    )
+    light.sparse_initializer.extend(graph.sparse_initializer)
+    proto.graph.CopyFrom(light)
+    proto.ir_version = max(proto.ir_version, 4)  # Before that, each constant was an input too.
+    return weights
 
 
-def _is_weight(data: Array) -> bool:
-    """The importer must see shapes, axes and scales, so small tensors stay constants."""
-    return data.dtype.name in DTYPES and data.size > (4096 if data.dtype == "int64" else 16)
+def _declared(name: str, data: Array) -> onnx.ValueInfoProto:
+    element = onnx.helper.np_dtype_to_tensor_dtype(data.dtype)
+    return onnx.helper.make_tensor_value_info(name, element, data.shape)
 
 
-def _size(dim: onnx.TensorShapeProto.Dimension) -> int | str:
-    """A number, or the name of an unknown size."""
-    known = dim.HasField("dim_value") and dim.dim_value >= 0
-    return dim.dim_value if known else str(dim.dim_param or "?")
+def _shape(given: onnx.ValueInfoProto, dims: Mapping[str, int]) -> list[int | str]:
+    """A size without a name is named for its input and axis, unless `dims` binds it as "?"."""
+
+    def size(axis: int, dim: onnx.TensorShapeProto.Dimension) -> int | str:
+        if dim.HasField("dim_value") and dim.dim_value >= 0:
+            return int(dim.dim_value)
+        if dim.dim_param not in ("", _UNNAMED, "None", "-1"):
+            return str(dim.dim_param)
+        own = f"{given.name}_{axis}"
+        return _UNNAMED if _UNNAMED in dims and own not in dims else own
+
+    return [size(axis, dim) for axis, dim in enumerate(given.type.tensor_type.shape.dim)]
 
 
-def _dtype(element_type: int) -> str:
-    if element_type not in onnx.helper.get_all_tensor_dtypes():
-        return f"number {element_type}"
-    name = onnx.helper.tensor_dtype_to_np_dtype(element_type).name
-    return "string" if name == "object" else name
+def _symbols(shapes: Shapes) -> list[str]:
+    return [*{size: None for shape in shapes.values() for size in shape if isinstance(size, str)}]

@@ -1,98 +1,82 @@
-"""Verdicts on the way in: whether TVM's importer keeps the meaning of an ONNX model."""
+"""Verdicts on a file. TVM gets its graph, and also the user's own module as it is."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Iterator
+from dataclasses import replace
 
-import numpy as np
-
-from relay_gym.compilers.loading.files import Loaded
-from relay_gym.compilers.loading.lifting import ask
-from relay_gym.compilers.oracle import signatures
-from relay_gym.compilers.oracle.comparison import Expectation, choose_arguments
-from relay_gym.compilers.oracle.verdicts import Report
-from relay_gym.compilers.runtime.tasks import CompilerError, Limits, Outcome, Verdict
+from relay_gym.compilers import oracle
+from relay_gym.compilers.backends import Pipeline
+from relay_gym.compilers.backends.relax.backend import BACKEND
+from relay_gym.compilers.backends.running import execution, run_task, task_runner
+from relay_gym.compilers.loading.sources import Loaded, Source
+from relay_gym.compilers.oracle import Report, signatures
+from relay_gym.compilers.runtime.pool import current_pool
+from relay_gym.compilers.runtime.tasks import Outcome, Task, Verdict
 from relay_gym.core.errors import Error
-from relay_gym.graph.ir import Array
-from relay_gym.graph.reference import bind
-
-if TYPE_CHECKING:
-    from relay_gym.compilers.loading.onnx_models import Model
+from relay_gym.graph.ir import Graph
+from relay_gym.graph.sizes import static
 
 _STAGE = "import"
 
 
-def failed_import(error: CompilerError) -> Report:
-    """The report on a valid model that TVM's importer failed on."""
-    if (outcome := error.outcome).killed:
-        return Report(Verdict.CRASH, _STAGE, outcome.message)
-    signature = f"{outcome.verdict} in {_STAGE}: {signatures.symptom_of(outcome)}"
-    return Report(outcome.verdict, _STAGE, outcome.message.strip()[:2000], signature, blamed=_STAGE)
+def check(loaded: Loaded, pipeline: Pipeline, seed: int = 0, cache: bool = True) -> Report:
+    """The graph goes first, since a fault in it can be put down to an operation and reduced."""
+    graph, source, _ = loaded
+    report = oracle.check(graph, pipeline, seed=seed, limits=source.limits, cache=cache)
+    own = source.execution(graph)
+    if report.verdict.is_fault or not own or pipeline.backend != BACKEND.name:
+        return report
+    if wrong := _wrong_import(source):
+        return wrong
+    graph = static(graph) if source.is_built_at_its_sizes else graph
+    with _in_place_of(graph, own):
+        found = oracle.check(graph, pipeline, seed=seed, limits=source.limits, cache=False)
+    if found.verdict is Verdict.OK:
+        return report if report.verdict is Verdict.INCONCLUSIVE else found
+    return replace(found, message=f"in your own module: {found.message}")
 
 
-def wrong_import(loaded: Loaded, seed: int = 0, limits: Limits | None = None) -> Report | None:
-    """The report on a graph that means something else than the ONNX model that it came from.
+def check_refused(source: Source, error: Error, pipeline: Pipeline) -> Report:
+    """Without a graph no result can be judged, but the importer and the build can still fail."""
+    if (own := source.execution(Graph())) and pipeline.backend == BACKEND.name:
+        if wrong := _wrong_import(source):
+            return wrong
+        arguments = {**own.arguments, **execution(Graph(), {}, pipeline).arguments}
+        outcome = run_task(replace(own, arguments=arguments | {"arguments": None}))
+        verdict, stage, message = outcome.verdict, outcome.stage, outcome.message.strip()[:2000]
+        if outcome.killed:
+            return Report(Verdict.CRASH, stage, message)
+        if verdict.is_fault and verdict is not Verdict.TIMEOUT:  # Its size may explain a timeout.
+            signature = f"{verdict} in {stage}: {signatures.symptom_of(outcome)}"
+            return Report(verdict, stage, f"in your own module: {message}", signature, blamed=stage)
+    return Report(Verdict.UNSUPPORTED, message=str(error))
 
-    ONNX Runtime and ONNX's reference each have faults, so all that can run it must disagree.
-    """
-    if (model := loaded.model) is None:
+
+def _wrong_import(source: Source) -> Report | None:
+    """The report on a model whose meaning TVM's importer changes."""
+    if not (found := source.misread()):
         return None
-    expected = Expectation(loaded.graph, choose_arguments(loaded.graph, seed))
-    answers: list[list[Array]] = []
-    message = ""
-    for outputs in _answers(model, expected, limits):
-        if (judgement := expected.judge(outputs)).verdict is not Verdict.WRONG_RESULT:
-            return None
-        answers, message = [*answers, outputs], message or judgement.message
-    if not answers:
-        return None
-    direct = _run("tvm", model, expected, limits)
-    if direct.verdict is Verdict.OK and any(_alike(direct.value, answer) for answer in answers):
-        why = "the graph does not compute what TVM's import does, which agrees with ONNX"
-        return Report(Verdict.UNSUPPORTED, _STAGE, why, seed=seed)
-    op = _first_to_diverge(model, loaded, expected, limits)
-    return Report(
-        Verdict.WRONG_RESULT,
-        _STAGE,
-        f"TVM's importer changes the meaning of {op}. Held against the import, ONNX's {message}",
-        f"{Verdict.WRONG_RESULT} in {_STAGE}: {op}",
-        blamed=_STAGE,
-        seed=seed,
-    )
+    op, node = found
+    message = f"TVM's importer changes the meaning of {node}"
+    signature = f"{Verdict.WRONG_RESULT} in {_STAGE}: {op}"
+    return Report(Verdict.WRONG_RESULT, _STAGE, message, signature, blamed=_STAGE)
 
 
-def _answers(model: Model, expected: Expectation, limits: Limits | None) -> Iterator[list[Array]]:
-    for where in ("onnx_runtime", "onnx_reference"):
-        if (outcome := _run(where, model, expected, limits)).verdict is Verdict.OK:
-            yield outcome.value
+@contextlib.contextmanager
+def _in_place_of(graph: Graph, own: Task) -> Iterator[None]:
+    """Run the user's module wherever the oracle asks for the outputs of its graph."""
+    outer = task_runner.get(current_pool().run)
 
+    def run(task: Task) -> Outcome:
+        program = task.arguments.get("program")
+        if program and program.graph.outputs == graph.outputs:
+            task = replace(own, arguments={**own.arguments, **task.arguments})
+        return outer(task)
 
-def _run(where: str, model: Model, expected: Expectation, limits: Limits | None) -> Outcome:
-    content, arguments = model.proto.SerializeToString(), dict(expected.arguments)
-    return ask(f"onnx_runs:run_in_{where}", limits, model=content, arguments=arguments)
-
-
-def _alike(some: Sequence[Array], others: Sequence[Array]) -> bool:
-    return len(some) == len(others) and all(
-        (a.shape, a.dtype) == (b.shape, b.dtype) and np.allclose(a, b, 1e-4, 1e-5, equal_nan=True)
-        for a, b in zip(some, others, strict=True)
-    )
-
-
-def _first_to_diverge(
-    model: Model, loaded: Loaded, expected: Expectation, limits: Limits | None
-) -> str:
-    """The ONNX operator to blame."""
-    exposed, nodes = model.exposed()
-    if len(nodes) == 1:
-        return str(nodes[0].op_type)
-    with contextlib.suppress(Error, StopIteration):
-        graph, exposed = exposed.imported(loaded.dims, limits)
-        given = {value.name: expected.arguments[value.name] for value in graph.inputs}
-        everything = Expectation(graph, bind(graph, given))
-        if len(everything.graph.outputs) == len(nodes):
-            outputs = next(_answers(exposed, everything, limits))
-            return str(nodes[next(everything.wrong_outputs(outputs))[0]].op_type)
-    return "the model"
+    token = task_runner.set(run)
+    try:
+        yield
+    finally:
+        task_runner.reset(token)

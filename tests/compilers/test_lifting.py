@@ -106,6 +106,23 @@ def test_the_shared_report_is_read_and_checked():
     assert cli_json("check", path, "--run-python")[0]["verdict"] == "ok"
 
 
+def test_check_builds_the_module_as_it_is_written(tmp_path):
+    (path := tmp_path / "report.py").write_text("""
+@R.function
+def main(x: R.Tensor((3,), "float32"), y: R.Tensor((3,), "float32")):
+    with R.dataflow():
+        pair = (x, y)
+        nested = (pair, x)
+        same = nested[0]
+        z = same[1]
+        R.output(z)
+    return z
+""")
+    passes = "LegalizeOps,AnnotateTIROpPattern,FuseOps,FuseTIR"
+    [record] = cli_json("check", path, "--run-python", "--passes", passes, status=1)
+    assert record["signature"].startswith("compile-error in pass:FuseTIR")
+
+
 def test_a_script_runs_only_on_request_and_only_in_a_worker(tmp_path):
     path, mark = tmp_path / "report.py", tmp_path / "ran"
     start = f"import os\nopen({str(mark)!r}, 'w').write(str(os.getpid()))\n"

@@ -8,12 +8,16 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from onnx.reference import ReferenceEvaluator
 
 import relay_gym
 from relay_gym.benchmarks import get_dataset
-from relay_gym.core.errors import FormatError
+from relay_gym.compilers import loading
+from relay_gym.compilers.backends import Pipeline
+from relay_gym.core.errors import FormatError, UsageError
 from relay_gym.graph.sizes import resized
 from relay_gym.graph.text import UnsupportedConstruct
+from relay_gym.graph.text.syntax import MAX_OPERATORS
 from support import ROOT, cli, cli_json
 
 
@@ -70,7 +74,7 @@ def test_a_model_goes_where_relay_text_goes(tmp_path):
 def test_a_fault_of_the_build_is_reduced(tmp_path):
     text = "g (float[3] x) => (float[3] y) { a = Neg(x)\n b = Relu(a)\n y = Tanh(b) }"
     np.savez(tmp_path / "x.npz", x=np.array([1, np.nan, 2], "f"))
-    options = ["--strict-nan", "--inputs", tmp_path / "x.npz", "--out", tmp_path / "small.relay"]
+    options = ["--inputs", tmp_path / "x.npz", "--out", tmp_path / "small.relay"]
     [record] = cli_json("reduce", write(tmp_path / "m.onnx", text), *options)
     assert record["ops_after"] < record["ops_before"]
 
@@ -90,6 +94,117 @@ def test_faults_of_the_importer_are_reported_as_such(tmp_path):
     assert first == "wrong-result in import: ConvTranspose"
     assert second.startswith("compile-error in import: ValueError: no value in Constant")
     assert "importer" in cli("reduce", paths[0], "--out", tmp_path / "r.relay", status=2).stderr
+
+
+def checked(path, **dims):
+    return loading.check(loading.source_of(path, dims).read(), Pipeline())
+
+
+def test_a_model_that_tvm_cannot_build_loads_and_fails_its_check(tmp_path):
+    text = """g (float[n] x) => (float[n] y) <int64 zero = {0}, int64 one = {1}> {
+      shape = Shape(x)  n = Gather(shape, zero)  places = Range(zero, n, one)
+      offsets = Cast <to = 1> (places)  y = Mul(x, offsets)
+    }"""
+    path = write(tmp_path / "m.onnx", text)
+    assert_agrees_with_onnx_runtime(relay_gym.load(path, {"n": 5}), path)
+    assert checked(path, n=5).verdict == "compile-error"
+    assert "your own module" in cli("reduce", path, "--out", tmp_path / "r.relay", status=2).stderr
+
+
+def test_sizes_at_which_a_model_is_invalid_are_no_fault_of_tvm(tmp_path):
+    text = "g (float[1, 2, h, w] x) => (float[1, 3] y) { f = Flatten(x)  [last] y = MatMul(f, m) }"
+    path = write(tmp_path / "m.onnx", text, m=np.ones((32, 3), "f"))
+    [record] = cli_json("check", path, status=1)
+    assert record["verdict"] == "unsupported"
+    assert "'last'" in record["message"]
+    assert "--dim h=N --dim w=N" in record["message"]
+
+
+IMAGE = "float[1, 4, 6, 6] x"
+MISREAD = {
+    'y = Resize <antialias = 1, mode = "linear"> (x, , , sizes)': {"sizes": [1, 4, 3, 3]},
+    'y = AveragePool <kernel_shape = [2, 2], dilations = [2, 2], auto_pad = "SAME_UPPER"> (x)': {},
+    "a, y, b = BatchNormalization <training_mode = 1> (x, v, v, v, v)": {"v": [1.0, 2, 3, 4]},
+    "y = ConvTranspose <output_shape = [14, 14], strides = [2, 2]> (x, w)": {
+        "w": np.arange(36.0).reshape(4, 1, 3, 3)
+    },
+    "a, y = Dropout(x)": {},
+    "y = Dropout(x, ratio, training)": {"ratio": 0.5, "training": True},
+    "z = Sub(x, x)  a, y, b = DynamicQuantizeLinear(z)": {},
+    "z = Sub(x, x)  i = Div(x, z)  y = IsInf <detect_negative = 0> (i)": {},
+    "a, y, b = LayerNormalization(x, v)": {"v": np.ones(6)},
+    "z = Sub(x, x)  y = MeanVarianceNormalization(z)": {},
+    'y = Pad <mode = "wrap"> (x, pads)': {"pads": [0, 0, 0, -1, 0, 0, 0, 2]},
+}
+
+
+@pytest.mark.parametrize("nodes", MISREAD, ids=lambda nodes: nodes.split("= ")[1][:12])
+def test_what_the_importer_misreads_loads_rightly_or_is_refused(tmp_path, nodes):
+    arrays = {name: np.asarray(data) for name, data in MISREAD[nodes].items()}
+    arrays = {name: x.astype("f") if x.dtype == float else x for name, x in arrays.items()}
+    model = onnx.load(write(tmp_path / "m.onnx", f"g ({IMAGE}) => (y) {{ {nodes} }}", **arrays))
+    model.graph.node[-1].name = "suspect"
+    onnx.save(model := onnx.shape_inference.infer_shapes(model), tmp_path / "m.onnx")
+    try:
+        graph = relay_gym.load(tmp_path / "m.onnx")
+    except relay_gym.Error as error:
+        assert "node 'suspect'" in str(error)
+        return
+    inputs = relay_gym.random_inputs(graph)
+    [got] = relay_gym.evaluate(graph, inputs)
+    judges = ReferenceEvaluator(model), onnxruntime.InferenceSession(tmp_path / "m.onnx")
+    with np.errstate(all="ignore"):  # ONNX's reference cannot crop, and its runtime pads wrongly.
+        [wanted] = judges["Pad" in nodes].run(None, inputs)
+    np.testing.assert_allclose(got, wanted, rtol=1e-3, atol=1e-4, strict=True)
+
+
+@pytest.mark.parametrize("mode", ["SAME_UPPER", "SAME_LOWER", "VALID"])
+@pytest.mark.parametrize("op", ["Conv", "ConvTranspose", "MaxPool", "AveragePool"])
+def test_auto_pad_is_read(tmp_path, op, mode):
+    text = f"""g (float[1, 2, 7, 6] x) => (float[1, 2, h, w] y) {{
+      y = {op} <auto_pad = "{mode}", kernel_shape = [2, 3], strides = [2, 2]>
+        ({"x, k" if "Conv" in op else "x"})
+    }}"""
+    path = write(tmp_path / "m.onnx", text, k=np.arange(24, dtype="f").reshape(2, 2, 2, 3))
+    assert_agrees_with_onnx_runtime(relay_gym.load(path), path)
+
+
+def test_each_unnamed_size_is_its_own_and_a_guess_is_known(tmp_path):
+    text = 'g (float[?, 3, ?, "a + 1"] "x:0") => (float[?, 3, ?, ?] y) { y = Relu("x:0") }'
+    path = write(tmp_path / "m.onnx", text)
+    graph = relay_gym.load(path, {"x:0_0": 1, "x:0_2": 9, "a + 1": 8})
+    assert graph.inputs[0].shape == (1, 3, 9, 8)
+    relay_gym.save(graph, tmp_path / "m.relay")
+    assert relay_gym.load(tmp_path / "m.relay", graph.dims) == graph
+    assert relay_gym.load(path, {"?": 5, "x:0_0": 1}).inputs[0].shape == (1, 3, 5, 2)
+    with pytest.raises(UsageError, match=r"with --dim x:0_2=N --dim 'a \+ 1=N'"):
+        loading.source_of(path, {"x:0_0": 1}).read().require_sizes()
+
+
+def test_an_initializer_that_is_also_an_input_can_be_given(tmp_path):
+    text = """g (float[2, 3] x, float[3] bias, int64[1] flat) => (float[6] y) {
+      a = Add(x, bias)  y = Reshape(a, flat)
+    }"""
+    path = write(tmp_path / "m.onnx", text, bias=np.ones(3, "f"), flat=np.array([-1]))
+    graph, x = relay_gym.load(path), np.ones((2, 3), "f")
+    for inputs in ({"x": x}, {"x": x, "bias": np.arange(3, dtype="f")}):
+        assert_agrees_with_onnx_runtime(graph, path, inputs, relay_gym.run)
+    assert checked(path).verdict == "ok"
+
+
+def test_a_negative_index_counts_from_the_end(tmp_path):
+    text = "g (int64[3] ids) => (float[3, 4] y) { y = Gather(table, ids) }"
+    path = write(tmp_path / "m.onnx", text, table=np.arange(20, dtype="f").reshape(5, 4))
+    inputs = {"ids": np.array([-1, -5, 4])}
+    assert_agrees_with_onnx_runtime(relay_gym.load(path), path, inputs, relay_gym.run)
+
+
+def test_a_model_of_too_many_operators_is_refused(tmp_path):
+    model = onnx.load(write(tmp_path / "m.onnx", "g (float x) => (float y) { y = Neg(x) }"))
+    model.graph.node.extend([model.graph.node[0]] * MAX_OPERATORS)
+    onnx.save(model, tmp_path / "m.onnx")
+    with pytest.raises(FormatError, match="limited to 100,000 operators"):
+        relay_gym.load(tmp_path / "m.onnx")
 
 
 def test_a_weight_that_the_importer_must_see_becomes_a_constant(tmp_path):
@@ -185,6 +300,17 @@ def test_external_data_lies_whole_beside_the_model(tmp_path, way):
         relay_gym.load(path)
 
 
+def test_links_in_a_hugging_face_cache_are_followed(tmp_path):
+    blobs, snapshot = tmp_path / "blobs", tmp_path / "snapshots/main/onnx"
+    blobs.mkdir()
+    snapshot.mkdir(parents=True)
+    graph = relay_gym.load(network(snapshot / "net.onnx", external=True))
+    for index, file in enumerate(list(snapshot.iterdir())):
+        file.rename(blobs / str(index))
+        file.symlink_to(f"../../../blobs/{index}")
+    assert relay_gym.load(snapshot / "net.onnx") == graph
+
+
 def test_a_missing_extra_is_named(tmp_path):
     program = "import sys, relay_gym; sys.modules['onnx'] = None; relay_gym.load('m.onnx')"
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
@@ -208,6 +334,26 @@ def test_what_pytorch_exports_agrees_with_onnx_runtime(tmp_path, name):
     module, [image] = models.build(name)
     torch.onnx.export(module, (image[..., :64, :64],), path := tmp_path / "m.onnx", dynamo=False)
     assert_agrees_with_onnx_runtime(relay_gym.load(path), path)
+
+
+@pytest.mark.filterwarnings(
+    "ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning", "ignore:ONNX Prep"
+)
+def test_a_masked_transformer_with_dynamic_shapes_agrees_with_onnx_runtime(tmp_path):
+    import torch
+
+    class Encoder(torch.nn.TransformerEncoderLayer):
+        def forward(self, x, mask):
+            places = torch.arange(x.shape[1])
+            return super().forward(x + places[:, None], places > places[:, None], mask)
+
+    x, mask = torch.randn(3, 5, 8), torch.arange(5) >= torch.tensor([[5], [2], [3]])
+    axes = dict.fromkeys(("x", "mask"), {0: "batch", 1: "length"})  # noqa: RUF024
+    options = {"input_names": list(axes), "dynamic_axes": axes, "dynamo": False}
+    module, path = Encoder(8, 2, 16, batch_first=True).eval(), tmp_path / "m.onnx"
+    torch.onnx.export(module, (x, mask), path, **options)
+    graph = relay_gym.load(path, {"batch": 3, "length": 5})
+    assert_agrees_with_onnx_runtime(graph, path, {"x": x.numpy(), "mask": mask.numpy()})
 
 
 @pytest.mark.download

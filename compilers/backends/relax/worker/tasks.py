@@ -68,14 +68,27 @@ def execute(
     target: Mapping[str, Any],
     again: Sequence[Sequence[Array]] = (),
 ) -> list[Array]:
-    module = lower_program(program)
+    weights = arguments[len(program.graph.inputs) :]
+    main = compiled(lower_program(program), program, weights, passes, target)
+    stage("run")
+    runs = (main(*map(tvm.runtime.tensor, each)) for each in (arguments, *again))
+    return [output.numpy() for outputs in runs for output in outputs]
+
+
+def compiled(
+    module: tvm.IRModule,
+    program: Program,
+    weights: Sequence[Array],
+    passes: Sequence[str],
+    target: Mapping[str, Any],
+) -> Any:
+    """The module's `main` after the passes, among which may be those that `program` brings."""
     stage("target")
     machine = checked_target(target)
     stage("compile")
     if target["kind"] != "llvm" and (late := [name for name in passes if BACKEND.phase(name)]):
         raise Unsupported(f"{late[0]} lowers kernels before they are scheduled for a device")
     with machine:
-        weights = arguments[len(program.graph.inputs) :]
         module = apply_passes(module, passes, program.passes, weights)
     stage("compile")
     with tvm.transform.PassContext(disabled_pass=recipe(passes, program.passes).disabled):
@@ -86,10 +99,7 @@ def execute(
         raise nothing_ran(target)
     if target.get("opt-level") == 0:
         executable = _linked(executable)
-    main = relax.VirtualMachine(executable, tvm.cpu())["main"]
-    stage("run")
-    runs = (main(*map(tvm.runtime.tensor, each)) for each in (arguments, *again))
-    return [output.numpy() for outputs in runs for output in outputs]
+    return relax.VirtualMachine(executable, tvm.cpu())["main"]
 
 
 def _linked(executable: Any) -> Any:

@@ -1,104 +1,278 @@
-"""The task that lifts what TVM's importer makes of an ONNX model."""
+"""The tasks that read an ONNX model into a graph, one node at a time.
+
+All sizes are bound, so ONNX Runtime folds the arithmetic on shapes, and TVM's importer sees none of
+it. Every other node goes through the importer alone, and counts only if that agrees with ONNX.
+"""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import onnx
-import tvm
-from tvm import relax
-from tvm.relax import op
-from tvm.relax.frontend.onnx import onnx_frontend
+import onnx.inliner
 
+from relay_gym.compilers.backends.relax.backend import without_weights
+from relay_gym.compilers.backends.relax.worker.lifting.onnx_cases import (
+    Case,
+    flat,
+    label,
+    onnx_reference,
+    onnx_runtime,
+)
+from relay_gym.compilers.backends.relax.worker.lifting.onnx_importer import by_importer
+from relay_gym.compilers.backends.relax.worker.lifting.onnx_mends import mended
+from relay_gym.compilers.backends.relax.worker.lifting.own_modules import as_tvm_runs
 from relay_gym.compilers.backends.relax.worker.lifting.unknown_sizes import (
     Sizes,
     with_unknown_sizes,
 )
-from relay_gym.compilers.backends.relax.worker.lifting.walk import lift
-from relay_gym.compilers.runtime.worker.protocol import OWN_STAGE, Unsupported, stage
-from relay_gym.graph.ir import Graph
+from relay_gym.compilers.backends.relax.worker.lifting.writer import Writer
+from relay_gym.compilers.runtime.worker.protocol import Unsupported, stage
+from relay_gym.core.errors import Error
+from relay_gym.graph.ir import DTYPES, Array, Graph, Value
+from relay_gym.graph.reference import evaluate
+from relay_gym.graph.text.syntax import MAX_OPERATORS
 
-Expr = Any
+Shapes = Mapping[str, Sequence[int | str]]
+"""Those of a model's inputs, with the names of unknown sizes."""
+
+_PLAIN = set("Add Concat Conv Gather Gemm MatMul Mul Relu Reshape Sub Transpose".split())  # noqa: SIM905
+"""The importer is trusted with these where a trial would be costly."""
+_COSTLY_ELEMENTS = 1 << 16
+_RANDOM = ("Random", "Bernoulli", "Multinomial")
+_SEQUENCES = ("SequenceConstruct", "SequenceEmpty", "SequenceErase", "SequenceInsert", "SplitTo")
 
 
 def imported(
-    model: bytes, shapes: Mapping[str, Sequence[int | str]], weights: Collection[str], sizes: Sizes
-) -> Graph:
-    """The model's graph. `shapes` has those of its inputs, with names that `sizes` binds."""
+    model: bytes, shapes: Shapes, sizes: Sizes, weights: Mapping[str, Array | None]
+) -> Graph | None:
+    """The graph without its weights' data, or None if that of one which was not sent is needed."""
+    proto = _inlined(model)
+
+    def lifted(at: Sizes) -> Graph:
+        return _Reader(proto, trying=at == sizes).read(shapes, at, weights)
+
+    symbols = {name: [size if size in sizes else "" for size in s] for name, s in shapes.items()}
+    try:
+        if any(node.op_type == "If" for node in proto.graph.node):
+            return lifted(sizes)  # Another size may take the other branch.
+        return with_unknown_sizes(lifted, sizes, symbols)  # type: ignore[arg-type]
+    except _WeightsNeeded:
+        return None
+
+
+def misread(
+    model: bytes, shapes: Shapes, sizes: Sizes, weights: Mapping[str, Array]
+) -> tuple[str, str] | None:
+    """The operator and the label of the first node whose meaning TVM's importer changes.
+
+    ONNX Runtime and ONNX's reference each have faults, so all that can run it must disagree.
+    """
+    reader = _Reader(_inlined(model))
+    with contextlib.suppress(Exception):
+        reader.read(shapes, sizes, weights)
+    for case in reader.doubtful:
+        with contextlib.suppress(Exception):
+            run = as_tvm_runs(case.model)
+            trials = (
+                [case.is_right(run(probe), answer) for probe, answer in case.answers(runner)]
+                for runner in (onnx_runtime, onnx_reference)
+            )
+            agreements = [all(trial) for trial in trials if trial]
+            if agreements and not any(agreements):
+                return case.op, case.label
+    return None
+
+
+def check(model: bytes) -> None:
+    stage("infer")
+    onnx.checker.check_model(model, full_check=True)
+
+
+def _inlined(model: bytes) -> onnx.ModelProto:
+    stage("import")
     proto = onnx.load_from_string(model)
-    opset = next((o.version for o in proto.opset_import if o.domain in ("", "ai.onnx")), 1)
+    proto = onnx.inliner.inline_local_functions(proto) if proto.functions else proto
+    if len(proto.graph.node) > MAX_OPERATORS:
+        raise Unsupported(f"a program is limited to {MAX_OPERATORS:,} operators")
+    return proto
 
-    def lifted(sizes: Sizes) -> Graph:
+
+class _WeightsNeeded(Exception):
+    """A node has to see the values of a weight, and they were not sent."""
+
+
+class _Reader:
+    """A name stands for an array if it is constant, for a list if a sequence, or for a `Value`."""
+
+    def __init__(self, model: onnx.ModelProto, trying: bool = True) -> None:
+        self.model, self.trying = model, trying
+        self.to = Writer(folding=True)
+        self.known: dict[str, Any] = {"": None}
+        self.solved: dict[bytes, Graph | list[Array]] = {}
+        self.seen: set[str] = set()
+        """The weights whose values have shaped the graph."""
+        self.doubtful: list[Case] = []
+        """The cases that the importer was not trusted with."""
+
+    def read(self, shapes: Shapes, sizes: Sizes, weights: Mapping[str, Array | None]) -> Graph:
+        builder = self.to.builder
+        if self.model.graph.sparse_initializer:
+            raise Unsupported("TVM's importer does not read sparse weights")
+        for given in self.model.graph.input:
+            name, dtype = given.name, _dtype(given)
+            shape = [sizes[size] if isinstance(size, str) else size for size in shapes[name]]
+            if 0 in shape:
+                raise Unsupported(f"the input {name} has no elements")
+            if name in weights:
+                self.known[name] = builder.parameter(name, shape, dtype, weights[name])
+            else:
+                self.known[name] = builder.input(name, shape, dtype)
+        outputs = flat(self._walk(self.model.graph))
         stage("import")
-        given = {
-            name: [sizes[size] if isinstance(size, str) else size for size in shape]
-            for name, shape in shapes.items()
-        }
-        importer = onnx_frontend.ONNXGraphImporter(given, {}, sanitize=False)
-        importer.bb = _OperatorsOnly(importer.bb)
         try:
-            module = importer.from_onnx(proto.graph, opset)
-        except tvm.error.OpNotImplemented as error:
-            raise Unsupported(f"TVM's importer: {error}") from None
-        stage(OWN_STAGE)
-        return lift(
-            module, [("parameter" if n in weights else "input", n) for n in shapes], folding=True
+            graph = self.to.finish(
+                [x if type(x) is Value else self.to.constant(x) for x in outputs]
+            )
+        except Error as error:
+            raise Unsupported(f"a graph cannot hold its output: {error}") from None
+        seen = (
+            v._replace(kind="constant", name="") for v in graph.parameters if v.name in self.seen
         )
+        return without_weights(graph.with_values(seen))
 
-    symbols = {
-        name: [size if isinstance(size, str) else "" for size in shape]
-        for name, shape in shapes.items()
-    }
-    return with_unknown_sizes(lifted, sizes, symbols)
+    def _walk(self, graph: onnx.GraphProto) -> list[Any]:
+        self.known |= {each.name: onnx.numpy_helper.to_array(each) for each in graph.initializer}
+        used = _used(graph)
+        for node in graph.node:
+            if names := [name for name in node.output if name in used]:
+                try:
+                    results = self._node(node, [self.known[name] for name in node.input], used)
+                except (Unsupported, Error) as error:
+                    raise Unsupported(f"{label(node)}: {error}") from None
+                self.known.update(zip(names, results, strict=True))
+        return [self.known[output.name] for output in graph.output]
+
+    def _node(self, node: onnx.NodeProto, operands: list[Any], used: Collection[str]) -> list[Any]:
+        """If it cannot be read, operands that follow from weights alone become constants."""
+        try:
+            return self._results(node, operands, used)
+        except _WeightsNeeded:
+            raise
+        except Exception:
+            settled = [self._settled(operand) for operand in operands]
+            if all(new is old for new, old in zip(settled, operands, strict=True)):
+                raise
+        return self._results(node, settled, used)
+
+    def _settled(self, operand: Any) -> Any:
+        if not isinstance(operand, Value) or (needed := self.to.needed_for([operand])).inputs:
+            return operand
+        if any(weight.data is None for weight in needed.parameters):
+            raise _WeightsNeeded
+        self.seen.update(weight.name for weight in needed.parameters)
+        return evaluate(needed)[0]
+
+    def _results(
+        self, node: onnx.NodeProto, operands: list[Any], used: Collection[str]
+    ) -> list[Any]:
+        attrs = {each.name: each for each in node.attribute}
+        match node.op_type:
+            case "Identity":
+                return operands
+            case "Shape":
+                start, end = (attrs[name].i if name in attrs else None for name in ("start", "end"))
+                return [np.array(operands[0].shape[start:end], "int64")]
+            case "Size":
+                return [np.array(operands[0].size, "int64")]
+            case "CastLike":
+                operands = [operands[0], np.zeros((), operands[1].dtype)]
+            case "If" if isinstance(operands[0], Value):
+                raise Unsupported("it branches on the data, and a graph has no control flow")
+            case "If":
+                results = self._walk(attrs["then_branch" if operands[0] else "else_branch"].g)
+                return [x for name, x in zip(node.output, results, strict=True) if name in used]
+            case _ if any(each.HasField("g") for each in node.attribute):
+                raise Unsupported("it is a loop, and a graph has no control flow")
+            case op if op.startswith(_RANDOM):
+                raise Unsupported("a graph draws no random numbers")
+        case = Case(node, operands, used, self.model.opset_import)
+        if case.key not in self.solved:
+            stage(f"import of {case.label}")
+            self.solved[case.key] = self._solution(case)
+        if isinstance(found := self.solved[case.key], Graph):
+            made = self.to.inline(found, [x for x in flat(operands) if isinstance(x, Value)])
+            results = [value.data if value.kind == "constant" else value for value in made]
+        else:
+            results = list(found)
+        return [results] if node.op_type.startswith(_SEQUENCES) else results
+
+    def _solution(self, case: Case) -> Graph | list[Array]:
+        """Its graph, or its results if they are constant."""
+        if not case.inputs and case.op != "Dropout":
+            for _, results in case.answers():
+                return results
+            raise Unsupported("ONNX's own tools fail on its constant operands")
+        self.doubtful.append(case)
+        if model := mended(case):
+            return self._tried(case, self._graph_of(case, model))
+        try:
+            graph = self._tried(case, by_importer(case.model.graph, case.opset))
+        except Exception:
+            if found := self._otherwise(case):
+                return found
+            raise
+        self.doubtful.pop()
+        return graph
+
+    def _otherwise(self, case: Case) -> Graph | list[Array] | None:
+        """ONNX defines many operators by simpler ones, and a slice may be empty."""
+        if case.op == "Slice" and all(type(bound) is not Value for bound in case.operands[1:]):
+            return next((results for _, results in case.answers() if not results[0].size), None)
+        with contextlib.suppress(Exception):
+            model = onnx.inliner.inline_selected_functions(
+                case.model, [(case.node.domain, case.op)], inline_schema_functions=True
+            )
+            if all(node.op_type != case.op for node in model.graph.node):
+                return self._tried(case, self._graph_of(case, model))
+        return None
+
+    def _graph_of(self, case: Case, model: onnx.ModelProto) -> Graph:
+        shapes = {name: type_.shape for name, type_ in case.inputs.items()}
+        try:
+            return _Reader(model, self.trying).read(shapes, {}, {})
+        finally:
+            stage(f"import of {case.label}")
+
+    def _tried(self, case: Case, graph: Graph) -> Graph:
+        """The graph, if it computes what ONNX says."""
+        elements = sum(value.size for value in graph.inputs + graph.outputs)
+        if not self.trying or (case.op in _PLAIN and elements > _COSTLY_ELEMENTS):
+            return graph
+        trials = [case.is_right(evaluate(graph, x), answer) for x, answer in case.answers()]
+        if not trials:
+            raise Unsupported("ONNX's own tools cannot run it, so its import cannot be checked")
+        if not all(trials):
+            raise Unsupported("what TVM's importer makes of it differs from ONNX's result")
+        return graph
 
 
-class _OperatorsOnly:
-    """A block builder that emits a Relax operator where the importer asks for its TOPI kernel."""
-
-    def __init__(self, builder: relax.BlockBuilder) -> None:
-        self._builder = builder
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._builder, name)
-
-    def emit_te(self, kernel: Callable[..., Any], *args: Any, **kwargs: Any) -> Expr:
-        if kernel.__name__ in _OPERATORS:
-            with contextlib.suppress(Exception):  # The kernel may take what the operator does not.
-                return self._builder.emit(_OPERATORS[kernel.__name__](*args, **kwargs))
-        return self._builder.emit_te(kernel, *args, **kwargs)
+def _dtype(given: onnx.ValueInfoProto) -> str:
+    if not (tensor := given.type.tensor_type).HasField("shape"):
+        raise Unsupported(f"the input {given.name} is no tensor of known rank")
+    name = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type).name.replace("object", "string")
+    if name not in DTYPES:
+        raise Unsupported(f"the input {given.name} has the type {name}, which a graph lacks")
+    return name
 
 
-def _bound(function: Callable[..., Expr]) -> Callable[..., Expr]:
-    return lambda x, y: function(x, relax.const(y, x.ty.dtype) if isinstance(y, float) else y)
-
-
-def _pad(mode: str) -> Callable[..., Expr]:
-    def pad(x: Expr, before: list[int], after: list[int], value: Any = 0) -> Expr:
-        widths = np.transpose([before, after]).ravel().tolist()
-        return op.nn.pad(x, widths, mode, float(value) if mode == "constant" else 0.0)
-
-    return pad
-
-
-def _resize1d(x: Expr, roi: Any, size: list[Any], layout: str, *options: Any) -> Expr:
-    row = op.image.resize2d(
-        op.expand_dims(x, 2), relax.ShapeExpr([1, *size]), None, "NCHW", *options
-    )
-    return op.squeeze(row, [2])
-
-
-_OPERATORS: dict[str, Callable[..., Expr]] = {
-    "circular_pad": _pad("circular"),
-    "einsum": lambda equation, *operands: op.einsum(list(operands), equation),
-    "flip": op.flip,
-    "maximum": _bound(op.maximum),
-    "minimum": _bound(op.minimum),
-    "mirror_pad": _pad("reflect"),
-    "pad": _pad("constant"),
-    "replicate_pad": _pad("replicate"),
-    "resize1d": _resize1d,
-    "tile": op.tile,
-}
+def _used(graph: onnx.GraphProto) -> set[str]:
+    """The names that lead to an output, also from within branches."""
+    used = {output.name for output in graph.output}
+    for node in reversed(graph.node):
+        if used.intersection(node.output):
+            used.update(filter(None, node.input), *(_used(each.g) for each in node.attribute))
+    return used

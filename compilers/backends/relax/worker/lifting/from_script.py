@@ -44,8 +44,7 @@ Definition = ast.ClassDef | ast.FunctionDef
 
 def imported(text: str, dims: Mapping[str, int], default: int) -> tuple[Graph, list[str]]:
     """The graph, and the names of its unknown sizes, which `dims` binds or else `default`."""
-    stage("infer")
-    module = _module(text)
+    module = module_of(text)
     stage(OWN_STAGE)
     sizes = {symbol.name: dims.get(symbol.name, default) for symbol in symbols_of(entry(module))}
     symbols = {
@@ -59,7 +58,9 @@ def _shape(type_: Any) -> Any:
     return getattr(getattr(type_, "shape", None), "values", ())
 
 
-def _module(text: str) -> tvm.IRModule:
+def module_of(text: str) -> tvm.IRModule:
+    """The first module that a script defines."""
+    stage("infer")
     text = _COLOUR.sub("", text)
     text = next(filter(_DECORATOR.search, _FENCED.findall(text)), text)
     text = textwrap.dedent(text.replace("\xa0", " "))

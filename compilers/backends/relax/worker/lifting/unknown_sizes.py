@@ -1,7 +1,7 @@
 """Keep a program's unknown sizes unknown in its graph, wherever the graph can.
 
-Lifting works with numbers. A size stays unknown if the program, lifted again at another size, gives
-the same graph. Otherwise the graph has baked it in, and holds for that one size.
+Lifting works with numbers. A size stays unknown if the program, lifted again at two other sizes,
+gives the same graph. Otherwise the graph has baked it in, and holds for that one size.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ import contextlib
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
+from relay_gym.core.errors import Error
 from relay_gym.graph.ir import Attrs, Graph, Node
 from relay_gym.graph.sizes import MAX_SYMBOLS, marked, resized, static
 
@@ -24,21 +25,45 @@ def with_unknown_sizes(lifted: Callable[[Sizes], Graph], sizes: Sizes, symbols: 
     """`lifted(sizes)`, with as many of the symbols as it can keep."""
     graph = lifted(sizes)
 
-    def keeping(names: Collection[str]) -> Graph | None:
-        if 0 < len(names) <= MAX_SYMBOLS:
-            moved = {name: sizes[name] * factor for factor, name in enumerate(names, 2)}
-            with contextlib.suppress(Exception):  # The program need not be valid at other sizes.
-                return _common(graph, lifted({**sizes, **moved}), moved, symbols)
+    def at(moved: Sizes) -> Graph | None:
+        with contextlib.suppress(Exception):  # The program need not be valid at other sizes.
+            return lifted({**sizes, **moved})
         return None
+
+    def keeping(names: Collection[str]) -> Graph | None:
+        if not 0 < len(names) <= MAX_SYMBOLS:
+            return None
+        moved = {name: sizes[name] * factor for factor, name in enumerate(names, 2)}
+        if not (other := at(moved)) or not (found := _common(graph, other, moved, symbols)):
+            return None
+        # A multiple hides what depends on a remainder, as the padding of a strided window does.
+        beside = {name: size + 1 for name, size in moved.items()}
+        third = at(beside)
+        return found if not third or _common(graph, third, beside, symbols) == found else None
 
     found = keeping(sizes)
     if found is None and 1 < len(sizes) <= _MOST_TRIED_ALONE:
         found = keeping([name for name in sizes if keeping([name])])
+    if found is None and len(shared := set((tied := _tied(sizes, symbols)).values())) < len(sizes):
+        return with_unknown_sizes(
+            lambda at: lifted({name: at[tied[name]] for name in sizes}),
+            {name: size for name, size in sizes.items() if name in shared},
+            {name: [tied.get(symbol, "") for symbol in each] for name, each in symbols.items()},
+        )
     return found or graph
+
+
+def _tied(sizes: Sizes, symbols: Symbols) -> dict[str, str]:
+    """For each name, the first with its size and axis. Two inputs often share an unnamed batch."""
+    axes = {name: axis for each in symbols.values() for axis, name in enumerate(each)}
+    first: dict[object, str] = {}
+    return {name: first.setdefault((axes.get(name, name), n), name) for name, n in sizes.items()}
 
 
 def _common(graph: Graph, other: Graph, moved: Sizes, symbols: Symbols) -> Graph | None:
     """The graph that is `graph` as it stands and `other` at the moved sizes, if there is one."""
+    if len(graph.nodes) != len(other.nodes):
+        return None
     pairs = [_alike(*pair) for pair in zip(graph.nodes, other.nodes, strict=True)]
     graph, other = (
         replace(each, nodes=tuple(pair[side] for pair in pairs))
@@ -48,12 +73,17 @@ def _common(graph: Graph, other: Graph, moved: Sizes, symbols: Symbols) -> Graph
         marked(value, [name * (name in moved) for name in symbols.get(value.name, ())])
         for value in graph.inputs
     )
-    return graph if static(resized(graph, moved)) == other else None
+    with contextlib.suppress(Error):
+        return graph if static(resized(graph, moved)) == other else None
+    return None
 
 
 def _alike(*both: Node) -> tuple[Node, ...]:
     """Two reshapes with one `newshape`, in which 0 copies a size and -1 takes what is left."""
-    if any(node.op != "reshape" for node in both):
+    if (
+        any(node.op != "reshape" for node in both)
+        or len({len(n.outputs[0].shape) for n in both}) > 1
+    ):
         return both
 
     def size(axis: int, first: int, second: int) -> int:

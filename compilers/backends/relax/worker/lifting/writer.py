@@ -45,7 +45,7 @@ class Writer:
             and all(value.kind == "constant" for value in values)
             and sum(value.size for value in results) <= _MOST_FOLDED
         ):
-            return [self.constant(data) for data in evaluate(self._needed_for(results))]
+            return [self.constant(data) for data in evaluate(self.needed_for(results))]
         return list(results)
 
     def constant(self, data: ArrayLike, dtype: str | None = None) -> Value:
@@ -76,7 +76,7 @@ class Writer:
 
     def known(self, value: Value, what: str) -> Array:
         """The data of a value that follows from constants alone."""
-        needed = self._needed_for([value])
+        needed = self.needed_for([value])
         if needed.inputs or needed.parameters:
             raise Unsupported(f"{what} depends on the data, and a graph needs it in advance")
         return evaluate(needed)[0]
@@ -87,13 +87,19 @@ class Writer:
             return shape
         return [int(size) for size in self.known(shape, "a shape").ravel()]
 
+    def inline(self, graph: Graph, inputs: Sequence[Value]) -> list[Value]:
+        """The outputs of another graph, applied to values of this one."""
+        given = {old.id: new for old, new in zip(graph.inputs, inputs, strict=True)}
+        return _copy(self.builder, given, graph.nodes, graph.outputs)
+
     def finish(self, outputs: Sequence[Value]) -> Graph:
         """The graph with all its arguments. Dead code stays, unless `folding`."""
         arguments = [value for value in self.builder.values if value.name]
         nodes = self._ancestors(outputs) if self.folding else self.builder.nodes
         return _rebuilt(arguments, nodes, outputs)
 
-    def _needed_for(self, values: Sequence[Value]) -> Graph:
+    def needed_for(self, values: Sequence[Value]) -> Graph:
+        """The graph that computes just these."""
         return _rebuilt([], self._ancestors(values), values)
 
     def _ancestors(self, values: Sequence[Value]) -> list[Node]:
@@ -110,6 +116,13 @@ class Writer:
 def _rebuilt(arguments: list[Value], nodes: Sequence[Node], outputs: Sequence[Value]) -> Graph:
     builder = GraphBuilder()
     new = {value.id: builder.adopt(value) for value in arguments}
+    return builder.build(_copy(builder, new, nodes, outputs))
+
+
+def _copy(
+    builder: GraphBuilder, new: dict[int, Value], nodes: Sequence[Node], outputs: Sequence[Value]
+) -> list[Value]:
+    """Append the nodes. `new` has, by their old ids, the values that the builder has already."""
 
     def translated(value: Value) -> Value:
         if value.id not in new:
@@ -120,7 +133,7 @@ def _rebuilt(arguments: list[Value], nodes: Sequence[Node], outputs: Sequence[Va
         operands, types = [*map(translated, node.inputs)], [value.type for value in node.outputs]
         results = builder.append(node.op, operands, node.attrs, types)
         new.update(zip((value.id for value in node.outputs), results, strict=True))
-    return builder.build([*map(translated, outputs)])
+    return [*map(translated, outputs)]
 
 
 def twin(op: str, **renamed: str) -> Rule:
