@@ -32,7 +32,6 @@ from relay_gym.compilers.runtime.tasks import CompilerError
 from relay_gym.core.storage import PathLike, atomic_writer
 from relay_gym.envs.base import Observation
 from relay_gym.envs.build import GoalBuildEnv
-from relay_gym.envs.build.goal_env import MOST_OPS
 from relay_gym.envs.build.goals import Effect, Goal
 from relay_gym.envs.build.witnesses import shipped
 from relay_gym.graph.ir import Array, Graph
@@ -41,7 +40,7 @@ STAGES = (14, 64)
 """The shards that there are at the end of each stage."""
 EPISODES, EPOCHS = 50, 14
 """Those of a shard, and of a fit. A shard also holds `_WITNESSES` times as many witnesses."""
-VERSION = 1
+VERSION, MOST_OPS = 1, 8
 
 _EFFORT = Effort(rounds=1, drafts=10, moves=20, shortlist=10, sure=0.93)
 _BEST, _OTHERS = 4, 8

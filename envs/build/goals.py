@@ -7,14 +7,20 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from relay_gym.core.errors import UsageError
+from relay_gym.compilers.backends import get_backend
+from relay_gym.compilers.backends.relax import RelaxBackend
+from relay_gym.compilers.backends.running import effects
+from relay_gym.compilers.runtime.tasks import Limits
+from relay_gym.core.errors import UsageError, unknown, whole_number
+from relay_gym.graph.ir import Graph
 
 T = TypeVar("T")
 
 Effect = tuple[str, str]
 """A pass, and an operator that it rewrites."""
 
-MAX_EFFECTS = 8
+MAX_LEVEL = 32
+MAX_EFFECTS = MAX_LEVEL + 4
 """A goal holds at most this many, wanted and avoided together."""
 
 PARTIAL_CREDIT = 0.1
@@ -26,7 +32,7 @@ class Goal(NamedTuple):
     avoid: tuple[Effect, ...] = ()
 
     @classmethod
-    def of(cls, given: Any) -> Goal:
+    def of(cls, given: Any, most: int = MAX_EFFECTS) -> Goal:
         """From a goal, or a dict like `info["goal"]`."""
         try:
             goal = given if isinstance(given, Goal) else cls(**given)
@@ -36,8 +42,8 @@ class Goal(NamedTuple):
                 f'a goal is like {{"wanted": [[pass, operator], ...], "avoid": [...]}},'
                 f" not {given!r:.80}"
             ) from None
-        if not wanted or len(wanted + avoid) > MAX_EFFECTS or {*wanted} & {*avoid}:
-            raise UsageError(f"a goal has 1 to {MAX_EFFECTS} distinct effects, at least one wanted")
+        if not wanted or len(wanted + avoid) > most or {*wanted} & {*avoid}:
+            raise UsageError(f"a goal has 1 to {most} distinct effects, at least one wanted")
         return cls(wanted, avoid)
 
     @property
@@ -52,8 +58,35 @@ class Goal(NamedTuple):
         share = len(effects.intersection(self.wanted)) / len(self.wanted)
         return PARTIAL_CREDIT * share * 0.5 ** len(effects.intersection(self.avoid))
 
+    def share_met(self, effects: frozenset[Effect]) -> float:
+        """From 0 to 1, which is success. An effect to avoid counts as one more that is missed."""
+        missed = len(effects.intersection(self.avoid))
+        return len(effects.intersection(self.wanted)) / (len(self.wanted) + missed)
+
+    def found_in(
+        self, graph: Graph, backend: str = "relax", limits: Limits | None = None
+    ) -> frozenset[Effect]:
+        """Its effects that the graph has, among others. TVM tries only passes that may matter."""
+        operators = {node.op for node in graph.nodes}
+        passes = sorted({name for name, op in self.wanted + self.avoid if op in operators})
+        return effects_of(graph, backend, passes, limits)
+
     def as_dict(self) -> dict[str, list[list[str]]]:
         return {name: [list(each) for each in part] for name, part in self._asdict().items()}
+
+
+def effects_of(
+    graph: Graph,
+    backend: str = "relax",
+    passes: Sequence[str] | None = None,
+    limits: Limits | None = None,
+) -> frozenset[Effect]:
+    """`relay_gym.effects`, without asking TVM about passes that have nothing to look at."""
+    chosen = get_backend(backend)
+    passes = chosen.effect_passes if passes is None else passes
+    if isinstance(chosen, RelaxBackend):
+        passes = [name for name in passes if chosen.may_fire(name, graph)]
+    return frozenset(effects(graph, backend, passes, limits) if passes else ())
 
 
 class Level(NamedTuple):
@@ -68,6 +101,14 @@ class Level(NamedTuple):
     """At most."""
     operators: tuple[str, ...] = ()
     """The only ones that the masks offer, if any are named."""
+    most_effects: int = 8
+    """The rows of the observation's goal."""
+    most_operations: int = 8
+    """No budget is larger, unless `max_ops` is set. A goal that the user gives has this one."""
+
+    @property
+    def is_numbered(self) -> bool:
+        return self.most_effects == MAX_EFFECTS
 
 
 LEVELS = {
@@ -86,31 +127,39 @@ LEVELS = {
 }
 
 
-def draw_goal(
-    rng: np.random.Generator,
-    level: Level,
-    first: Effect,
-    gained: Mapping[Effect, float],
-    risks: Mapping[Effect, float],
-) -> Goal | None:
-    """A goal that wants `first`, or None if the witness has too few effects for the level.
+def get_level(level: object) -> Level:
+    """A named level, or the one that wants so many effects."""
+    if not isinstance(level, str):
+        count = whole_number("a numbered level", level, 1, MAX_LEVEL)
+        wanted, avoid = range(count, count + 1), 1 + (count - 1) // 8
+        return Level(range(1, count + 1), 0, wanted, avoid, (), MAX_EFFECTS, MAX_LEVEL)
+    if level not in LEVELS:
+        raise unknown("level", level, [*LEVELS, f"a number from 1 to {MAX_LEVEL}"])
+    return LEVELS[level]
 
-    `gained` are those that the witness has and the starting graph lacks, each with a weight.
-    `risks` are those that neither has, each with the chance that it comes about unbidden.
-    """
-    wanted, others = [first], {effect: w for effect, w in gained.items() if effect != first}
-    while others and len(wanted) < level.wanted[-1]:
+
+def draw_wanted(
+    rng: np.random.Generator, count: int, first: Sequence[Effect], gained: Mapping[Effect, float]
+) -> list[Effect]:
+    """`first`, and more of `gained` by their weights, as far as there are `count`."""
+    wanted, others = [*first], {effect: w for effect, w in gained.items() if effect not in first}
+    while others and len(wanted) < count:
         # Another operator means more to build, and another pass more to know.
-        passes, operators = zip(*wanted, strict=True)
+        passes, operators = {name for name, _ in wanted}, {op for _, op in wanted}
         weights = {
             e: w * (0.2 if e[1] in operators else 1) * (0.5 if e[0] in passes else 1)
             for e, w in others.items()
         }
         wanted += pick(rng, weights, 1)
         del others[wanted[-1]]
-    if len(wanted) < level.wanted[0]:
-        return None
-    operators = tuple(operator for _, operator in wanted)
+    return wanted
+
+
+def draw_goal(
+    rng: np.random.Generator, level: Level, wanted: Sequence[Effect], risks: Mapping[Effect, float]
+) -> Goal:
+    """The goal that wants these, and avoids some of `risks`, by their chances to come unbidden."""
+    operators = {operator for _, operator in wanted}
     near = {effect: risk * (1 if effect[1] in operators else 0.2) for effect, risk in risks.items()}
     return Goal(tuple(sorted(wanted)), tuple(sorted(pick(rng, near, level.avoid))))
 

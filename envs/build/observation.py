@@ -73,6 +73,9 @@ class Observer:
             rows[value.id % WINDOW, _LATEST] = 1
         self._shown = len(builder.values)
 
+    def remember(self, choice: Choice, option: Any, node: Node | None) -> None:
+        """Take in an option that was taken, and the operation that it completes."""
+
     def show_passes(self, row: int, names: Collection[str]) -> None:
         """Row 0 holds the passes that rewrite the graph, and row 1 those chosen to compile it."""
         self._arrays["passes"][row] = 0

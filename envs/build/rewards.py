@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from relay_gym.compilers.backends import Pipeline, get_backend
-from relay_gym.compilers.backends.running import effects, rewriting_passes
+from relay_gym.compilers.backends.running import rewriting_passes
 from relay_gym.compilers.coverage import blocks_reached
 from relay_gym.compilers.runtime.tasks import CompilerError, Limits, Outcome, Verdict
 from relay_gym.core.errors import UsageError
@@ -68,14 +68,8 @@ class RewardContext:
     def effects(self) -> frozenset[Effect]:
         """The goal's that the graph has, among others. None, if a pass crashes or hangs."""
         assert self.goal is not None
-        operators = {node.op for node in self.graph.nodes}
-        passes = {name for name, op in self.goal.wanted + self.goal.avoid if op in operators}
-        if not passes:
-            return frozenset()
         try:
-            return frozenset(
-                effects(self.graph, self.pipeline.backend, sorted(passes), self.limits)
-            )
+            return self.goal.found_in(self.graph, self.pipeline.backend, self.limits)
         except CompilerError as error:
             self.note_failure(error.outcome)
             return frozenset()
@@ -213,6 +207,7 @@ class Success(Reward):
         goal = context.goal
         assert goal is not None
         context.info["success"] = goal.is_met(found)
+        context.info["share_met"] = goal.share_met(found)
         context.info["effects"] = [list(e) for e in goal.wanted + goal.avoid if e in found]
         return float(goal.is_met(found))
 
@@ -325,7 +320,7 @@ class Custom(Reward):
         raise UsageError(f"a reward function must return a finite number, not {score!r:.80}")
 
 
-_V0: dict[str, Callable[[RewardContext], Reward]] = {
+_BUILT_IN: dict[str, Callable[[RewardContext], Reward]] = {
     "validity": Validity,
     "diversity": Novelty,
     "passes": Passes,
@@ -333,11 +328,11 @@ _V0: dict[str, Callable[[RewardContext], Reward]] = {
     "compile": Compile,
     "compile_time": CompileTime,
     "faults": Faults,
+    "progress": Progress,
+    "success": Success,
+    "blocks": Blocks,
 }
-REWARDS = Registry(__name__, "reward", _V0, reserved=_V0)
-REWARDS.declare("progress", Progress)
-REWARDS.declare("success", Success)
-REWARDS.declare("blocks", Blocks)
+REWARDS = Registry(__name__, "reward", _BUILT_IN)
 SHOW_PASSES = ("passes", "coverage")
 """The rewards that fill in the observation's triggered passes."""
 NEED_TVM = (*SHOW_PASSES, "compile", "compile_time", "faults", "blocks")

@@ -12,8 +12,9 @@ import json
 import lzma
 import math
 import operator
+import zlib
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,14 +22,18 @@ import numpy as np
 
 from relay_gym.core.errors import FormatError
 from relay_gym.core.storage import PathLike, storage_errors, write_file
-from relay_gym.envs.build.goals import Effect, Goal, Level, draw_goal, pick
+from relay_gym.envs.build.goals import Effect, Goal, Level, draw_goal, draw_wanted, pick
 from relay_gym.graph.ir import Graph
 
-SHIPPED = Path(__file__).with_name("witnesses.json.xz")
-VERSION = 1
+SHORT = Path(__file__).with_name("witnesses.json.xz")
+"""Random graphs, for the named levels."""
+TIGHT = SHORT.with_name("tight-witnesses.json.xz")
+"""Graphs with many effects for their length, for the numbered levels."""
+VERSION = 2
 
 _LEAST_RISK = 0.1
 _ATTEMPTS = 200
+_LONGEST_START = 6
 
 
 class Witness(NamedTuple):
@@ -38,6 +43,16 @@ class Witness(NamedTuple):
     """Those of each operation."""
     effects: tuple[frozenset[Effect], ...]
     """Of the graph before the first operation, and then after each."""
+    touched: tuple[frozenset[Effect], ...]
+    """Likewise, the operators of which a pass leaves a call out, if only in tidying up.
+
+    The named levels choose the starting graph and the budget by these, and stored episodes rely
+    on that.
+    """
+
+
+_Places = tuple[dict[Effect, list[tuple[Witness, int]]], dict[Effect, float]]
+"""For the effects of one pass: the lengths at which witnesses gain each, and its weight."""
 
 
 class Episode(NamedTuple):
@@ -52,6 +67,11 @@ class Episode(NamedTuple):
     def solution(self) -> list[int]:
         return [action for step in self.witness.actions[self.start : self.end] for action in step]
 
+    @property
+    def group(self) -> str:
+        """The same for the episodes of one witness."""
+        return f"{zlib.crc32(repr(self.witness.actions).encode()):08x}"
+
 
 def split_of(first: Graph) -> str:
     """The split of the witnesses that begin with this graph."""
@@ -61,85 +81,138 @@ def split_of(first: Graph) -> str:
 class Witnesses:
     """Some witnesses, from which episodes are drawn.
 
-    A draw takes a pass uniformly, and then a place where a witness gains one of its effects, the
-    rare ones more often than they occur. So rare effects and every pass matter.
     Witnesses that are `grafted` extend a starting graph, to which none of their operations belongs.
     """
 
     def __init__(self, witnesses: Iterable[Witness], grafted: bool = False) -> None:
         self.witnesses, self._grafted = list(witnesses), grafted
         self.counts = Counter(effect for each in self.witnesses for effect in each.effects[-1])
+        self._touches = Counter(effect for each in self.witnesses for effect in each.touched[-1])
         uses = Counter(name for each in self.witnesses for name in set(each.operators))
         self._risks: dict[str, dict[Effect, float]] = defaultdict(dict)
-        for effect, count in sorted(self.counts.items()):
+        for effect, count in sorted(self._touches.items()):
             if (risk := count / max(uses[effect[1]], count)) >= _LEAST_RISK:
                 self._risks[effect[1]][effect] = risk
-        self._per_pass = Counter(name for name, _ in self.counts.elements())
-        self._places: dict[Level, dict[str, dict[Effect, list[tuple[Witness, int]]]]] = {}
+        self._per_pass = Counter(name for name, _ in self._touches.elements())
+        self._places: dict[Level, list[_Places]] = {}
 
-    def draw(
-        self, rng: np.random.Generator, level: Level, known: Witnesses | None = None
-    ) -> Episode | None:
-        """An episode, if the level admits any. `known` tell what is rare and what is a risk."""
-        places, known = self._places_for(level), known or self
-        for _ in range(_ATTEMPTS if places else 0):
-            effects = places[sorted(places)[rng.integers(len(places))]]
-            weights = {e: len(at) / (1 + known.counts[e]) ** 0.3 for e, at in effects.items()}
+    def draw(self, rng: np.random.Generator, level: Level) -> Episode | None:
+        """An episode of a named level, if there is any. Rarely, its goal wants nothing.
+
+        A draw takes a pass uniformly, and then a place where a witness gains one of its effects,
+        the rare ones more often than they occur. So rare effects and every pass matter.
+        """
+        known, passes = shipped("train"), self._places_for(level)
+        for _ in range(_ATTEMPTS if passes else 0):
+            places, weights = passes[rng.integers(len(passes))]
             [first] = pick(rng, weights, 1)
-            witness, end = effects[first][rng.integers(len(effects[first]))]
+            witness, end = places[first][rng.integers(len(places[first]))]
             added = level.operations[rng.integers(len(level.operations))]
             start = 0 if self._grafted else max(end - added, 1)
-            before, after = witness.effects[start], witness.effects[end]
-            gained = {effect: known._rarity(effect) for effect in sorted(after - before)}
-            risks = {
-                effect: risk
-                for name in witness.operators[:end]
-                for effect, risk in known._risks.get(name, {}).items()
-                if effect not in before and effect not in after
-            }
-            if first in gained and (goal := draw_goal(rng, level, first, gained, risks)):
-                return Episode(witness, start, end, goal)
+            before, after = witness.touched[start], witness.touched[end]
+            if first not in before:
+                wanted = draw_wanted(rng, level.wanted[-1], [first], known._rated(after - before))
+                if len(wanted) in level.wanted:
+                    risks = known._risks_of(witness.operators[:end], before | after)
+                    goal = draw_goal(rng, level, wanted, risks)
+                    return known._without_bystanders(rng, Episode(witness, start, end, goal))
         return None
 
-    def _rarity(self, effect: Effect) -> float:
-        return 1 / math.sqrt(1 + self._per_pass[effect[0]])
+    def draw_tight(self, rng: np.random.Generator, level: Level, unseen: bool) -> Episode:
+        """An episode of a numbered level. Its goal names each operator that the witness adds.
 
-    def _places_for(self, level: Level) -> dict[str, dict[Effect, list[tuple[Witness, int]]]]:
+        With `unseen`, it wants two effects that no training witness has together.
+        """
+        known, count = shipped("train"), level.wanted[0]
+        while True:
+            witness = self.witnesses[rng.integers(len(self.witnesses))]
+            start = int(rng.integers(1, _LONGEST_START + 1))
+            before = witness.effects[start]
+            ends = (n for n, each in enumerate(witness.effects) if len(each - before) >= count)
+            end = next((n for n in ends if n > start), start)
+            gained = known._rated(witness.effects[end] - before)
+            named = [
+                pick(rng, {e: weight for e, weight in gained.items() if e[1] == name}, 1)
+                for name in dict.fromkeys(witness.operators[start:end])
+            ]
+            if 0 < len(named) <= count and all(named):
+                wanted = draw_wanted(rng, count, [effect for [effect] in named], gained)
+                if not unseen or count == 1 or _has_unseen_pair(wanted):
+                    risks = known._risks_of(witness.operators[:end], before | witness.effects[end])
+                    goal = draw_goal(rng, level, wanted, risks)
+                    return known._without_bystanders(rng, Episode(witness, start, end, goal))
+
+    def _without_bystanders(self, rng: np.random.Generator, episode: Episode) -> Episode:
+        """Its goal with real effects of the witness in place of those that are only touched."""
+        witness, start, end, goal = episode
+        before, after = witness.effects[start], witness.effects[end]
+        real = [effect for effect in goal.wanted if effect in after and effect not in before]
+        if len(real) < len(goal.wanted):
+            real = draw_wanted(rng, len(goal.wanted), real, self._rated(after - before))
+        avoid = (e for e in goal.avoid if self.counts[e] and e not in before and e not in after)
+        return episode._replace(goal=Goal(tuple(sorted(real)), tuple(avoid)))
+
+    def _rated(self, effects: Iterable[Effect]) -> dict[Effect, float]:
+        """Each with a weight that favours the rare passes."""
+        return {e: 1 / math.sqrt(1 + self._per_pass[e[0]]) for e in sorted(effects)}
+
+    def _risks_of(self, operators: Iterable[str], but: frozenset[Effect]) -> dict[Effect, float]:
+        risks = (each for name in operators for each in self._risks.get(name, {}).items())
+        return {effect: risk for effect, risk in risks if effect not in but}
+
+    def _places_for(self, level: Level) -> list[_Places]:
         if level not in self._places:
-            places: dict[str, dict[Effect, list[tuple[Witness, int]]]] = {}
+            passes: dict[str, dict[Effect, list[tuple[Witness, int]]]] = defaultdict(dict)
             for witness in self.witnesses:
-                for end in range(level.operations[0] + (not self._grafted), len(witness.effects)):
+                for end in range(level.operations[0] + (not self._grafted), len(witness.touched)):
                     added = witness.operators[end - 1]
-                    for effect in sorted(witness.effects[end] - witness.effects[end - 1]):
+                    for effect in sorted(witness.touched[end] - witness.touched[end - 1]):
                         if not level.operators or added == effect[1] in level.operators:
-                            found = places.setdefault(effect[0], {}).setdefault(effect, [])
-                            found.append((witness, end))
-            self._places[level] = places
+                            passes[effect[0]].setdefault(effect, []).append((witness, end))
+            known = shipped("train")._touches
+            self._places[level] = [
+                (places, {e: len(at) / (1 + known[e]) ** 0.3 for e, at in places.items()})
+                for _, places in sorted(passes.items())
+            ]
         return self._places[level]
 
 
 @functools.cache
-def shipped(split: str) -> Witnesses:
+def shipped(split: str, path: Path = SHORT) -> Witnesses:
     """The witnesses of GraphBuild-v1."""
-    return Witnesses(each for each in _shipped() if each.split == split)
+    return Witnesses(each for each in _shipped(path) if each.split == split)
 
 
 @functools.cache
-def _shipped() -> list[Witness]:
-    return load_witnesses(SHIPPED)
+def _shipped(path: Path) -> list[Witness]:
+    return load_witnesses(path)
+
+
+def _has_unseen_pair(wanted: Sequence[Effect]) -> bool:
+    holders = _training_holders()
+    return any(not holders[a] & holders[b] for a, b in itertools.combinations(wanted, 2))
+
+
+@functools.cache
+def _training_holders() -> Mapping[Effect, int]:
+    """For each effect, a bit for each training witness that ever has it."""
+    holders: dict[Effect, int] = defaultdict(int)
+    for number, each in enumerate(shipped("train").witnesses + shipped("train", TIGHT).witnesses):
+        for effect in frozenset().union(*each.effects):
+            holders[effect] |= 1 << number
+    return holders
 
 
 def save_witnesses(path: PathLike, witnesses: Sequence[Witness]) -> None:
     """JSON under xz. Each operation lists the effects that it brings or ends, by their numbers."""
-    table = sorted({effect for each in witnesses for found in each.effects for effect in found})
+    stages = [found for each in witnesses for found in each.effects + each.touched]
+    table = sorted(frozenset().union(*stages))
     number = {effect: index for index, effect in enumerate(table)}
-    rows = [
-        [
-            *each[:3],
-            [sorted(map(number.__getitem__, a ^ b)) for a, b in itertools.pairwise(each.effects)],
-        ]
-        for each in witnesses
-    ]
+
+    def changes(stages: Sequence[frozenset[Effect]]) -> list[list[int]]:
+        return [sorted(map(number.__getitem__, a ^ b)) for a, b in itertools.pairwise(stages)]
+
+    rows = [[*each[:3], changes(each.effects), changes(each.touched)] for each in witnesses]
     record = {"format": "witnesses", "version": VERSION, "effects": table, "witnesses": rows}
     write_file(path, lzma.compress(json.dumps(record, separators=(",", ":")).encode()))
 
@@ -152,13 +225,14 @@ def load_witnesses(path: PathLike) -> list[Witness]:
         if record["version"] != VERSION:
             raise ValueError(f"it has version {record['version']}, and not {VERSION}")
         table = [(name, op) for name, op in record["effects"]]
-        witnesses = []
-        for split, operators, actions, changes in record["witnesses"]:
+
+        def stages(changes: Iterable[Iterable[int]]) -> tuple[frozenset[Effect], ...]:
             changed = (frozenset(map(table.__getitem__, numbers)) for numbers in changes)
-            effects = tuple(
-                itertools.accumulate(changed, operator.xor, initial=frozenset[Effect]())
-            )
-            witnesses.append(Witness(split, tuple(operators), tuple(map(tuple, actions)), effects))
+            return tuple(itertools.accumulate(changed, operator.xor, initial=frozenset[Effect]()))
+
+        return [
+            Witness(split, tuple(names), tuple(map(tuple, actions)), stages(real), stages(touched))
+            for split, names, actions, real, touched in record["witnesses"]
+        ]
     except (lzma.LZMAError, LookupError, TypeError, ValueError) as error:
         raise FormatError(f"{path} holds no witnesses: {error}") from None
-    return witnesses

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from relay_gym.envs.build.goals import Effect, Goal
@@ -12,6 +12,8 @@ from relay_gym.graph.construction import Construction
 from relay_gym.graph.ir import Value
 from relay_gym.graph.operators import Operator
 
+_MOST_LINES = 8
+"""A longer goal gets a line for each pass, and not for each effect."""
 _AIMS = {
     "validity": "well-typed operations",
     "diversity": "each operator configuration and pair of operators that is new to the graph",
@@ -44,10 +46,19 @@ def goal_text(goal: Goal, effects: frozenset[Effect] | None = None) -> str:
     """`effects` are the graph's, if they are known."""
     lines = ["Add operations so that TVM's passes, each tried alone, treat the program like this:"]
     for verb, part in ("must", goal.wanted), ("must not", goal.avoid):
+        if len(part) > _MOST_LINES:
+            lines += _by_pass(verb, part, effects or frozenset())
+            continue
         for name, op in part:
             now = "" if effects is None else f" (it does{' not' * ((name, op) not in effects)} now)"
             lines.append(f"- {name} {verb} rewrite an operation {op}{now}")
     return "\n".join(lines)
+
+
+def _by_pass(verb: str, part: Sequence[Effect], effects: frozenset[Effect]) -> Iterator[str]:
+    for name in dict(part):
+        ops = (op + " (it does)" * ((name, op) in effects) for other, op in part if other == name)
+        yield f"- {name} {verb} rewrite {', '.join(ops)}"
 
 
 def question(construction: Construction, choice: Choice, names: Mapping[int, str]) -> str:

@@ -13,20 +13,19 @@ from hypothesis import strategies as st
 import relay_gym
 from relay_gym.envs.build import goal_observation as shown
 from relay_gym.envs.build.goals import LEVELS, PARTIAL_CREDIT
-from relay_gym.envs.build.mining import mine
-from relay_gym.envs.build.witnesses import load_witnesses, shipped
+from relay_gym.envs.build.growing import grow
+from relay_gym.envs.build.witnesses import shipped
 from relay_gym.envs.replay import replay
 from relay_gym.envs.state import EnvState
+from relay_gym.graph.construction import get_vocabulary
 from toy_env import play
 
 SUM_THEN_PRODUCT = """
 def @main(%x: Tensor[(2, 2), float32], %a: Tensor[(2, 2), float32], %b: Tensor[(2, 2), float32]) {
-  %0 = add(%a, %b);
-  %1 = matmul(%x, %0);
-  %2 = exp(%x);
-  (%2, sigmoid(%1))
+  sigmoid(matmul(%x, add(%a, %b)))
 }"""
-PINNED = {"easy": "816c9e0cfffd", "default": "8efd5ff7c370", "hard": "7555e0fb3982"}
+PINNED = {"easy": "7282b0b9c634", "default": "0f9945fd5841", "hard": "ac77276c985d"}
+"""Of the release 2d17865: the starting graphs, their observations and masks, and the budgets."""
 
 
 def make(**options):
@@ -39,16 +38,6 @@ def solve(env):
 
 def pairs(effects):
     return {tuple(effect) for effect in effects}
-
-
-def test_effects_name_the_operations_that_a_pass_rewrites_and_no_others():
-    graph = relay_gym.parse(SUM_THEN_PRODUCT)
-    passes = ["ExpandMatmulOfSum", "FastMathTransform", "EliminateCommonSubexpr"]
-    assert relay_gym.effects(graph, passes=passes) == {
-        ("ExpandMatmulOfSum", "add"),
-        ("ExpandMatmulOfSum", "matmul"),
-        ("FastMathTransform", "exp"),
-    }
 
 
 def test_the_checker_passes():
@@ -69,14 +58,65 @@ def test_the_witness_solves_each_goal_and_the_starting_graph_does_not(level):
 
 
 @pytest.mark.parametrize(("level", "digest"), PINNED.items())
-def test_goals_observations_and_masks_stay_as_they_are(level, digest):
-    env, found = make(level=level, split="test", reward="validity"), hashlib.sha256()
-    for seed in range(60):
-        found.update(repr(env.reset(seed=seed)[1]).encode())
-        for seen, mask, _ in env.demonstration():
-            found.update(b"".join(seen[name].round(4).tobytes() for name in sorted(seen)))
-            found.update(mask.tobytes())
+def test_starts_budgets_and_observations_stay_as_they_were_released(level, digest):
+    env, found = make(level=level, reward="validity"), hashlib.sha256()
+    for seed in range(400):
+        seen, info = env.reset(seed=seed)
+        shown = (seen[name].round(4) for name in sorted(seen.keys() - {"goal", "unmet"}))
+        found.update(repr((env.graph.structural_hash, info["budget"], seen["goal"].shape)).encode())
+        found.update(b"".join(each.tobytes() for each in (*shown, env.action_masks())))
     assert found.hexdigest()[:12] == digest
+
+
+def test_no_goal_wants_a_bystander():
+    """A pass that matches a pattern rewrites only the operators that can lower to a part of it."""
+    products = {"matmul", "nn.matmul", "nn.dense", "nn.batch_matmul"}
+    norms = {"nn.layer_norm", "nn.group_norm", "nn.space_to_depth", "nn.depth_to_space"}
+    parts = {
+        "AdjustMatmulOrder": {*products, "transpose"},
+        "CombineParallelMatmul": products,
+        "ExpandMatmulOfSum": {*products, "add", "nn.bias_add"},
+        "FoldBatchnormToConv2D": {"nn.conv2d", "nn.batch_norm"},
+        "OptimizeLayoutTransform": {"layout_transform"},
+        "RemoveRedundantReshape": {"reshape", "reshape_like", "nn.batch_flatten", *norms},
+        "ReorderPermuteDimsAfterConcat": {"transpose", "concatenate"},
+        "ReorderTakeAfterMatmul": {*products, "take"},
+    }
+    for level, split in itertools.product(("default", "hard"), ("train", "test")):
+        env = make(level=level, split=split, reward="validity")
+        for seed in range(150):
+            goal = env.reset(seed=seed)[1]["goal"]
+            assert all(op in parts.get(name, [op]) for name, op in goal["wanted"] + goal["avoid"])
+
+
+def test_a_witness_that_gained_only_bystanders_gives_way_to_another():
+    env, level = make(level="easy"), LEVELS["easy"]
+    draws = ((n, shipped("train").draw(np.random.default_rng([n, 0]), level)) for n in range(2000))
+    for seed, drawn in itertools.islice((each for each in draws if not each[1].goal.wanted), 3):
+        _, info = env.reset(options={"episode_seed": seed})
+        assert [node.op for node in env.graph.nodes] == [*drawn.witness.operators[: drawn.start]]
+        assert info["goal"]["wanted"] and info["budget"] == 1 and solve(env)[-1]["success"]
+    assert seed
+
+
+@pytest.mark.parametrize("reward", ["progress", "success", "validity"])
+def test_a_goal_that_the_starting_graph_meets_is_refused(reward):
+    env = make(benchmark=relay_gym.parse(SUM_THEN_PRODUCT), reward=reward)
+    met = {"wanted": [["ExpandMatmulOfSum", "add"]]}
+    with pytest.raises(relay_gym.Error, match="already meets the goal"):
+        env.reset(seed=0, options={"goal": met})
+    with pytest.raises(relay_gym.Error, match="reset"):
+        env.step(0)
+    env.reset(seed=0, options={"goal": {"wanted": [*met["wanted"], ["FastMathTransform", "exp"]]}})
+
+
+def test_the_answer_is_closed_while_an_agent_is_scored():
+    env = make()
+    env.reset(seed=0)
+    env.sealed = True
+    for each in (env, env.fork()):
+        with pytest.raises(relay_gym.Error, match="closed"):
+            each.demonstration()
 
 
 def test_a_demonstration_shows_what_playing_it_shows():
@@ -182,12 +222,10 @@ def test_actions_for_builds_a_graph_again(seed, name):
     assert env.graph.structural_hash == graph.structural_hash
 
 
-def test_mining_goes_on_where_it_stopped(tmp_path):
-    mine(tmp_path / "a.xz", 1)
-    mine(tmp_path / "a.xz", 3)
+def test_the_shipped_witnesses_are_those_that_grow():
     everything = [w for split in ("train", "valid", "test") for w in shipped(split).witnesses]
-    mined = load_witnesses(tmp_path / "a.xz")
-    assert len(mined) == 3 and all(witness in everything for witness in mined)
+    for number in range(6):
+        assert grow(get_vocabulary("all-v1"), np.random.default_rng(number)) in everything
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,13 @@ from relay_gym.compilers.backends.interface import (
     RewriteReporter,
     ScriptWriter,
 )
-from relay_gym.compilers.backends.relax.passes import EFFECT_PASSES, PASSES, SWITCHES, V0_PASSES
+from relay_gym.compilers.backends.relax.passes import (
+    EFFECT_PASSES,
+    NEEDS,
+    PASSES,
+    SWITCHES,
+    V0_PASSES,
+)
 from relay_gym.compilers.backends.relax.recipes import phase
 from relay_gym.core.registry import Registry
 from relay_gym.graph.ir import Graph
@@ -42,7 +48,7 @@ class RelaxBackend(Backend):
     name = "relax"
     tasks = f"{WORKER}.tasks"
     user_lowerings: ClassVar[Registry[bytes]] = Registry(__name__, "lowering")
-    user_passes: ClassVar[Registry[bytes]] = Registry(__name__, "pass", reserved=V0_PASSES)
+    user_passes: ClassVar[Registry[bytes]] = Registry(__name__, "pass")
     """Subclasses share both."""
 
     @property
@@ -60,7 +66,7 @@ class RelaxBackend(Backend):
 
     @property
     def passes(self) -> tuple[str, ...]:
-        return (*V0_PASSES, *self.user_passes)
+        return tuple(dict.fromkeys((*V0_PASSES, *self.user_passes)))
 
     @property
     def all_passes(self) -> tuple[str, ...]:
@@ -69,6 +75,16 @@ class RelaxBackend(Backend):
     @property
     def effect_passes(self) -> tuple[str, ...]:
         return EFFECT_PASSES
+
+    def may_fire(self, name: str, graph: Graph) -> bool:
+        """False if the graph lacks what the pass looks for, so that TVM need not be asked."""
+        parts = [node.op for node in graph.nodes]
+        if name in self.user_passes or not all(map(OPERATORS.is_built_in, parts)):
+            return True
+        parts += ["constant"] * len(graph.constants)
+        return bool(self.user_lowerings) or all(
+            sum(part in names for part in parts) >= least for least, names in NEEDS.get(name, ())
+        )
 
     def phase(self, name: str) -> int:
         return 0 if name in self.user_passes else phase(name)

@@ -7,7 +7,7 @@ a pass out of the default build. The names of TIR passes start with "tir.".
 from __future__ import annotations
 
 import enum
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 
@@ -223,3 +223,22 @@ EFFECT_PASSES = (
     *("RemoveRedundantReshape", "ReorderPermuteDimsAfterConcat", "ReorderTakeAfterMatmul"),
     *("RewriteDataflowReshape", "ToMixedPrecision"),
 )
+
+_PRODUCTS = frozenset(("matmul", "nn.matmul", "nn.dense", "nn.batch_matmul", "qnn.dense"))
+_CONVOLUTIONS = frozenset(("nn.conv1d", "nn.conv2d", "nn.conv3d", "qnn.conv2d"))
+_OTHER_SUMS = {"nn.attention", "nn.attention_bias", *(f"nn.conv{n}d_transpose" for n in "123")}
+NEEDS: Mapping[str, Sequence[tuple[int, Set[str]]]] = {
+    "AdjustMatmulOrder": [(2, _PRODUCTS)],
+    "CombineParallelMatmul": [(2, _PRODUCTS)],
+    "ConvertLayout": [(1, _CONVOLUTIONS)],
+    "DecomposeOpsForInference": [(1, {"nn.batch_norm"})],
+    "ExpandMatmulOfSum": [(1, _PRODUCTS)],
+    "FoldBatchnormToConv2D": [(1, _CONVOLUTIONS), (1, {"nn.batch_norm"})],
+    "FuseOpsByPattern": [(1, _PRODUCTS | _CONVOLUTIONS)],
+    "FuseTransposeMatmul": [(1, _PRODUCTS)],
+    "OptimizeLayoutTransform": [(2, {"layout_transform"})],
+    "ReorderPermuteDimsAfterConcat": [(1, {"concatenate"})],
+    "ReorderTakeAfterMatmul": [(1, _PRODUCTS)],
+    "ToMixedPrecision": [(1, _PRODUCTS | _CONVOLUTIONS | _OTHER_SUMS | {"constant"})],
+}
+"""What a pass cannot fire without: so many of these built-in operators, or of constants."""

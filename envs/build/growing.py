@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-import os
-import sys
+import contextlib
+import dataclasses
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from relay_gym.compilers.backends.running import effects
-from relay_gym.compilers.runtime.pool import current_pool
+from relay_gym.compilers.backends import EffectReporter, get_backend
+from relay_gym.compilers.backends.relax.backend import WORKER
+from relay_gym.compilers.backends.running import effects, run_task
 from relay_gym.compilers.runtime.tasks import CompilerError
-from relay_gym.core.storage import PathLike
 from relay_gym.envs.build.actions import Actions
 from relay_gym.envs.build.goals import Effect, T, pick
-from relay_gym.envs.build.witnesses import Witness, load_witnesses, save_witnesses, split_of
+from relay_gym.envs.build.witnesses import Witness, split_of
 from relay_gym.graph.choices import Choice, New
-from relay_gym.graph.construction import FINISH, Construction, Vocabulary, get_vocabulary
+from relay_gym.graph.construction import FINISH, Construction, Vocabulary
 from relay_gym.graph.ir import Graph, Node, Value
 
 LENGTH = 7
@@ -58,12 +57,16 @@ _ADAPTERS = ("reshape", "reshape", "expand_dims", "cast")
 _FREE_TRIES, _TRIES_IN_TVM = 400, 12
 
 
-class _Draft(NamedTuple):
+class Sprout(NamedTuple):
     """A construction, with the actions of each operation and the graph after it."""
 
     construction: Construction
     actions: tuple[tuple[int, ...], ...] = ()
     graphs: tuple[Graph, ...] = ()
+
+    @property
+    def nodes(self) -> list[Node]:
+        return self.construction.builder.nodes
 
 
 def grow(
@@ -74,48 +77,68 @@ def grow(
     backend: str = "relax",
 ) -> Witness:
     """A witness on top of `start`, or else one of `split`. It is short if TVM fails on the rest."""
-    miner = _Miner(vocabulary, rng, backend)
-    draft = empty = _Draft(Construction(vocabulary, LENGTH, start))
-    for _ in range(_FREE_TRIES if start is None else 0):
-        draft = miner.add(empty, miner.any_operator(empty))
-        if split in (None, split_of(draft.graphs[0])):
-            break
-    while draft.construction.choice is not None:
+    grower = Grower(vocabulary, rng, backend)
+    sprout = (
+        Sprout(Construction(vocabulary, LENGTH, start)) if start else grower.first(LENGTH, split)
+    )
+    while sprout.construction.choice is not None:
         [(name, sketch)] = pick(rng, SKETCHES, 1)
-        draft = miner.follow(draft, name, sketch.split())
-    found: list[frozenset[Effect]] = [frozenset(effects(start, backend) if start else ())]
-    try:
-        found += (frozenset(effects(graph, backend)) for graph in draft.graphs)
-    except CompilerError:
-        draft = draft._replace(actions=draft.actions[: len(found) - 1])
-    operators = tuple(miner.layout.names[actions[0]] for actions in draft.actions)
-    return Witness(split or split_of(draft.graphs[0]), operators, draft.actions, tuple(found))
+        sprout = grower.follow(sprout, name, sketch.split())
+    passes = get_backend(backend).effect_passes
+
+    def judged(graph: Graph) -> tuple[frozenset[Effect], frozenset[Effect]]:
+        return frozenset(effects(graph, backend)), _touched(graph, backend, passes)
+
+    stages = [judged(start) if start else (frozenset(), frozenset())]
+    with contextlib.suppress(CompilerError):
+        stages += map(judged, sprout.graphs)
+    actions, (found, touched) = sprout.actions[: len(stages) - 1], zip(*stages, strict=True)
+    operators = tuple(grower.layout.names[step[0]] for step in actions)
+    return Witness(split or split_of(sprout.graphs[0]), operators, actions, found, touched)
 
 
-class _Miner:
+def _touched(graph: Graph, backend: str, passes: Sequence[str]) -> frozenset[Effect]:
+    """See `Witness.touched`. Only our own worker for Relax tells them from effects."""
+    chosen = get_backend(backend)
+    task = chosen.request(EffectReporter.rewritten_nodes, chosen.encode(graph), passes)
+    if task.function == f"{WORKER}.effects:rewritten_nodes":
+        task = dataclasses.replace(task, function=f"{WORKER}.effects:touched_nodes")
+    touched = run_task(task).unwrap()
+    return frozenset((name, graph.nodes[at].op) for name, nodes in touched.items() for at in nodes)
+
+
+class Grower:
     def __init__(self, vocabulary: Vocabulary, rng: np.random.Generator, backend: str) -> None:
         self.layout, self._rng, self._backend = Actions(vocabulary.operators, ()), rng, backend
-        self._constants = 0.3
+        self._vocabulary, self._constants = vocabulary, 0.3
 
-    def follow(self, draft: _Draft, name: str, sketch: Sequence[str]) -> _Draft:
-        """The draft with operations after the sketch that the pass rewrites, if any are found."""
+    def first(self, length: int, split: str | None) -> Sprout:
+        """The first operation of a witness, which decides its split."""
+        empty = Sprout(Construction(self._vocabulary, length))
+        for _ in range(_FREE_TRIES):
+            sprout = self.add(empty, self.any_operator(empty))
+            if split in (None, split_of(sprout.graphs[0])):
+                break
+        return sprout
+
+    def follow(self, sprout: Sprout, name: str, sketch: Sequence[str]) -> Sprout:
+        """The sprout with operations after the sketch that the pass rewrites, if any are found."""
         asked = 0
-        for _ in range(_FREE_TRIES if len(sketch) <= draft.construction.ops_left else 0):
-            self._constants = self._one((0.1, 0.3, 1.0))
-            if (longer := self._try(draft, sketch)) is None:
+        for _ in range(_FREE_TRIES if len(sketch) <= sprout.construction.ops_left else 0):
+            if (longer := self.sketched(sprout, sketch)) is None:
                 continue
             if not name or self._fires(longer, name):
                 return longer
             if (asked := asked + 1) == _TRIES_IN_TVM:
                 break
-        return draft
+        return sprout
 
-    def any_operator(self, draft: _Draft) -> str:
-        return self._one(self._offered(draft))
+    def any_operator(self, sprout: Sprout) -> str:
+        return self._one(self._offered(sprout))
 
-    def add(self, draft: _Draft, name: str, like: Node | None = None) -> _Draft:
+    def add(self, sprout: Sprout, name: str, like: Node | None = None) -> Sprout:
         """One more operation. With `like`, it takes the same operands where it can."""
-        construction = draft.construction.copy()
+        construction = sprout.construction.copy()
         actions: list[int] = []
         option, node = construction.vocabulary.operators[construction.vocabulary.index[name]], None
         while node is None:
@@ -124,34 +147,36 @@ class _Miner:
             option = self._option(construction, choice, like) if actions else option
             actions.append(self.layout.action(choice, option))
             node = construction.take(option)
-        return _Draft(
-            construction, (*draft.actions, tuple(actions)), (*draft.graphs, construction.graph())
+        return Sprout(
+            construction, (*sprout.actions, tuple(actions)), (*sprout.graphs, construction.graph())
         )
 
-    def _try(self, draft: _Draft, sketch: Sequence[str]) -> _Draft | None:
+    def sketched(self, sprout: Sprout, sketch: Sequence[str]) -> Sprout | None:
+        """One try at operations after the sketch."""
+        self._constants = self._one((0.1, 0.3, 1.0))
         first = self._one(sketch[0].split("|"))
-        if first not in ("*", *self._offered(draft)) and self._rng.random() < 0.5:
+        if first not in ("*", ">*", "=", *self._offered(sprout)) and self._rng.random() < 0.5:
             sketch = ["|".join(_ADAPTERS), f">{first}", *sketch[1:]]
         for word in sketch:
-            if draft.construction.choice is None:
+            if sprout.construction.choice is None:
                 return None
-            nodes, name = draft.construction.builder.nodes, self._one(word.lstrip(">&+").split("|"))
-            name = {"*": self.any_operator(draft), "=": nodes[-1].op}.get(name, name)
-            if name not in self._offered(draft):
+            nodes, name = sprout.nodes, self._one(word.lstrip(">&+").split("|"))
+            name = {"*": self.any_operator(sprout), "=": nodes[-1].op}.get(name, name)
+            if name not in self._offered(sprout):
                 return None
             for _ in range(1 if word[0] not in ">&+=" else 8):
-                longer = self.add(draft, name, nodes[-1] if word == "=" else None)
-                if _is_linked(word[0], longer.construction.builder.nodes):
+                longer = self.add(sprout, name, nodes[-1] if word == "=" else None)
+                if _is_linked(word[0], longer.nodes):
                     break
             else:
                 return None
-            draft = longer
-        return draft
+            sprout = longer
+        return sprout
 
-    def _fires(self, draft: _Draft, name: str) -> bool:
-        graph = draft.graphs[-1]
+    def _fires(self, sprout: Sprout, name: str) -> bool:
+        graph = sprout.graphs[-1]
         try:
-            found = effects(graph, self._backend, [name])
+            found = _touched(graph, self._backend, [name])
         except CompilerError:
             return False
         return any((name, node.op) in found for node in graph.nodes[-2:])
@@ -175,8 +200,8 @@ class _Miner:
             return self._one(values)
         return New.CONSTANT if self._rng.random() < self._constants else New.PARAMETER
 
-    def _offered(self, draft: _Draft) -> list[str]:
-        options = draft.construction.choice.options if draft.construction.choice else ()
+    def _offered(self, sprout: Sprout) -> list[str]:
+        options = sprout.construction.choice.options if sprout.construction.choice else ()
         return [option.name for option in options if option != FINISH]
 
     def _one(self, options: Sequence[T]) -> T:
@@ -190,14 +215,3 @@ def _is_linked(mark: str, nodes: Sequence[Node]) -> bool:
     if mark == "&":
         return last.inputs[:1] == before[-1].inputs[:1]
     return mark != "=" or last[:3] == before[-1][:3]
-
-
-def mine(path: PathLike, count: int) -> None:
-    """Fill a file with `count` witnesses over `all-v1`. Each depends only on its number."""
-    vocabulary = get_vocabulary("all-v1")
-    witnesses = load_witnesses(path) if os.path.exists(path) else []
-    with ThreadPoolExecutor(current_pool().size + 1) as threads:
-        while numbers := range(len(witnesses), count)[:200]:
-            witnesses += threads.map(lambda n: grow(vocabulary, np.random.default_rng(n)), numbers)
-            save_witnesses(path, witnesses)
-            print(f"{len(witnesses)} of {count} witnesses", file=sys.stderr)
