@@ -4,6 +4,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # Tests run side by side, a core 
 
 import hypothesis
 import pytest
+from real_relay import require_relay
 
 import support
 
@@ -21,3 +22,11 @@ def _private_cache(tmp_path_factory):
     os.environ.pop("RELAY_GYM_PLUGINS", None)
     os.environ.pop("RELAY_GYM_RELAX_PYTHON", None)
     support.USUAL_VARIABLES.update(support.our_variables())
+
+
+@pytest.fixture(params=["relax", pytest.param("relay", marks=pytest.mark.slow)])
+def backend(request):
+    """The name of each back end. Real Relay takes about a second for every build."""
+    if request.param == "relay":
+        require_relay()
+    return request.param

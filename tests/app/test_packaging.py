@@ -4,10 +4,13 @@ import subprocess
 import sys
 import zipfile
 
+import pytest
+
 import relay_gym
 from support import ROOT, cli
 
 
+@pytest.mark.slow
 def test_the_wheel_holds_every_file_and_nothing_outside_the_package(tmp_path):
     setup = configparser.ConfigParser()
     setup.read(ROOT / "setup.cfg")

@@ -29,11 +29,13 @@ def test_doctor_says_how_to_get_relay(bare):
     assert "relay-gym toolchain install relay" in report["relay"]["detail"]
 
 
+@pytest.mark.slow
 def test_doctor_looks_for_a_c_compiler(bare):
     assert doctor(bare)["c-compiler"]["found"]
     assert not doctor(bare | {"PATH": "", "CC": "", "CXX": ""})["c-compiler"]["found"]
 
 
+@pytest.mark.slow
 def test_the_setting_names_another_interpreter(bare):
     require_relay()
     relay = doctor(bare | {toolchain.SETTING: toolchain.relay_interpreter()})["relay"]
@@ -48,6 +50,7 @@ def test_a_setting_that_is_no_program_is_refused(monkeypatch, tmp_path):
         toolchain.relay_interpreter()
 
 
+@pytest.mark.slow
 def test_a_failed_install_leaves_nothing_behind(bare, tmp_path):
     result = cli("toolchain", "install", "relay", "--if-available", env=bare)
     assert "third party" in result.stderr

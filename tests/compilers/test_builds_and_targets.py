@@ -55,6 +55,7 @@ def test_a_device_still_shows_compile_errors_and_gives_no_results():
         relay_gym.run(TWICE, {"x": [[1, 2], [3, 4]]}, target="cuda")
 
 
+@pytest.mark.slow
 def test_the_script_for_a_device_compiles_and_stops(tmp_path):
     pipeline = Pipeline(target="webgpu")
     script = standalone_script(Case(GRAPH, pipeline, 0, check(GRAPH, pipeline)))
@@ -63,6 +64,7 @@ def test_the_script_for_a_device_compiles_and_stops(tmp_path):
     subprocess.run([sys.executable, tmp_path / "script.py"], check=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [["VM"], ["OptLevel:0"], ["OptLevel:3", "VM"]])
 def test_relay_has_opt_levels_and_a_vm(options):
     require_relay()
@@ -74,6 +76,7 @@ def test_relay_has_opt_levels_and_a_vm(options):
     assert f"opt_level={options[0][-1] if ':' in options[0] else 2}," in script
 
 
+@pytest.mark.slow
 def test_another_build_needs_only_tvm_and_numpy_and_has_its_own_verdicts(tmp_path):
     pipeline, own = Pipeline(passes=["FuseTransposeMatmul"]), toolchain_version()
     assert check(TWICE, pipeline).verdict == "compile-error"

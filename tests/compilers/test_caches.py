@@ -34,6 +34,7 @@ def measurer(graph=GRAPH):
     return Measurer(graph, "relax", find_machine("native", 1), ())
 
 
+@pytest.mark.slow
 def test_a_rebuilt_tvm_of_the_same_version_is_asked_again(cache, tmp_path, monkeypatch):
     require_relay()
     python = get_backend("relay").interpreter()

@@ -21,6 +21,7 @@ from support import require
 from wrong_passes import wrong_passes
 
 require(os.uname().machine == "x86_64", "coverage needs x86-64")
+pytestmark = pytest.mark.slow  # The first use of coverage disassembles TVM's libraries.
 
 CHAIN = parse("def @main(%x: Tensor[(2, 2), float32]) { tanh(exp(%x)) }")
 WRONG = parse(
@@ -42,7 +43,6 @@ def test_equal_jobs_reach_nearly_the_same_blocks():
     assert len(np.setxor1d(first, second)) < len(first) / 20
 
 
-@pytest.mark.slow
 def test_the_steady_blocks_hardly_depend_on_the_process():
     here = blocks_reached(WRONG, steady=True)
     with use_pool(LocalPool(1)):

@@ -26,13 +26,6 @@ NAMES = list(FUNCTIONS)
 GROUPS = [NAMES[start::6] for start in range(6)]
 
 
-@pytest.fixture(params=["relax", "relay"])
-def backend(request):
-    if request.param == "relay":
-        require_relay()
-    return request.param
-
-
 def samples(name, count):
     run = generate(opset=[OPERATORS[name]], max_ops=1, bounds=BOUNDS)
     return [sample.graph for sample in itertools.islice(run, count)]
@@ -98,6 +91,7 @@ def test_atan2_is_right_on_the_axes_and_at_infinity(backend):
     np.testing.assert_allclose(angles, np.arctan2(x[:, None], x), 1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("names", GROUPS, ids=lambda names: names[0])
 def test_we_read_what_relay_prints(names):
     require_relay()

@@ -55,13 +55,10 @@ def test_the_reference_agrees_with_pytorch_and_the_text_reads_back(name):
         assert relay_gym.parse(relay_gym.to_relay(graph)).content_hash == graph.content_hash
 
 
-@pytest.mark.parametrize("backend", ["relax", "relay"])
 @pytest.mark.parametrize("name", NAMES)
 def test_a_lowering_agrees_with_the_reference(name, backend):
     graphs = samples(name, 4)
-    if backend == "relay":
-        require_relay()
-    else:
+    if backend == "relax":
         graphs = itertools.filterfalse(meets_a_known_fault_of_relax, graphs)
     graph = side_by_side(graphs)
     expected = Expectation(graph, wide_arguments(graph))
@@ -71,6 +68,7 @@ def test_a_lowering_agrees_with_the_reference(name, backend):
     assert np.mean([np.isfinite(allowed[value.id]).mean() for value in graph.outputs]) > 0.7
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_we_read_what_relay_prints(name):
     require_relay()
@@ -84,10 +82,7 @@ def test_we_read_what_relay_prints(name):
         np.testing.assert_allclose(got, wanted, 1e-5, 1e-5, strict=True)
 
 
-@pytest.mark.parametrize("backend", ["relax", "relay"])
 def test_what_is_never_generated_is_lowered_too(backend):
-    if backend == "relay":
-        require_relay()
     graph = relay_gym.parse("""def @main(
       %x: Tensor[(2, 3, 4), float32], %w: Tensor[(3, 4), float32], %s: Tensor[(3), float32],
       %q: Tensor[(2, 3), int8], %i: Tensor[(2, 3), int32], %z: Tensor[(3), int32]

@@ -53,6 +53,7 @@ def backend(request):
     return get_backend(request.param)
 
 
+@pytest.mark.slow
 def test_every_pass_of_tvm_is_offered_or_left_out_with_a_reason(backend):
     source = INVENTORY.format(packages=PACKAGES[backend.name])
     command = [backend.interpreter() or sys.executable, "-c", source]
@@ -96,6 +97,7 @@ def test_a_pass_that_hides_constants_is_no_fault_on_quantised_operators(name):
     assert check(relay_gym.parse(FAKE), pipeline).verdict in ("ok", "inconclusive")
 
 
+@pytest.mark.slow
 def test_a_relay_script_holds_variants_options_and_unknown_sizes():
     require_relay()
     graph = relay_gym.parse("def @main(%x: Tensor[(?, 2), float32]) { nn.relu(%x) }")

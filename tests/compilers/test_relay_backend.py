@@ -49,6 +49,7 @@ def awkward_graph():
     return builder.build(outputs)
 
 
+@pytest.mark.slow
 def test_relays_parser_of_modules_reads_what_we_print():
     graphs = [awkward_graph(), *(sample.graph for sample in itertools.islice(generate(), 30))]
     script = (
@@ -103,6 +104,7 @@ def test_an_ill_typed_graph_is_invalid_with_the_cause():
     assert "Incompatible broadcast" in outcome.message
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("body", "x", "w"),
     [
@@ -131,6 +133,7 @@ def test_what_relay_cannot_build_as_it_stands_still_runs(body, x, w):
     assert_runs(program(body, x=x, w=w))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["lstm-cell", "gat"])
 def test_traced_models_run(name):
     assert_runs(get_benchmark(f"benchmark://models-v0/{name}").graph, 1e-3)
@@ -161,6 +164,7 @@ def test_every_rewarded_pass_can_be_earned_and_none_for_nothing():
     assert rewriting_passes(program("nn.relu(%x)", x=(2,)), "relay").unwrap() == []
 
 
+@pytest.mark.slow
 def test_every_pass_leaves_a_program_that_runs():
     graph = program(
         "nn.layer_norm(exp(nn.conv2d(%x, %w)), %b, %b)", x=(1, 2, 3, 3), w=(2, 2, 2, 2), b=(2,)

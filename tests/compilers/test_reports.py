@@ -32,6 +32,7 @@ def test_the_reference_gives_the_recorded_outputs(report):
         np.testing.assert_array_equal(got, array(wanted), strict=True)
 
 
+@pytest.mark.slow
 def test_the_verdict_on_relay_is_the_recorded_one(report):
     require_relay()
     found = check(relay_gym.parse(report["source"].replace("?", "2")), Pipeline("relay"))

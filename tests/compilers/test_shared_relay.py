@@ -24,14 +24,7 @@ BATCHES = 4
 RELAX_IGNORES_FLAGS = ("nn.group_norm", "nn.instance_norm", "nn.layer_norm")
 
 
-@pytest.fixture(params=["relax", "relay"])
-def backend(request):
-    if request.param == "relay":
-        require_relay()
-    return request.param
-
-
-@pytest.fixture(params=["reference", "relax", "relay"])
+@pytest.fixture(params=["reference", "relax", pytest.param("relay", marks=pytest.mark.slow)])
 def run(request):
     if request.param == "relay":
         require_relay()
@@ -55,14 +48,8 @@ def assert_close(outputs, expected, source=""):
 
 def side_by_side(graphs):
     """One graph that holds them all, so that they cost one compilation."""
-    builder, outputs = GraphBuilder(), []
-    for graph in graphs:
-        new = {v.id: builder.adopt(v) for v in graph.values if v.kind != "result"}
-        for node in graph.nodes:
-            results = builder.add(node.op, *(new[v.id] for v in node.inputs), **node.attrs)
-            new |= {old.id: result for old, result in zip(node.outputs, results, strict=True)}
-        outputs += [new[value.id] for value in graph.outputs]
-    return builder.build(outputs)
+    builder = GraphBuilder()
+    return builder.build([output for graph in graphs for output in builder.extend(graph)])
 
 
 @pytest.mark.parametrize("batch", range(BATCHES))
@@ -124,6 +111,7 @@ def test_models_have_their_types(backend, name):
     assert relay_gym.parse(relay_gym.to_relay(graph)) == graph
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["mlp", "dqn"])
 def test_small_models_agree_with_the_reference(backend, name):
     graph = relay_gym.load(shared(f"relay/models/{name}.relay"))

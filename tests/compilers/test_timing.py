@@ -45,5 +45,6 @@ print(time.process_time() - start)
 """
 
 
+@pytest.mark.slow
 def test_an_ended_pool_leaves_no_helper_spinning():
     assert float(subprocess.check_output([sys.executable, "-c", AFTER_A_POOL])) < 0.2

@@ -3,6 +3,7 @@
 import itertools
 import random
 
+import pytest
 from real_relay import require_relay
 
 import relay_gym
@@ -119,6 +120,7 @@ def test_relay_reads_each_operator_as_we_print_it_and_gives_it_our_type():
         assert relays(get_backend("relay").encode(graph)) == [graph.outputs[0].type], case
 
 
+@pytest.mark.slow
 def test_a_program_is_invalid_only_if_relay_rejects_it_and_else_has_relays_type():
     require_relay()
     assert not list(itertools.islice(disagreements(range(3)), 5))

@@ -21,13 +21,6 @@ def program(body, shape="?, 4", **dims):
     return relay_gym.parse(f"def @main(%x: Tensor[({shape}), float32]) {{ {body} }}", dims)
 
 
-@pytest.fixture(params=["relax", "relay"])
-def backend(request):
-    if request.param == "relay":
-        require_relay()
-    return request.param
-
-
 def test_tvm_sees_the_symbol_and_takes_any_size(backend):
     graph = program("reshape(nn.relu(%x), newshape=[-1])")
     assert {"relax": "n0", "relay": "(?, 4)"}[backend] in compiler_text(graph, backend)
@@ -59,6 +52,7 @@ def test_a_spelling_for_relay_that_bakes_a_size_in_is_unsupported():
     assert (report.verdict, "bake" in report.message) == ("unsupported", True)
 
 
+@pytest.mark.slow
 def test_a_fault_at_the_second_size_is_found_reduced_and_reproduced(tmp_path):
     """TVM's scatter_elements is wrong where the indices are narrower than the data."""
     builder = relay_gym.GraphBuilder()

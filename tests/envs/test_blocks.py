@@ -11,6 +11,7 @@ from relay_gym.graph.text import parse
 from support import require
 
 require(os.uname().machine == "x86_64", "coverage needs x86-64")
+pytestmark = pytest.mark.slow  # The first use of coverage disassembles TVM's libraries.
 
 GOAL = {"wanted": [["FuseOps", "exp"]]}
 

@@ -14,6 +14,7 @@ from support import ROOT
 SYSTEM_PYTHON = Path("/usr/bin/python3")
 
 
+@pytest.mark.slow
 def test_the_parsers_tests_pass_on_the_systems_python():
     if not SYSTEM_PYTHON.exists():
         pytest.skip(f"there is no {SYSTEM_PYTHON}")

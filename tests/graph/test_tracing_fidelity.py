@@ -273,6 +273,7 @@ def test_a_lazy_module_is_refused_before_it_is_half_made():
     assert len(trace(module, torch.ones(2, 3)).parameters) == 2
 
 
+@pytest.mark.slow
 def test_a_pytorch_without_the_private_names_is_a_clear_error():
     script = (
         "import torch, torch._decomp, relay_gym; del torch._decomp.decomposition_table\n"

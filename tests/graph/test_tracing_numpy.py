@@ -154,6 +154,7 @@ def test_the_graph_computes_what_numpy_does(name):
         (np.tril, "trilu"),
     ],
 )
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_a_function_that_graphs_have_becomes_that_operator(function, operators):
     assert [node.op for node in check(lambda x: function(x)).nodes] == operators.split()
 
