@@ -44,8 +44,7 @@ tiling-weights: install ## Fit the shipped ranker and policy of Optimize-v1 to t
 	$(BIN)/relay-gym tilings fit agents/tiles/shipped/tilings.csv.gz --out agents/tiles/shipped
 
 layout-weights: install ## Train the shipped cost model of Layout-v1 again; it resumes too
-	$(BIN)/relay-gym tpugraphs train tpugraphs://layout-cpu-families --members 3 --steps 2000 \
-		--batch 32 --out agents/cost_model/shipped
+	$(BIN)/relay-gym train --env Layout-v1 --pretrained --out agents/cost_model/shipped
 
 witnesses: install ## Mine the witnesses of GraphBuild-v1 into runs/; it resumes too
 	$(BIN)/python -c "from relay_gym.envs.build.mining import mine; \

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import importlib
 import pickle
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, TypeVar
 
-from relay_gym.core.errors import UsageError, look_up
+from relay_gym.core.errors import look_up
 
 T = TypeVar("T")
 
@@ -16,8 +16,8 @@ class Registry(dict[str, T]):
     """Entries by name: the built-in ones, and the users'.
 
     A user's entry hides a built-in one, so that a name which becomes built in later stays theirs.
-    Only the `reserved` names, those of the first release, are refused. `home` is the module that
-    makes the registry. `copier` turns an entry that pickles by name into a function that makes it.
+    `home` is the module that makes the registry. `copier` turns an entry that pickles by name into
+    a function that makes it.
     """
 
     _all: ClassVar[dict[tuple[str, str], Registry[Any]]] = {}
@@ -27,11 +27,10 @@ class Registry(dict[str, T]):
         home: str,
         what: str,
         built_in: Mapping[str, T] | None = None,
-        reserved: Collection[str] = (),
         copier: Callable[[T], Callable[[], T]] = lambda entry: lambda: entry,
     ) -> None:
         super().__init__(built_in or {})
-        self.what, self.built_in, self.reserved, self._copier = what, dict(self), reserved, copier
+        self.what, self.built_in, self._copier = what, dict(self), copier
         self._all[home, what] = self
 
     def declare(self, name: str, entry: T) -> None:
@@ -40,8 +39,6 @@ class Registry(dict[str, T]):
 
     def register(self, name: str, entry: T) -> None:
         """Add a user's entry, in place of any other under its name."""
-        if name in self.reserved:
-            raise UsageError(f"the {self.what} {name!r} is built in and cannot be replaced")
         self.pop(name, None)  # The users' entries stay in the order in which they came.
         self[name] = entry
 

@@ -92,12 +92,6 @@ def _slice_scatter(x: Term, part: Term, start: int, end: int, step: int, axis: i
     return call("take", call("concatenate", x, part, axis=axis), constant(sources), axis=axis)
 
 
-def _stack(*parts: Term, axis: int) -> Term:
-    axis %= parts[0].rank + 1
-    slabs = (_shaped(x, (*x.shape[:axis], 1, *x.shape[axis:])) for x in parts)
-    return call("concatenate", *slabs, axis=axis)
-
-
 def _over(op: str, x: Term, *axes: int) -> Term:
     return call(op, x, axis=axes, keepdims=True)
 
@@ -204,7 +198,6 @@ DECOMPOSITIONS: dict[str, Callable[..., Term]] = {
     "matmul": _matmul,
     "slice_scatter": _slice_scatter,
     "square": lambda x: x * x,
-    "stack": _stack,
     "std": _std,
     "nn.attention": _attention,
     "nn.attention_bias": _attention,

@@ -109,8 +109,6 @@ def test_a_users_operator_hides_a_later_built_in_one():
     assert relay_gym.check(relay_gym.parse(text)).verdict == "unsupported"
     register_lowering("cumsum", lambda op, x: op.negative(x))
     assert results() == [[-1, -2, -3]] * 2
-    with pytest.raises(relay_gym.Error, match="built in"):
-        register_operator(Operator("add", np.subtract))
 
 
 def test_it_does_so_in_a_subprocess_too():

@@ -48,7 +48,9 @@ def concatenate(parts: Iterable[Any], axis: int, dtype: str) -> Term:
 
 
 def stack(parts: Sequence[Term], axis: int) -> Term:
-    return call("stack", *parts, axis=axis % (parts[0].rank + 1))
+    axis %= parts[0].rank + 1
+    slabs = [reshape(x, (*x.shape[:axis], 1, *x.shape[axis:])) for x in parts]
+    return concatenate(slabs, axis, parts[0].dtype)
 
 
 def tile(x: Term, times: Sequence[int]) -> Term:

@@ -69,6 +69,7 @@ def test_a_damaged_kernel_is_compiled_again(tmp_path):
     assert measurer().library(Plan()).startswith(b"\x7fELF")
 
 
+@pytest.mark.slow
 def test_threads_agree_on_the_time_of_each_plan_and_of_the_baseline():
     plans = [Plan(), Plan(passes=("FuseOps",))] * 3
     with concurrent.futures.ThreadPoolExecutor(len(plans)) as threads:

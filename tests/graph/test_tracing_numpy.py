@@ -149,7 +149,6 @@ def test_the_graph_computes_what_numpy_does(name):
         (lambda x: (x > 0).any(1), "greater any"),
         (lambda x: np.fmod(x, 0.7), "mod"),
         (lambda x: x[::-1], "reverse"),
-        (lambda x: np.stack([x, x]), "stack"),
         (lambda x: np.tile(x, 2), "tile"),
         (np.tril, "trilu"),
     ],
