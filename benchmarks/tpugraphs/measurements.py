@@ -11,7 +11,8 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from relay_gym.core.errors import UsageError
+from relay_gym.compilers.runtime import memory
+from relay_gym.core.errors import TooLarge, UsageError
 from relay_gym.graph.ir import Array
 
 
@@ -100,6 +101,12 @@ class Measurements:
         """
         chosen = indices if isinstance(indices, slice) else self.numbers(indices)
         codes = self._codes[chosen][:, nodes]
+        size = 4 * len(codes) * codes.shape[1] * self.widths[1]
+        if size > memory.SMALL and size > memory.machine_memory().available:
+            raise TooLarge(
+                f"{len(codes):,} configurations of {self.path} take {size >> 20:,} MB, which is"
+                " more than is free: take fewer at a time"
+            )
         return (
             np.array(codes, np.float32) if codes.ndim == 3 else self._settings.take(codes, axis=0)
         )

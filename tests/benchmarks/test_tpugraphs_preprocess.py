@@ -12,6 +12,7 @@ import relay_gym
 from relay_gym.benchmarks import tpugraphs
 from relay_gym.benchmarks.tpugraphs import Scaler, SegmentIndex, read, segment_bounds
 from relay_gym.benchmarks.tpugraphs.preprocess import pruned_segments, subgraph
+from relay_gym.compilers.runtime import memory
 from support import require, shared
 
 
@@ -130,3 +131,13 @@ def test_pyg_collections_do_not_share_a_cache(pyg, tmp_path):
         pyg(tmp_path)
     with pytest.raises(relay_gym.Error, match="train split"):
         pyg(shared("tpugraphs"), "layout-nlp-random")
+
+
+def test_more_configurations_than_fit_in_memory_are_refused(monkeypatch):
+    graph = tpugraphs.find_files("tpugraphs://layout-cpu-families/valid")[0].load()
+    monkeypatch.setattr(memory, "SMALL", 0)
+    room = memory.Memory(1 << 30, graph.configs(range(10)).nbytes)
+    monkeypatch.setattr(memory, "machine_memory", lambda: room)
+    assert len(graph.configs(range(10))) == 10
+    with pytest.raises(relay_gym.Error, match=r"11 configurations of .*take fewer"):
+        graph.configs(range(11))
