@@ -38,10 +38,11 @@ def fit(
 
     Graphs without two different run times teach nothing, and are left out with a notice.
     If `stop` ends the training early, the model's settings have the steps that it took.
+    Without `settings`, it takes the steps of `for_one_pass`.
     With a `checkpoint` file, the same call goes on where it was stopped or killed.
     """
-    settings = settings or Settings()
     given = list(graphs)
+    settings = settings or for_one_pass(Settings(), given)
     sources = [source for source in given if can_be_ranked(load(source))]
     if not sources:
         raise UsageError("nothing to learn from: the graphs are unlabelled or have one run time")
@@ -71,6 +72,12 @@ def fit(
             model.settings = dataclasses.replace(settings, steps=step + 1)
             break
     return model
+
+
+def for_one_pass(settings: Settings, graphs: Iterable[Source]) -> Settings:
+    """With more steps, if it takes more to draw as many configurations as have run times."""
+    configs = sum(len(load(source).measured) for source in graphs)
+    return dataclasses.replace(settings, steps=max(settings.steps, configs // settings.batch))
 
 
 def pairwise_loss(scores: Tensor, runtimes: Tensor) -> Tensor:

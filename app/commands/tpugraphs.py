@@ -151,7 +151,9 @@ def train(
     out: Annotated[Path, typer.Option(help="The folder for the model.")],
     data: Data = _SHIPPED,
     collection: Collection = None,
-    steps: Annotated[int, typer.Option(help="Training steps, of one graph each.")] = 1000,
+    steps: Annotated[
+        int | None, typer.Option(help="Training steps. Default: one pass, and at least 1000.")
+    ] = None,
     batch: Annotated[int, typer.Option(help="Configurations in a step.")] = 64,
     width: Annotated[int, typer.Option(help="The size of a node's state.")] = 32,
     layers: Annotated[int, typer.Option(help="Rounds of message passing.")] = 2,
@@ -163,23 +165,26 @@ def train(
 ) -> None:
     """Train a cost model on the train split. Run it again to resume."""
     from relay_gym.agents import cost_model
+    from relay_gym.agents.cost_model.checkpoint import CHECKPOINT
     from relay_gym.agents.cost_model.model import claim_model
-    from relay_gym.agents.cost_model.training import can_be_ranked
+    from relay_gym.agents.cost_model.training import can_be_ranked, for_one_pass
     from relay_gym.benchmarks.tpugraphs import find_files
 
     settings = cost_model.Settings(
         width=width,
         layers=layers,
         threshold=threshold,
-        steps=steps,
+        steps=cost_model.Settings.steps if steps is None else steps,
         batch=batch,
         members=members,
         seed=seed,
     )
     files = find_files(data, collection)
-    training, checkpoint = _prefer(files, "train"), out / "cost-model-checkpoint.npz"
+    training, checkpoint = _prefer(files, "train"), out / CHECKPOINT
+    if steps is None:
+        settings = for_one_pass(settings, training)
     with claim_model(out), gentle_stop() as stop:
-        with progress("training", steps) as update:
+        with progress("training", settings.steps) as update:
             model = cost_model.fit(
                 training,
                 settings,

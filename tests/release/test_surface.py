@@ -21,6 +21,7 @@ WITHDRAWN = (
     "strict_nan default was False, and is True",
     "strict_nan was False, and is True",
     "--strict-nan default was False, and is True",
+    "--steps default was 1000",
     "Settings members of parameters env default was 'build'",
 )
 """Part of what `breaks` reports of each deliberate break. CHANGELOG.md has its upgrade step."""
