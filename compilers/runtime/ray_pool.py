@@ -52,8 +52,8 @@ class RayPool:
     simply run again on another. Every node needs the same relay-gym installed.
 
     The oldest node stands for the cluster, whose processors may differ. It gets the exclusive
-    tasks, which measure time, and those without arguments, which ask about the machine. It also
-    gets any task that uses an instruction which another node lacks.
+    tasks, which measure time, and those that ask about the machine. It also gets any task that
+    uses an instruction which another node lacks.
     """
 
     def __init__(self, address: str, size: int | None = None) -> None:
@@ -69,7 +69,7 @@ class RayPool:
 
     def run(self, task: Task) -> Outcome:
         errors, refusals = self._ray.exceptions, 0
-        on_oldest = task.exclusive or not task.arguments
+        on_oldest = task.exclusive or task.about_machine or not task.arguments
         while True:
             node = self._claim(on_oldest)
             try:

@@ -83,6 +83,9 @@ class Task:
     """Wait until no other worker of this user is busy on the machine, and keep them waiting."""
     fresh: bool = False
     """Use a worker that has run nothing before, and end it afterwards."""
+    about_machine: bool = False
+    """Its answer describes the machine, as that of any task without arguments does. A cluster
+    therefore asks the node on which it measures time."""
 
     def within(self, limits: Limits | None, *, exclusive: bool = False) -> Task:
         return replace(self, limits=limits or Limits(), exclusive=exclusive)

@@ -6,6 +6,7 @@ import socket
 import sqlite3
 import subprocess
 import sys
+from dataclasses import replace
 
 import psutil
 import pytest
@@ -34,6 +35,7 @@ def test_train_and_optimize_run_on_the_cluster(cluster, tmp_path):
     assert tuned["verdict"] == "ok"
 
 
+@pytest.mark.slow
 def test_a_host_that_ray_refuses_is_replaced_and_our_signal_handler_stays(cluster):
     handler, pool = signal.getsignal(signal.SIGTERM), RayPool(cluster.address)
     import ray  # Only now, since the pool has told Ray to stay on this machine.
@@ -52,6 +54,7 @@ def test_a_host_that_ray_refuses_is_replaced_and_our_signal_handler_stays(cluste
         assert pool.run(BACKEND.task("version")).verdict == "ok"
 
 
+@pytest.mark.slow
 def test_a_node_that_lacks_an_instruction_is_no_fault_of_tvm(cluster):
     with contextlib.closing(RayPool(cluster.address)) as pool:
         import ray
@@ -68,7 +71,11 @@ def test_a_node_that_lacks_an_instruction_is_no_fault_of_tvm(cluster):
         for node, outcome in (oldest, Outcome(Verdict.OK)), (other, illegal):
             node.host = ray.remote(Processor).options(num_cpus=0).remote(outcome)
         oldest.slots, oldest.busy = 2, 1
-        assert pool.run(Task(BACKEND, "os:getcwd", {"any": 1})).node == oldest.name
+        task = Task(BACKEND, "os:getcwd", {"any": 1})
+        assert pool.run(task).node == oldest.name
+        other.host = oldest.host
+        tasks = task, replace(task, about_machine=True), replace(task, arguments={})
+        assert [pool.run(each).node for each in tasks] == [other.name, oldest.name, oldest.name]
 
 
 def addresses_in_use():
