@@ -224,7 +224,7 @@ class CostModel:
             )
         except (KeyError, TypeError, RuntimeError) as error:
             raise FormatError(f"{folder} holds a damaged cost model: {error!r:.200}") from None
-        saved.restore(model.weights())
+        saved.restore(model.weights(), ", so the cost model is damaged")
         return model
 
 

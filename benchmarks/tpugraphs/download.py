@@ -18,7 +18,14 @@ from typing import Any
 from relay_gym.benchmarks.dataset import SPLITS
 from relay_gym.core.errors import FormatError, StorageError, UsageError, unknown
 from relay_gym.core.ownership import claim_file
-from relay_gym.core.storage import PathLike, atomic_writer, read_text, storage_errors, write_file
+from relay_gym.core.storage import (
+    PathLike,
+    absolute,
+    atomic_writer,
+    read_text,
+    storage_errors,
+    write_file,
+)
 
 UPSTREAM = "https://storage.googleapis.com/download.tensorflow.org/data/tpu_graphs/v0/"
 COLLECTIONS = (
@@ -53,7 +60,7 @@ def download(
         raise unknown("split", split, SPLITS)
     if not url.startswith(("http://", "https://")):
         raise UsageError(f"the address must start with http:// or https://, not {url!r}")
-    root = Path(os.path.expanduser(folder)).absolute()
+    root = absolute(folder)
     name = f"npz_{collection.replace('-', '_')}_{split}.tar"
     target = _inside(root, Path("npz", *collection.split("-"), split))
     partial, edition, done = (

@@ -11,7 +11,12 @@ from typer.testing import CliRunner
 import relay_gym
 from relay_gym.agents import cost_model, runs
 from relay_gym.agents.cost_model import CostModel, Settings
-from relay_gym.agents.cost_model.training import backpropagate, pairwise_loss, time_loss
+from relay_gym.agents.cost_model.training import (
+    backpropagate,
+    for_one_pass,
+    pairwise_loss,
+    time_loss,
+)
 from relay_gym.agents.evaluation import evaluate_run
 from relay_gym.agents.training import train
 from relay_gym.benchmarks import get_dataset
@@ -46,6 +51,7 @@ def test_it_learns_to_rank_unseen_graphs(model):
     assert cost_model.mean_metrics(results)["kendall_tau"] > 0.4
 
 
+@pytest.mark.slow
 def test_it_learns_held_out_configurations_of_a_real_graph_in_segments():
     graph = read(shared("tpugraphs/derived/cleaned_alexnet.npz"))
     order = np.random.default_rng(0).permutation(graph.num_configs)
@@ -56,6 +62,15 @@ def test_it_learns_held_out_configurations_of_a_real_graph_in_segments():
     model = cost_model.fit([dataclasses.replace(graph, runtimes=known)], settings)
     tau = kendall_tau(model.scores(graph, order[-1000:]), graph.runtimes[order[-1000:]])
     assert tau > 0.82  # What ridge regression on the ranks reaches.
+
+
+def test_by_default_training_makes_one_pass_over_large_data(tmp_path, monkeypatch):
+    files = find_files(f"{SHIPPED}/train")
+    assert for_one_pass(Settings(), files) == Settings()
+    assert for_one_pass(Settings(), files * 50).steps == 50 * 32 * 48 // 64
+    monkeypatch.setattr(Settings, "steps", 1)
+    cli_json("tpugraphs", "train", files[0].path, "--batch", 16, "--out", tmp_path)
+    assert CostModel.load(tmp_path).settings.steps == 48 // 16
 
 
 def test_the_pairwise_loss():
@@ -212,6 +227,7 @@ def test_the_commands_on_real_files(tmp_path):
     assert len((tmp_path / "a.csv").read_text().splitlines()) == 4
 
 
+@pytest.mark.slow
 def test_the_agent_learns_from_rewards(tmp_path):
     train(runs.Settings.of("Layout-v0", steps=3000), tmp_path)
     results = evaluate_run(tmp_path, episodes=32)

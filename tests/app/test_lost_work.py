@@ -155,6 +155,7 @@ def test_ctrl_c_keeps_the_best_program(folder):
     assert (folder / "library.so").stat().st_mtime_ns > first
 
 
+@pytest.mark.slow
 def test_ctrl_c_keeps_the_cost_model(folder):
     interrupted(f"{TRAIN} --steps 10000000", signal.SIGINT)
     assert 1 <= CostModel.load(folder).settings.steps < 10_000

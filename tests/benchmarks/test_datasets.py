@@ -49,7 +49,7 @@ def test_a_dataset_loads_nothing_until_asked_and_then_once():
     assert dataset in list_datasets()
 
 
-@given(st.sets(st.text(min_size=1), max_size=40))
+@given(st.sets(st.text("ab/. %é\0😀", min_size=1), max_size=40))
 def test_splits_partition_a_finite_dataset_in_any_order(names):
     forward, backward = (
         NamedDataset("d-v0", dict.fromkeys(sorted(names, reverse=reverse), dict))

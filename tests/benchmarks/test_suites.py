@@ -1,4 +1,5 @@
 import functools
+import itertools
 
 import gymnasium
 import numpy as np
@@ -48,10 +49,14 @@ def test_the_suite_holds_the_nine_models():
     assert sorted(uris) == sorted(f"benchmark://models-v0/{name}" for name in MODELS)
 
 
-@pytest.mark.parametrize("backend", ["reference", "relax", "relay"])
-@pytest.mark.parametrize(
-    "name", [pytest.param(m, marks=pytest.mark.slow) if m in LARGE else m for m in MODELS]
-)
+def cases():
+    """Compiling a model takes seconds, so the quick tests compile only two."""
+    for name, backend in itertools.product(MODELS, ["reference", "relax", "relay"]):
+        is_quick = name not in LARGE if backend == "reference" else name in ("mlp", "lstm-cell")
+        yield pytest.param(name, backend, marks=() if is_quick else pytest.mark.slow)
+
+
+@pytest.mark.parametrize(("name", "backend"), list(cases()))
 def test_a_model_gives_pytorchs_output(name, backend):
     if backend == "relay":
         require_relay()
@@ -119,6 +124,7 @@ def test_kernels_have_the_shapes_of_the_models(kernels):
         assert {operands(node, uri) for node in graph.nodes if node.op in HEAVY} <= real, uri
 
 
+@pytest.mark.slow
 def test_every_kernel_gives_finite_values_of_ordinary_size(kernels):
     rng = np.random.default_rng(0)
     for uri, graph in kernels.items():

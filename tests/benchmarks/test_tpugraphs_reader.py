@@ -268,6 +268,7 @@ print(sum(outcomes))
 """
 
 
+@pytest.mark.slow
 def test_only_our_error_comes_out_of_garbled_files(tmp_path):
     assert 100 < int(python(FUZZ, tmp_path)) < 1400
 

@@ -80,6 +80,7 @@ def test_a_killed_fork_server_takes_its_workers_along_and_is_replaced():
     assert works()
 
 
+@pytest.mark.slow
 def test_no_worker_outlives_a_killed_owner_even_in_a_hang():
     code = """
 import threading, time
@@ -120,6 +121,7 @@ def test_an_exclusive_task_has_the_machine_to_itself(tmp_path):
     assert (tmp_path / "log").read_text() == "()" * 4
 
 
+@pytest.mark.slow
 def test_a_task_outlasts_any_number_of_kills_while_it_waits_for_its_turn(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
     pool, killed = LocalPool(1), set()
