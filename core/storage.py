@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import contextlib
 import json
 import os
@@ -81,6 +82,8 @@ def read_text(path: PathLike, max_bytes: int = 256 << 20) -> str:
         data = b"" if os.fstat(file.fileno()).st_size > max_bytes else file.read(max_bytes + 1)
         if max(len(data), os.fstat(file.fileno()).st_size) > max_bytes:
             raise FormatError(f"{path} is larger than the limit of {max_bytes >> 20} MB")
+    if data in (b"", codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+        return ""  # The decoder would log that it has failed.
     text = UnicodeDammit(data, user_encodings=["utf-8", "cp1252", "latin-1"]).unicode_markup or ""
     if "\0" in text:
         raise FormatError(f"{path} is not a text file")
