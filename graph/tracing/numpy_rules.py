@@ -148,9 +148,20 @@ def _concatenate(out: Any, arrays: Any, axis: int | None = 0, *, dtype: Any = No
     """Also stacks: a part of lower rank gets the result's other dimensions."""
     axis = axis or 0
     others = out.size // out.shape[axis]
-    parts = [_tensor(part) for part in arrays]
+    parts = _parts(arrays)
     parts = [reshape(p, with_dim(out.shape, axis, p.size // others)) for p in parts if p.size]
     return shapes.concatenate(parts, axis, out.dtype.name)
+
+
+def _parts(arrays: Any) -> list[Term]:
+    """An array stands for its rows."""
+    if isinstance(arrays, Term):
+        return [indexing.get_item(arrays, [row]) for row in range(arrays.shape[0])]
+    return [_tensor(part) for part in arrays]
+
+
+def _stack(out: Any, arrays: Any, axis: int = 0, *, dtype: Any = None) -> Term:
+    return shapes.stack([_like(out, x) for x in _parts(arrays)], axis)
 
 
 def _take(out: Any, a: Term, indices: Any, axis: int | None = None) -> Term:
@@ -322,9 +333,7 @@ RULES: dict[str, Rule] = {
     "searchsorted": _searchsorted,
     "setitem": lambda out, a, key, new: indexing.set_item(a, _key(key), _like(out, new)),
     "sort": _sorted(0),
-    "stack": lambda out, arrays, axis=0, *, dtype=None: shapes.stack(
-        [_like(out, x) for x in arrays], axis
-    ),
+    "stack": _stack,
     "std": functools.wraps(_variance)(lambda *a, **k: scalars.sqrt(_variance(*a, **k))),
     "swapaxes": lambda out, a, axis1, axis2: shapes.swap_axes(a, axis1, axis2),
     "take": _take,

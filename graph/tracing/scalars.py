@@ -109,6 +109,14 @@ def logaddexp(a: Term, b: Term) -> Any:
     return a.at_least(b) + log1p(exp(where(a.equals(b), 0, -abs(a - b))))
 
 
+@in_float32
+def mish(x: Term) -> Any:
+    """`x * tanh(softplus(x))`. Beyond 20, the second factor is 1."""
+    growth = exp(x.at_most(20))
+    excess = growth * (growth + 2)
+    return x * (excess / (excess + 2))
+
+
 def round_to_even(x: Term) -> Term:
     tie = abs(x - trunc(x)).equals(0.5)
     return where(tie, 2 * call("round", x / 2), call("round", x))

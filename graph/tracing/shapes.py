@@ -54,7 +54,8 @@ def stack(parts: Sequence[Term], axis: int) -> Term:
 
 
 def tile(x: Term, times: Sequence[int]) -> Term:
-    return call("tile", x, reps=times) if times else x
+    x = reshape(x, (1,) * (len(times) - x.rank) + x.shape)  # TVM cannot tile a scalar.
+    return call("tile", x, reps=times) if set(times) - {1} else x
 
 
 def split(x: Term, sizes: Sequence[int], axis: int) -> list[Term]:

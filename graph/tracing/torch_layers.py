@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from relay_gym.graph.ir import TensorType
-from relay_gym.graph.tracing import formulas, shapes
+from relay_gym.graph.tracing import formulas, scalars, shapes
 from relay_gym.graph.tracing.errors import Untranslatable, unsupported
 from relay_gym.graph.tracing.formulas import clip, matmul, reduce
 from relay_gym.graph.tracing.indexing import get_item
@@ -224,7 +224,8 @@ def _gelu(out: TensorType, x: Term, approximate: str = "none") -> Term:
 
 
 def _rms_norm(out: TensorType, x: Term, shape: Any, weight: Any, epsilon: float | None) -> Term:
-    x = reshape(x, (*x.shape[: -len(shape)], math.prod(shape)))
+    rows = x.shape[: -len(shape)] or (1,)  # TVM fails on a norm over all axes.
+    x = reshape(x, (*rows, math.prod(shape)))
     if epsilon is None:
         epsilon = float(np.finfo(np.result_type(x.dtype, "float32")).eps)
     weight = _vector(weight, 1, x, -1)
@@ -265,6 +266,7 @@ RULES: dict[str, Rule] = {
     "layer_norm": _layer_norm,
     "leaky_relu": lambda out, x, slope: call("nn.leaky_relu", x, alpha=slope),
     "linear": lambda out, x, weight, bias: formulas.dense(x, weight, bias),
+    "mish": lambda out, x: scalars.mish(x),
     "prelu": _prelu,
     "relu": lambda out, x: call("nn.relu", x),
     "rms_norm": _rms_norm,

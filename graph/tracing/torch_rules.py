@@ -151,7 +151,7 @@ def _unbind(outs: list[TensorType], x: Term, dim: int) -> list[Term]:
 
 
 def _flip(out: TensorType, x: Term, dims: list[int]) -> Term:
-    return functools.reduce(lambda x, dim: narrow(x, dim, slice(None, None, -1)), dims, x)
+    return functools.reduce(lambda x, dim: call("reverse", x, axis=dim), dims, x)
 
 
 def _along_axis(rule: Rule) -> Rule:
@@ -219,6 +219,7 @@ def _reinterpret(out: TensorType, x: Term, dtype: Any) -> Term:
 
 
 _ALONG_AXIS: dict[str, Rule] = {
+    "flip": _flip,
     "gather": lambda out, x, dim, index, sparse_grad=False: indexing.gather_along(x, index, dim),
     "index_select": lambda out, x, dim, index: shapes.take(x, index, dim),
     "scatter.src": functools.partial(_scatter, how="update"),
@@ -267,7 +268,6 @@ RULES: dict[str, Rule] = {
     "embedding": lambda out, table, index, *_: shapes.take(table, index, 0),
     "expand": lambda out, x, size, implicit=False: broadcast_to(x, out.shape),
     "fill": lambda out, x, value: broadcast_to(as_term(value, out.dtype), out.shape),
-    "flip": _flip,
     "index_put": _index_put,
     "linalg_vector_norm": lambda out, x, *how: formulas.norm(cast(x, out.dtype), *how),
     "logsumexp": _logsumexp,

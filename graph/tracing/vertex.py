@@ -131,7 +131,7 @@ class EdgeList:
 
 def _constant(like: Any, values: Any) -> Any:
     """An array of the sort and dtype of `like`. In a trace it is no parameter."""
-    return np.full_like(like, values.tolist(), shape=values.shape)
+    return np.full_like(like, values, shape=values.shape)
 
 
 def _indices(like: Any, ends: Any) -> Any:

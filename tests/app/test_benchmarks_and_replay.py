@@ -9,6 +9,7 @@ from support import cli, cli_json
 from toy_env import play
 
 
+@pytest.mark.slow
 def test_benchmarks_lists_datasets_and_their_members(tmp_path, monkeypatch):
     (tmp_path / "mine.py").write_text(
         "from relay_gym.benchmarks import NamedDataset, get_dataset, register_dataset\n"

@@ -31,6 +31,7 @@ def test_a_folder_is_read_in_any_letter_case_and_without_hidden_files(tmp_path):
     assert [r["file"] for r in cli_json("check", ".", cwd=tmp_path)] == ["B.RELAY", "a.relay"]
 
 
+@pytest.mark.slow
 def test_reduce_can_do_without_the_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("RELAY_GYM_CACHE", str(tmp_path / "cache"))
     (tmp_path / "a.relay").write_text(PROGRAMS["wrong-result"])

@@ -21,6 +21,7 @@ def doctor(env):
     return {record["name"]: record for record in cli_json("doctor", env=env)}
 
 
+@pytest.mark.slow
 def test_doctor_says_how_to_get_relay(bare):
     report = doctor(bare)
     assert report["relax"]["found"]

@@ -108,6 +108,7 @@ CASES = {
         np.hstack([x, x]),
     ),
     "low joins": lambda x: (np.vstack([x[0, 0], x[1]]), np.append(x, 1), np.stack([x.sum(), 1])),
+    "joined rows": lambda x: (np.stack(x, 1), np.concatenate(x), np.tile(x.sum(), 3)),
     "splits": lambda x: (*np.split(x, 2, axis=1), *np.array_split(x, 2), *np.split(x, [1, 3], -1)),
     "rearranging": lambda x: (np.roll(x, 2, axis=1), np.flip(x), np.tile(x, 2), x.repeat(2, 0)),
     "windows": lambda x: np.lib.stride_tricks.sliding_window_view(x, 2, axis=-1).max(-1),

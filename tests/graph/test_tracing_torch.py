@@ -148,6 +148,8 @@ FUNCTIONS = {
     "parts": lambda x: (x.chunk(3, 2), x.split([1, 4], 1), x.unbind(), torch.stack([x, x], -1)),
     "rearranging": lambda x: (
         x.flip(1),
+        x.sum().flip(0),
+        x.sum().repeat(2, 2),
         x.roll((2, 1), (-1, 1)),
         x.repeat(1, 2, 1),
         x.repeat_interleave(2, 1),
@@ -263,7 +265,7 @@ def test_sorts_scans_and_indices_are_right_when_compiled():
         names = "inverses", "bits", "sorts", "tops", "searches", "gathers", "rearranging"
         half, double = x.half(), x.double()
         more = half.cumsum(1), half.sinh(), F.rms_norm(half * 300, [8]), F.rms_norm(double, [8])
-        return [FUNCTIONS[name](x) for name in names], more, (x > 0).tril(), x.prod(1)
+        return [FUNCTIONS[name](x) for name in names], more, F.rms_norm(x, x.shape), x.prod(1)
 
     got = relay_gym.run(trace(program, data(1)), {"x": data(2).numpy()})
     for a, b in zip(got, leaves(program(data(2))), strict=True):
