@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from relay_gym.agents.tasks import register_task as register_task
 
 if TYPE_CHECKING:
+    from relay_gym.agents.rewriting.graphs import rewrite as rewrite
     from relay_gym.compilers.backends import Pipeline as Pipeline
     from relay_gym.compilers.backends.running import effects as effects
     from relay_gym.compilers.backends.running import run as run
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from relay_gym.graph.ir import Graph as Graph
     from relay_gym.graph.reference import evaluate as evaluate
     from relay_gym.graph.reference import random_inputs as random_inputs
+    from relay_gym.graph.rules import cost as cost
     from relay_gym.graph.text import parse as parse
     from relay_gym.graph.text import save as save
     from relay_gym.graph.text import to_relay as to_relay
@@ -40,6 +42,7 @@ _HOMES = {
     "Pipeline": "compilers.backends",
     "Verdict": "compilers.runtime.tasks",
     "check": "compilers.oracle",
+    "cost": "graph.rules",
     "effects": "compilers.backends.running",
     "evaluate": "graph.reference",
     "fork": "wrappers",
@@ -47,6 +50,7 @@ _HOMES = {
     "load": "compilers.loading",
     "parse": "graph.text",
     "random_inputs": "graph.reference",
+    "rewrite": "agents.rewriting.graphs",
     "run": "compilers.backends.running",
     "save": "graph.text",
     "to_relay": "graph.text",
