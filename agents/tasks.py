@@ -131,6 +131,13 @@ _declare(
     pretrained="goals.pretrained:agent",
 )
 _declare(
+    "Rewrite-v0",
+    env="rewrite:RewriteEnv",
+    recipe="rewriting.learning:RECIPE",
+    heuristic="rewriting.players:heuristic",
+    search="rewriting.players:search",
+)
+_declare(
     "Optimize-v0",
     env="optimize:OptimizeEnv",
     recipe="optimize:RECIPE",

@@ -16,7 +16,12 @@ from relay_gym.core.errors import UsageError
 from relay_gym.graph.ir import Graph
 
 # The module whose `datasets()` serves each scheme. It is imported when a URI needs it.
-_BUILT_IN = {"generator": "generated", "benchmark": "suites", "tpugraphs": "tpugraphs"}
+_BUILT_IN = {
+    "generator": "generated",
+    "benchmark": "suites",
+    "rewrite": "rewriting",
+    "tpugraphs": "tpugraphs",
+}
 
 _in_memory: weakref.WeakValueDictionary[str, Benchmark] = weakref.WeakValueDictionary()
 
