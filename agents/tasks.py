@@ -140,7 +140,7 @@ _declare(
 _declare(
     "Optimize-v0",
     env="optimize:OptimizeEnv",
-    recipe="optimize:RECIPE",
+    recipe="tuning.schedule_network:RECIPE",
     dataset="benchmark://kernels-v0",
     heuristic="baselines:advised",
     search="baselines:advised_climber",
@@ -148,11 +148,11 @@ _declare(
 _declare(
     "Optimize-v1",
     env="optimize:TiledOptimizeEnv",
-    recipe="tiles.network:RECIPE",
+    recipe="tuning.tile_network:RECIPE",
     dataset="benchmark://kernels-v1",
-    heuristic="tiles.players:heuristic",
-    search="tiles.players:search",
-    pretrained="tiles.model:pretrained",
+    heuristic="tuning.players:heuristic",
+    search="tuning.players:search",
+    pretrained="tuning.model:pretrained",
 )
 _declare(
     "Layout-v0",

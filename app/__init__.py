@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from relay_gym.compilers.loading import load as load
     from relay_gym.compilers.oracle import check as check
     from relay_gym.compilers.runtime.tasks import Verdict as Verdict
+    from relay_gym.compilers.tuning.libraries import load_library as load_library
     from relay_gym.core.errors import Error as Error
     from relay_gym.graph.builder import GraphBuilder as GraphBuilder
     from relay_gym.graph.generators import generate as generate
@@ -48,6 +49,7 @@ _HOMES = {
     "fork": "wrappers",
     "generate": "graph.generators",
     "load": "compilers.loading",
+    "load_library": "compilers.tuning.libraries",
     "parse": "graph.text",
     "random_inputs": "graph.reference",
     "rewrite": "agents.rewriting.graphs",

@@ -109,13 +109,19 @@ def save_states(path: PathLike, states: Iterable[EnvState]) -> None:
 
 
 def load_states(path: PathLike) -> list[EnvState]:
-    """The states in a JSON Lines or CSV file. Its content tells which it is."""
+    """The states in a JSON Lines or CSV file. Its content tells which it is.
+
+    A benchmark whose name starts with "./" is a file beside this one.
+    """
     text = re.sub(r"(?m)^(```|#|//).*", "", read_text(path))  # Fences and comments, as pasted.
     reader = _json_records if text.lstrip().startswith(("{", "[")) else _csv_records
     states: list[EnvState] = []
     try:
         for record in reader(text):
-            states.append(_from_record(record))
+            if (state := _from_record(record)).benchmark.startswith("./"):
+                beside = Path(path).expanduser().resolve().parent / state.benchmark
+                state = dataclasses.replace(state, benchmark=beside.as_uri())
+            states.append(state)
     except (FormatError, csv.Error) as error:
         raise FormatError(f"{path}, state {len(states) + 1}: {error}") from None
     return states

@@ -1,1 +1,1 @@
-"""The agents of Optimize-v1, the ranking model, and the search that uses both."""
+"""Two public names of `relay_gym.agents.tuning`, under the paths that the manual gives them."""

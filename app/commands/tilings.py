@@ -31,7 +31,7 @@ def record(
     as_json: Json = False,
 ) -> None:
     """Time tilings of many kernels on this machine, which should be otherwise idle."""
-    from relay_gym.agents.tiles import recording
+    from relay_gym.agents.tuning import recording
     from relay_gym.compilers.runtime.pool import usable_cores
     from relay_gym.compilers.tuning.measurer import find_machine
 
@@ -50,14 +50,10 @@ def fit(
     as_json: Json = False,
 ) -> None:
     """Fit a ranker and a policy, which `optimize --policy` and `score --agent` take."""
-    from relay_gym.agents.tiles import learning, model
-    from relay_gym.compilers.tuning.tiled.table import load_table
-    from relay_gym.core.ownership import beside_record, claim_folder
+    from relay_gym.agents.tuning.learning import ROUNDS, pretrain
+    from relay_gym.agents.tuning.model import FORMAT, RECORD, VERSION
+    from relay_gym.core.storage import read_record
 
-    races, rounds = load_table(table), learning.ROUNDS if rounds is None else rounds
-    facts = {"rows": sum(len(race.times) for race in races), "rounds": rounds, "seed": seed}
-    with claim_folder(out, model.FILES, beside_record(out / model.RECORD, model.FORMAT)):
-        with progress("fitting", rounds or None) as update:
-            fitted = learning.fit(races, rounds, seed, update)
-        fitted.save(out, **facts, processors=sorted({race.processor for race in races}))
-    emit({"model": str(out), **facts}, as_json)
+    with progress("fitting", 1) as update:
+        pretrain(out, update, table, ROUNDS if rounds is None else rounds, seed)
+    emit({"model": str(out), **read_record(out / RECORD, FORMAT, VERSION)}, as_json)

@@ -92,16 +92,25 @@ class PlanRunner(Protocol):
     def text(self, source: Any, plan: Plan) -> str:
         """The program in TVM's own text."""
 
-    def run(self, source: Any, plan: Plan, arguments: Sequence[Array]) -> dict[str, Any]:
-        """Its `outputs`, and the fields of a `Measurement` that need no timing."""
+    def run(
+        self, source: Any, plan: Plan, arguments: Sequence[Array], patience: float = 0
+    ) -> dict[str, Any]:
+        """Its `outputs`, and the fields of a `Measurement` that need no timing.
+
+        With `patience`, SIGVTALRM ends the worker once the program has run for so many CPU seconds.
+        """
 
     def time(
         self, source: Any, plans: Sequence[Plan], arguments: Sequence[Array], seconds: float
     ) -> list[Timing]:
         """The plans' programs, timed in turns."""
 
-    def export(self, source: Any, plan: Plan) -> bytes:
-        """A shared library."""
+    def export(self, source: Any, plan: Plan, demands: Sequence[str] = ()) -> bytes:
+        """A shared library.
+
+        Each of the program's last outputs is a vector for one of `demands`. The library does not
+        return it, and raises that message unless it is true everywhere.
+        """
 
 
 class KernelScheduler(Protocol):

@@ -85,6 +85,10 @@ class Kernel(NamedTuple):
     bytes: int
 
     @property
+    def sizes(self) -> str:
+        return " ".join(f"{loop.name}={loop.extent}" for loop in self.loops)
+
+    @property
     def intensity(self) -> float:
         """Arithmetic operations for each byte of the arguments."""
         return self.operations / max(self.bytes, 1)
@@ -107,7 +111,7 @@ class Schedule(NamedTuple):
     reduction loops, and around those the loops over tiles.
     """
 
-    vector_axis: int
+    vector_axis: int = 0
     lanes: int = 1
     vectors: int = 1
     pack: str = "nothing"
@@ -135,10 +139,18 @@ class Plan(NamedTuple):
     """All that was decided about a graph. `Plan()` is TVM's default pipeline."""
 
     passes: tuple[str, ...] = ()
-    channels: int = 0
-    """The size of the channel blocks between kernels: 0 for none, or `CHANNELS_LAST`."""
-    schedules: tuple[tuple[str, Schedule], ...] = ()
-    """By the kernel's key. A kernel that is not here stays as TVM makes it."""
+    layouts: tuple[tuple[str, int], ...] = ()
+    """The size of a result's channel blocks, or `CHANNELS_LAST`. They go by the key that its kernel
+    has where no image is blocked, or by `ALL_IMAGES`."""
+    schedules: tuple[tuple[str, Any], ...] = ()
+    """A `Schedule` or a `Tiling`, by the kernel's key. Any other kernel stays at its plainest."""
+    uses: frozenset[str] = frozenset()
+    """Tiled kernels and their fusions. A back end gets a graph in which these have been made."""
+
+    @property
+    def channels(self) -> int:
+        """The layout of all images between kernels, or 0."""
+        return dict(self.layouts).get(ALL_IMAGES, 0)
 
 
 class Standalone(NamedTuple):
@@ -149,6 +161,7 @@ class Standalone(NamedTuple):
 
 
 CHANNELS_LAST = -1
+ALL_IMAGES = ""
 
 
 class Machine(NamedTuple):

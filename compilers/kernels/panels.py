@@ -46,7 +46,10 @@ class Columns(NamedTuple):
 
 
 class Panels(NamedTuple):
-    """A constant argument as the kernel takes it: (batch, tiles, terms, width)."""
+    """A constant argument as the kernel takes it: (batch, tiles, terms, width).
+
+    For Winograd's method it holds the transformed filters, and then those that were given.
+    """
 
     stage: Stage
     columns: Columns
@@ -56,17 +59,19 @@ class Panels(NamedTuple):
     def size(self) -> int:
         assert not isinstance(self.stage, Rows) and self.stage.right
         batch, terms, _ = self.stage.right.view.shape
-        terms = terms // 9 * (self.winograd + 2) ** 2 if self.winograd else terms
+        terms += terms // 9 * (self.winograd + 2) ** 2 if self.winograd else 0
         return batch * self.columns.tiles * terms * self.columns.width
 
     def pack(self, data: Array) -> Array:
         assert not isinstance(self.stage, Rows) and self.stage.right
-        if self.winograd:
-            assert isinstance(self.stage, Product) and self.stage.filters
-            matrices = transformed_filters(self.stage.filters.of(data), self.winograd)
-            matrices = matrices.reshape(1, -1, self.columns.extent)
-        else:
-            matrices = self.stage.right.view.of(data)
+        if not self.winograd:
+            return self._cut(self.stage.right.view.of(data))
+        assert isinstance(self.stage, Product) and self.stage.filters
+        filters, shape = self.stage.filters.of(data), (1, -1, self.columns.extent)
+        forms = transformed_filters(filters, self.winograd), filters.transpose(2, 3, 1, 0)
+        return np.concatenate([self._cut(form.reshape(shape)) for form in forms])
+
+    def _cut(self, matrices: Array) -> Array:
         return np.ascontiguousarray(matrices.take(self.columns.indices(), 2).swapaxes(1, 2)).ravel()
 
 

@@ -1,1 +1,1 @@
-"""The space of schedules, the heuristic over it, and measuring plans."""
+"""Optimize below its environment: the spaces of choices, a plan in the making, and its measurer."""

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from relay_gym.compilers.backends.plans import CHANNELS_LAST, Access, Kernel, Machine, Schedule
-from relay_gym.compilers.tuning.space import options, other_axes, unrolled
+from relay_gym.compilers.tuning.schedules import SCHEDULES, other_axes, unrolled
 
 _TILE_DECISIONS = Schedule._fields.index("rows") + 1
 _SHARPNESS = 5.0
@@ -56,8 +56,8 @@ def for_channels(size: int, machine: Machine) -> float:
 
 
 def scores(kernel: Kernel, values: Sequence[Any], machine: Machine) -> list[float]:
-    """A score for each of `options(kernel, values, machine)`."""
-    choices = options(kernel, values, machine)
+    """A score for each option of the decision that follows `values`."""
+    choices = SCHEDULES.options(kernel, values, machine)
     if len(values) < _TILE_DECISIONS:
         cycles = _fewest_cycles(kernel, machine)
         return [-_SHARPNESS * math.log(cycles[*values, choice]) for choice in choices]
@@ -67,11 +67,21 @@ def scores(kernel: Kernel, values: Sequence[Any], machine: Machine) -> list[floa
 
 def complete(kernel: Kernel, values: Sequence[Any], machine: Machine) -> Schedule:
     """The schedule that starts with `values` and then always takes the best score."""
-    values = list(values)
-    while len(values) < len(Schedule._fields):
+
+    def best(values: Sequence[Any], offered: list[Any]) -> Any:
         ranks = scores(kernel, values, machine)
-        values.append(options(kernel, values, machine)[ranks.index(max(ranks))])
-    return Schedule(*values)
+        return offered[ranks.index(max(ranks))]
+
+    return SCHEDULES.completed(kernel, values, machine, best)
+
+
+def regret(kernel: Kernel, schedule: Schedule, machine: Machine) -> float:
+    """By how many logits the choices of a schedule fall short of the best ones, together."""
+    total = 0.0
+    for i, value in enumerate(schedule):
+        ranks = scores(kernel, schedule[:i], machine)
+        total += max(ranks) - ranks[SCHEDULES.options(kernel, schedule[:i], machine).index(value)]
+    return total
 
 
 def gathers(access: Access, schedule: Schedule) -> bool:
@@ -109,7 +119,8 @@ def _fewest_cycles(kernel: Kernel, machine: Machine) -> dict[tuple[Any, ...], fl
         if len(values) == _TILE_DECISIONS:
             fewest[values] = _cycles(kernel, Schedule(*values), machine)
         else:
-            fewest[values] = min(explore((*values, v)) for v in options(kernel, values, machine))
+            offered = SCHEDULES.options(kernel, values, machine)
+            fewest[values] = min(explore((*values, value)) for value in offered)
         return fewest[values]
 
     explore(())

@@ -1,148 +1,149 @@
-"""The schedules of a kernel, as a sequence of small decisions.
-
-Each decision is a field of `Schedule`. Its options depend on the kernel and on the fields before
-it, and every option can be completed.
-"""
+"""What the state, the measurer and the search need to know of a space of choices."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+import abc
+import functools
+import threading
+import uuid
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, ClassVar, Generic, TypeVar
 
-from relay_gym.compilers.backends.plans import Kernel, Machine, Schedule
+from relay_gym.compilers.backends import get_backend
+from relay_gym.compilers.backends.plans import Machine, Plan
+from relay_gym.compilers.backends.running import run_task
+from relay_gym.compilers.runtime.tasks import Limits, Outcome
+from relay_gym.compilers.tuning.decisions import KEEP, Action, Decisions, Values
+from relay_gym.graph.ir import Graph
+from relay_gym.graph.sizes import static
 
-MAX_LOOPS = 10
-MAX_TILE = 32
-"""The most vectors in a tile, and below the most statements that unrolling makes. Larger bodies
-take LLVM long, and no CPU has the registers for them."""
-MAX_UNROLLED = 256
+K = TypeVar("K")
+T = TypeVar("T")
 
-
-class Decision(NamedTuple):
-    values: Sequence[Any]
-    """All that it can ever take: each is an action."""
-    options: Callable[[Kernel, Schedule, Machine], Iterable[Any]]
-
-
-def vector_axes(kernel: Kernel) -> list[int]:
-    return [i for i, loop in enumerate(kernel.loops[:MAX_LOOPS]) if loop.extent > 1]
-
-
-def _extent(kernel: Kernel, schedule: Schedule) -> int:
-    return kernel.loops[schedule.vector_axis].extent
+LIMITS = Limits(seconds=600, megabytes=16384)
+_MOST_REMEMBERED = 1024
 
 
-def _across_terms(kernel: Kernel, schedule: Schedule) -> bool:
-    """Whether the vectors lie along a reduction loop."""
-    return kernel.loops[schedule.vector_axis].reduces
+class Space(abc.ABC, Generic[K]):
+    """The choices for one graph on one machine, and the program that a plan of them stands for.
 
+    Its kernels, of type `K`, have a `key`, a `name`, `sizes` in words, `calls` and `work`.
+    Parameters that have values are weights, and are compiled into the program. The others stay
+    arguments, after the inputs. An input's data is only what programs are checked on.
+    An `exact` space lacks the choices that approximate, or that compute by another formula.
+    """
 
-def _tiles_a_sum(kernel: Kernel, schedule: Schedule) -> bool:
-    return kernel.reduction > 1 and not _across_terms(kernel, schedule)
+    decisions: ClassVar[Decisions[Any]]
+    """Those of one kernel."""
+    layouts: ClassVar[tuple[int, ...]]
+    uses: ClassVar[tuple[str, ...]] = ()
+    """What can be turned on among the passes."""
+    keeps_midway: ClassVar[bool] = False
+    """Whether `keep` is offered for each decision of a kernel, and not only for the first."""
 
+    def __init__(
+        self,
+        graph: Graph,
+        backend: str,
+        machine: Machine,
+        passes: tuple[str, ...],
+        exact: bool = False,
+    ) -> None:
+        self.graph, self.backend, self.machine = graph, get_backend(backend), machine
+        self.passes, self.exact = passes, exact
+        parameters = enumerate(graph.parameters, len(graph.inputs))
+        weights = {index: value.data for index, value in parameters if value.data is not None}
+        self.source = uuid.uuid4().hex, self.backend.encode(static(graph)), weights, machine
+        self._answers: dict[Hashable, tuple[threading.Lock, list[Any]]] = {}
+        self._lock = threading.Lock()
 
-def other_axes(kernel: Kernel, schedule: Schedule) -> list[int]:
-    """The loops that make the result's other axes."""
-    axes = vector_axes(kernel)
-    return [i for i in axes if i != schedule.vector_axis and not kernel.loops[i].reduces]
+    @classmethod
+    @functools.cache
+    def actions(cls, passes: tuple[str, ...] = ()) -> dict[Action, int]:
+        """The number of each action. Passes come last, so that a new one moves no other."""
+        of_kernel = {name: decision.values for name, decision in cls.decisions.table.items()}
+        values = {"use": cls.uses, "channels": cls.layouts, **of_kernel, "pass": passes}
+        actions = [KEEP, *(Action(name, value) for name in values for value in values[name])]
+        return {action: number for number, action in enumerate(actions)}
 
+    @classmethod
+    def questions(cls) -> tuple[str, ...]:
+        """All decisions, in the order in which an episode meets them."""
+        return "graph", "channels", *cls.decisions.names
 
-def _lanes(kernel: Kernel, schedule: Schedule, machine: Machine) -> Iterable[int]:
-    """A whole register, half of one, a divisor of the loop between those, or no vector at all."""
-    full, extent = machine.lanes(kernel), _extent(kernel, schedule)
-    sizes = {1, full // 2, full, *(n for n in range(full // 2 + 1, full) if extent % n == 0)}
-    return sorted({min(max(size, 1), extent) for size in sizes})
+    @staticmethod
+    @abc.abstractmethod
+    def usual_passes(backend: str) -> tuple[str, ...]:
+        """Those on offer, unless the user names others."""
 
+    @abc.abstractmethod
+    def effect(self, passes: tuple[str, ...], name: str) -> bool | str:
+        """Whether a pass would change the program after `passes`, or else why it fails."""
 
-def _sizes(extent: int, most: int, ragged: Iterable[int]) -> list[int]:
-    """The divisors of `extent` up to `most`, and some sizes that leave a shorter last tile."""
-    return [n for n in range(1, min(extent, most) + 1) if extent % n == 0 or n in ragged]
+    def open_uses(self, plan: Plan) -> Sequence[str]:
+        """Those that can be turned on next."""
+        return ()
 
+    def graph_of(self, plan: Plan) -> Graph:
+        """The graph that an agent is shown."""
+        return self.graph
 
-def _vectors(kernel: Kernel, schedule: Schedule, machine: Machine) -> Iterable[int]:
-    return _sizes(_extent(kernel, schedule) // schedule.lanes, 8, (2, 3, 4))
+    @abc.abstractmethod
+    def images(self, plan: Plan) -> tuple[K | None, ...]:
+        """The kernels whose result can have another layout. None stands for all at once."""
 
+    @abc.abstractmethod
+    def kernels(self, plan: Plan) -> tuple[K, ...]:
+        """The distinct kernels to decide about, those with most work first."""
 
-def _pack(kernel: Kernel, schedule: Schedule, machine: Machine) -> Iterable[str]:
-    sources = {read.source for read in kernel.reads if schedule.vector_axis in read.whole}
-    yield "nothing"
-    if _tiles_a_sum(kernel, schedule):
-        yield from ["weights"] * ("weight" in sources) + ["everything"] * bool(sources - {"weight"})
+    @abc.abstractmethod
+    def options(self, kernel: K, values: Values) -> list[Any]:
+        """Those of the kernel's decision that follows `values`."""
 
+    def plainest(self, kernel: K, values: Values) -> Any:
+        """The schedule that `keep` gives. None leaves the kernel as TVM has it."""
 
-def _row_axis(kernel: Kernel, schedule: Schedule, machine: Machine) -> Iterable[int | None]:
-    return [None, *other_axes(kernel, schedule)]
+    @abc.abstractmethod
+    def by_rules(self, kernel: K, values: Values = ()) -> Any:
+        """The schedule that starts with `values`, by rules of thumb."""
 
+    @abc.abstractmethod
+    def scores(
+        self, plan: Plan, kernel: K | None, values: Values, options: Sequence[Action]
+    ) -> list[float]:
+        """A logit for each of a state's options, by rules of thumb."""
 
-def _rows(kernel: Kernel, schedule: Schedule, machine: Machine) -> Iterable[int]:
-    if schedule.row_axis is None:
-        return [1]
-    most = min(16, MAX_TILE // schedule.vectors)
-    return _sizes(kernel.loops[schedule.row_axis].extent, most, (2, 3, 4, 5, 6, 8, 12))[1:]
+    @abc.abstractmethod
+    def program(self, plan: Plan) -> tuple[Any, Any]:
+        """The source and the plan that a `PlanRunner` takes."""
 
+    def build(self, plan: Plan) -> None:
+        """Fill the kernel cache side by side. A failure shows again when the program is made."""
 
-def _cache_write(kernel: Kernel, schedule: Schedule, machine: Machine) -> Iterable[bool]:
-    return [False, True] if _tiles_a_sum(kernel, schedule) else [False]
+    @abc.abstractmethod
+    def liberties(self, plan: Plan) -> dict[str, Any]:
+        """How the plan's program may round, as arguments of `Expectation`."""
 
+    @abc.abstractmethod
+    def time_kernel(self, kernel: K, schedules: Sequence[Any]) -> list[float]:
+        """The seconds of a kernel alone under each schedule, or infinity for one that fails."""
 
-def _order(kernel: Kernel, schedule: Schedule, machine: Machine) -> Iterable[int]:
-    if _across_terms(kernel, schedule) or schedule.width == _extent(kernel, schedule):
-        return [0]
-    return range(len(other_axes(kernel, schedule)) + 1)
+    @abc.abstractmethod
+    def kernel_text(self, kernel: K, schedule: Any) -> str:
+        """The kernel's TIR."""
 
+    def ask(self, function: Callable[..., Any], *arguments: Any, alone: bool = False) -> Outcome:
+        """Call a function of a capability. With `alone`, all other workers wait."""
+        return run_task(self.backend.request(function, *arguments).within(LIMITS, exclusive=alone))
 
-def _padding(kernel: Kernel, schedule: Schedule, machine: Machine) -> Iterable[str]:
-    staged = any(read.source == "stage" for read in kernel.reads)
-    yield "separate"
-    if staged and schedule.pack != "everything":
-        yield "inline"
-    if (staged or schedule.pack == "everything") and _tiles_a_sum(kernel, schedule):
-        yield "outer"
-
-
-def _depth(kernel: Kernel, schedule: Schedule, machine: Machine) -> Iterable[int]:
-    first = next((loop.extent for loop in kernel.loops if loop.reduces), 1)
-    sizes = (4, 8, 16, 32) if _tiles_a_sum(kernel, schedule) else ()
-    return [1, *(size for size in sizes if first % size == 0 and first > size)]
-
-
-def unrolled(kernel: Kernel, schedule: Schedule) -> int:
-    """How many statements the innermost loops become."""
-    extents = [loop.extent for loop in kernel.loops if loop.reduces]
-    if schedule.depth > 1:
-        extents = [extents[0] // schedule.depth, *extents[1:], schedule.depth]
-    inner = [extent for extent in reversed(extents) if extent > 1][: schedule.unroll]
-    return schedule.rows * schedule.vectors * math.prod(inner)
-
-
-def _unroll(kernel: Kernel, schedule: Schedule, machine: Machine) -> Iterable[int]:
-    counts = range(3 if _tiles_a_sum(kernel, schedule) else 1)
-    sizes = [unrolled(kernel, schedule._replace(unroll=count)) for count in counts]
-    return sorted({sizes.index(size) for size in sizes if size <= MAX_UNROLLED})
-
-
-def _parallel(kernel: Kernel, schedule: Schedule, machine: Machine) -> Iterable[bool]:
-    return [False, True] if machine.threads > 1 else [False]
-
-
-DECISIONS = {
-    "vector_axis": Decision(range(MAX_LOOPS), lambda kernel, *_: vector_axes(kernel)),
-    "lanes": Decision(range(1, 17), _lanes),
-    "vectors": Decision(range(1, 9), _vectors),
-    "pack": Decision(("nothing", "weights", "everything"), _pack),
-    "row_axis": Decision((None, *range(MAX_LOOPS)), _row_axis),
-    "rows": Decision(range(1, 17), _rows),
-    "cache_write": Decision((False, True), _cache_write),
-    "order": Decision(range(MAX_LOOPS), _order),
-    "padding": Decision(("separate", "inline", "outer"), _padding),
-    "depth": Decision((1, 4, 8, 16, 32), _depth),
-    "unroll": Decision(range(3), _unroll),
-    "parallel": Decision((False, True), _parallel),
-}
-
-
-def options(kernel: Kernel, values: Sequence[Any], machine: Machine) -> list[Any]:
-    """The options of the decision that follows `values`, the first fields of a schedule."""
-    decision = DECISIONS[Schedule._fields[len(values)]]
-    return list(decision.options(kernel, Schedule(*values or [0]), machine))
+    def remembered(self, key: Hashable, ask: Callable[[], T]) -> T:
+        """A thread that asks what another is asking waits for the same answer."""
+        with self._lock:
+            lock, answer = self._answers[key] = self._answers.pop(key, (threading.Lock(), []))
+            if len(self._answers) > _MOST_REMEMBERED:
+                del self._answers[next(iter(self._answers))]
+        with lock:
+            if not answer:
+                answer.append(ask())
+        found: T = answer[0]
+        return found

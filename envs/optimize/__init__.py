@@ -1,6 +1,41 @@
 """`relay_gym/Optimize-v0` and `-v1`: the agent decides how TVM compiles a graph."""
 
-from relay_gym.envs.optimize.env import OptimizeEnv
-from relay_gym.envs.optimize.tiled import TiledOptimizeEnv
+from relay_gym.compilers.tuning.loop_space import LoopSpace
+from relay_gym.compilers.tuning.measurer import NATIVE
+from relay_gym.compilers.tuning.tiled.space import TiledSpace
+from relay_gym.envs.optimize import observation, tiled_observation
+from relay_gym.envs.optimize.env import Optimize, OptimizeVersion
 
-__all__ = ["OptimizeEnv", "TiledOptimizeEnv"]
+__all__ = ["Optimize", "OptimizeEnv", "TiledOptimizeEnv"]
+
+_DEFAULTS = {"reward": "speedup", "dense": False, "target": NATIVE, "exact": False, "patience": 0}
+_DEFAULTS |= dict.fromkeys(["passes", "threads", "fault_dir"])
+
+
+class OptimizeEnv(Optimize):
+    """Choose graph passes, one layout, and a loop schedule for each of TVM's own kernels."""
+
+    version = OptimizeVersion(
+        "relay_gym/Optimize-v0",
+        {"benchmark": "benchmark://kernels-v0/unet-down-64x16", **_DEFAULTS, "backend": "relax"},
+        LoopSpace,
+        observation.observation_space,
+        observation.observe,
+    )
+
+
+class TiledOptimizeEnv(Optimize):
+    """Choose passes, fusions, a layout for each image, and a tiling for each tiled kernel."""
+
+    version = OptimizeVersion(
+        "relay_gym/Optimize-v1",
+        {
+            "benchmark": "benchmark://kernels-v1/squeezenet-expand-27",
+            **_DEFAULTS,
+            "baseline": "default",
+        },
+        TiledSpace,
+        tiled_observation.observation_space,
+        tiled_observation.observe,
+        takes_functions=True,
+    )

@@ -6,9 +6,9 @@ import dataclasses
 import hashlib
 import math
 import numbers
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import numpy as np
 from gymnasium import spaces
@@ -19,20 +19,19 @@ from relay_gym.compilers.backends.relax import RelaxBackend
 from relay_gym.compilers.backends.running import toolchain_version
 from relay_gym.compilers.runtime.pool import usable_cores
 from relay_gym.compilers.runtime.tasks import Verdict
+from relay_gym.compilers.tuning.decisions import Action
 from relay_gym.compilers.tuning.measurer import (
+    DEFAULT,
     NATIVE,
-    AnyPlan,
     Measurement,
-    Measurer,
     find_machine,
     get_measurer,
-    pass_names,
 )
-from relay_gym.compilers.tuning.state import Action, ScheduleState, all_actions
-from relay_gym.core.errors import UsageError, look_up, whole_number
-from relay_gym.core.storage import PathLike, cache_dir, write_record
-from relay_gym.envs.base import Info, Mask, MaskedEnv, Observation
-from relay_gym.envs.optimize.observation import observation_space, observe
+from relay_gym.compilers.tuning.space import Space
+from relay_gym.compilers.tuning.state import State
+from relay_gym.core.errors import UsageError, look_up, unknown, whole_number
+from relay_gym.core.storage import cache_dir, write_record
+from relay_gym.envs.base import Info, Mask, MaskedEnv, Observation, Version
 from relay_gym.envs.passes import listed_passes
 from relay_gym.envs.reward_mix import weighted_terms
 from relay_gym.envs.scene import Option, Scene
@@ -41,7 +40,7 @@ from relay_gym.graph.networks import to_networkx
 from relay_gym.graph.text import save, to_relay
 from relay_gym.graph.text.printer import listing
 
-DEFAULT_BENCHMARK = "benchmark://kernels-v0/unet-down-64x16"
+BASELINES = ("default", "heuristic")
 MAX_THREADS = 1024
 
 FAULT_REWARD = -10.0
@@ -53,38 +52,34 @@ REWARDS: dict[str, Callable[[Measurement, Measurement], float]] = {
     "memory": lambda default, ours: max(default.memory, 1) / max(ours.memory, 1),
     "code_size": lambda default, ours: max(default.code_size, 1) / max(ours.code_size, 1),
 }
-"""How many times better a program is than the default pipeline's. The reward is log2 of that."""
+"""How many times better a program is than the baseline's. The reward is log2 of that."""
+
+_QUESTIONS = {"graph": "a pass to run, or keep to go on", "channels": "a layout of channels"}
 
 
-class Version(NamedTuple):
-    """What sets one version of the environment apart."""
-
-    state: Callable[[Any], Any]
-    measurer: type[Measurer]
-    passes: Callable[[str], tuple[str, ...]]
-    """Those on offer, for a back end."""
-    actions: Callable[[tuple[str, ...]], dict[Action, int]]
+@dataclasses.dataclass(frozen=True)
+class OptimizeVersion(Version):
+    space: type[Space[Any]]
     observation_space: Callable[[int], spaces.Dict]
-    observe: Callable[[Any, Mapping[Action, int]], Observation]
+    observe: Callable[[State, Mapping[Action, int]], Observation]
     takes_functions: bool = False
     """As terms of the reward."""
 
 
-class OptimizeEnv(MaskedEnv):
-    """Choose graph passes, a layout and a schedule for each kernel. Action 0 changes nothing.
+class Optimize(MaskedEnv):
+    """Decide how a graph is compiled, in the space of a version. Action 0 changes nothing.
 
-    `reward` is one of `REWARDS`, or a mapping from those to weights. It is paid at the end; with
-    `dense`, each step is paid what it adds, and the return is the same. `threads` defaults to all
-    cores. A program that is wrong or fails is saved in `fault_dir`, by default in the cache.
-    `passes` are those to choose from: by default the back end's, and the registered ones.
+    `reward` is one of `REWARDS`, or a mapping from those to weights. It is relative to `baseline`
+    and paid at the end; with `dense`, each step is paid what it adds, and the return is the same.
+    `threads` defaults to all cores. A program that is wrong or fails is saved in `fault_dir`, by
+    default in the cache. `passes` are those to choose from. `exact` rules out approximations and
+    other formulas. With `patience`, the default program is cut off after so many seconds, and they
+    count as its time.
     """
 
-    env_id = "relay_gym/Optimize-v0"
-    version: ClassVar[Version] = Version(
-        ScheduleState, Measurer, pass_names, all_actions, observation_space, observe
-    )
+    version: ClassVar[OptimizeVersion]
     metadata = {"render_modes": ["ansi", "rgb_array"], "render_fps": 1}  # noqa: RUF012
-    views: ClassVar[Mapping[str, Callable[[OptimizeEnv], Any]]] = {
+    views: ClassVar[Mapping[str, Callable[[Optimize], Any]]] = {
         "relay": lambda env: to_relay(env.graph),
         "networkx": lambda env: to_networkx(env.graph),
         "ir": lambda env: env.draft.measurer.text(env.draft.completed()),
@@ -92,63 +87,50 @@ class OptimizeEnv(MaskedEnv):
         "tir": lambda env: env._kernel_text(),
         "kernel": lambda env: env.draft.kernel,
         "plan": lambda env: env.draft.plan,
-        "measurement": lambda env: env.draft.measurer.measure(
-            env.draft.completed(), env._baseline()
-        ),
+        "measurement": lambda env: env._measure(env.draft),
     }
 
     def __init__(
-        self,
-        benchmark: object = DEFAULT_BENCHMARK,
-        *,
-        reward: str | Mapping[str, float] = "speedup",
-        dense: bool = False,
-        backend: str = "relax",
-        passes: Iterable[str] | None = None,
-        target: str = NATIVE,
-        threads: int | None = None,
-        fault_dir: PathLike | None = None,
-        render_mode: str | None = None,
-        **unexpected: Any,
+        self, benchmark: object = ..., *, render_mode: str | None = None, **options: Any
     ) -> None:
-        self._refuse(unexpected)
-        self._weights = weighted_terms(reward, REWARDS)
+        given = options if benchmark is ... else {"benchmark": benchmark, **options}
+        settings = self.version.options(given)
+        benchmark, self.fault_dir, passes = map(settings.pop, ("benchmark", "fault_dir", "passes"))
+        self._weights = weighted_terms(settings["reward"], REWARDS)
         for name in self._weights:
             if not (callable(name) and self.version.takes_functions):
                 look_up("reward", name, REWARDS)
-        threads = whole_number(
-            "threads", usable_cores() if threads is None else threads, 1, MAX_THREADS
-        )
-        if target != NATIVE:
-            target_config(target, 3)
+        if self.version.takes_functions and not isinstance(settings["reward"], str):
+            settings["reward"] = list(self._weights.items())
+        if settings.get("baseline", "default") not in BASELINES:
+            raise unknown("baseline", settings["baseline"], BASELINES)
+        threads = usable_cores() if settings["threads"] is None else settings["threads"]
+        settings["threads"] = whole_number("threads", threads, 1, MAX_THREADS)
+        settings["dense"] = bool(settings["dense"])
+        self.exact = bool(settings.pop("exact"))
+        self.patience = whole_number("patience", settings.pop("patience"), 0, 600)
+        settings |= {name: x for name in ("exact", "patience") if (x := getattr(self, name))}
+        if settings["target"] != NATIVE:
+            target_config(settings["target"], 3)
+        self.backend: str = settings.get("backend", "relax")
+        if self.patience and (list(self._weights) != ["speedup"] or self.backend == "relay"):
+            raise UsageError("patience needs the reward speedup alone, and does not work on relay")
         for capability in PlanRunner, Checker:
-            get_backend(backend).require(capability)
-        self._backend = backend
-        self.passes = (
-            self.version.passes(backend) if passes is None else listed_passes(backend, passes)
-        )
-        self._numbers = self.version.actions(self.passes)
-        self._choices = list(self._numbers)
-        settings: dict[str, Any] = {
-            "reward": reward,
-            "dense": bool(dense),
-            "backend": backend,
-            "target": target,
-            "threads": threads,
-        }
+            get_backend(self.backend).require(capability)
+        self.passes = self.version.space.usual_passes(self.backend)
         if passes is not None:
-            settings["passes"] = self.passes
+            self.passes = settings["passes"] = listed_passes(self.backend, passes)
         super().__init__(settings, benchmark, render_mode)
-        self.fault_dir = fault_dir
+        self._numbers = self.version.space.actions(self.passes)
+        self._choices = list(self._numbers)
         self.action_names = tuple(map(str, self._choices))
         self.action_space: Any = spaces.Discrete(len(self._choices))
         self.observation_space: Any = self.version.observation_space(len(self._choices))
         timed = sum(abs(w) for term, w in self._weights.items() if _takes_time(term))
         self.reward_tolerance, self.reward_margin = 0.1 * bool(timed), 0.4 * timed
-        self._paid = 0.0
 
     @property
-    def draft(self) -> ScheduleState:
+    def draft(self) -> State:
         """The choices so far, as an immutable value."""
         self._require_episode()
         return self._draft
@@ -156,7 +138,15 @@ class OptimizeEnv(MaskedEnv):
     @property
     def graph(self) -> Graph:
         """The graph that the observation shows."""
-        return self.draft.measurer.graph
+        return self.draft.space.graph_of(self.draft.plan)
+
+    @property
+    def baseline(self) -> Plan:
+        """What a reward is relative to."""
+        if self.settings.get("baseline") != "heuristic":
+            return DEFAULT
+        start = State(self.draft.measurer)
+        return start.space.remembered("heuristic", lambda: start.follow(State.heuristic).plan)
 
     def advice(self) -> np.ndarray[Any, np.dtype[np.float64]]:
         """A logit for each action by rules of thumb, and minus infinity for a masked one."""
@@ -175,23 +165,22 @@ class OptimizeEnv(MaskedEnv):
     def _start(self, seed: int) -> Info:
         if self.benchmark is None:
             raise UsageError(f"{self.env_id.removeprefix('relay_gym/')} needs a benchmark")
-        graph, kind = self.benchmark.graph, self.version.measurer
         machine = find_machine(self.settings["target"], self.settings["threads"])
-        measurer = get_measurer(graph, self._backend, machine, self.passes, kind)
-        self._draft: ScheduleState = self.version.state(measurer)
+        facts = self.benchmark.graph, self.backend, machine, self.passes, self.exact
+        self._draft = State(get_measurer(self.version.space, *facts))
         self._paid = 0.0
         return {}
 
     def _advance(self, action: int) -> tuple[float, bool, Info]:
         choice, before = self._choices[action], self._draft
-        schedule = before.choose(choice)
+        draft = before.choose(choice)
         info = {"action": str(choice), **_effect(before, choice)}
-        done, reward = schedule.phase == "done", 0.0
+        done, reward = draft.phase == "done", 0.0
         if done or self.settings["dense"]:
-            score, figures = self._score(schedule, action)
+            score, figures = self._score(draft, action)
             reward, self._paid = score - self._paid, score
             info |= figures
-        self._draft = schedule
+        self._draft = draft
         return reward, done, info
 
     def _observation(self) -> Observation:
@@ -199,7 +188,7 @@ class OptimizeEnv(MaskedEnv):
 
     def _scene(self) -> Scene:
         aims = " and ".join(getattr(term, "__name__", str(term)) for term in self._weights)
-        rival = "TVM's default" if self._baseline() == Plan() else "the rules of thumb"
+        rival = "TVM's default" if self.baseline == DEFAULT else "the rules of thumb"
         return Scene(
             f"Choose passes, a layout and schedules that beat {rival} in {aims}."
             " The action keep leaves a thing as TVM has it.",
@@ -210,11 +199,12 @@ class OptimizeEnv(MaskedEnv):
 
     def _question(self) -> str:
         draft = self._draft
-        asked = {"pass": "a pass to run, or keep to go on", "channels": "a layout of channels"}
-        question = f"Choose {asked.get(draft.decision, draft.decision)}."
-        if draft.kernel:
-            loops = ", ".join(f"{i} is {loop.name}" for i, loop in enumerate(draft.kernel.loops))
-            question = f"You are scheduling {draft.kernel.name}, whose axis {loops}. {question}"
+        if draft.phase == "graph" and draft.space.uses:
+            return f"Choose what to use, {_QUESTIONS['graph']}. Start with use:kernels."
+        question = f"Choose {_QUESTIONS.get(draft.decision, draft.decision)}."
+        question += " The axes count from 0." * draft.decision.endswith("axis")
+        if kernel := draft.kernel:
+            return f"You are at the kernel {kernel.name}, with {kernel.sizes}. {question}"
         return question
 
     def _mask(self) -> Mask:
@@ -223,36 +213,35 @@ class OptimizeEnv(MaskedEnv):
         return mask
 
     def _toolchain(self) -> str:
-        return f"{toolchain_version(self._backend)}, {self._draft.measurer.machine.target}"
+        return f"{toolchain_version(self.backend)}, {self._draft.space.machine.target}"
 
-    def _baseline(self) -> AnyPlan:
-        return Plan()
+    def _measure(self, draft: State) -> Measurement:
+        return draft.measurer.measure(draft.completed(), self.baseline, self.patience)
 
-    def _score(self, schedule: ScheduleState, action: int) -> tuple[float, Info]:
+    def _score(self, draft: State, action: int) -> tuple[float, Info]:
         """What the choices are worth. Nothing is paid or charged where the baseline fails."""
-        measurer, plan = schedule.measurer, schedule.completed()
-        default = measurer.check(baseline := self._baseline())
+        measurer, plan = draft.measurer, draft.completed()
+        default = measurer.check(self.baseline, self.patience)
         is_timed = any(map(_takes_time, self._weights))
-        result = measurer.measure(plan, baseline) if is_timed else measurer.check(plan)
+        result = self._measure(draft) if is_timed else measurer.check(plan)
         info = _figures(result)
         if result.verdict.is_fault:
-            info["fault"] = str(self._save_fault(schedule, action, result))
-        if default.verdict is not Verdict.OK:
+            info["fault"] = str(self._save_fault(draft, action, result))
+        if default.verdict is not Verdict.OK and not default.is_cut_off:
             return 0.0, info | {"default_verdict": default.verdict}
         if result.verdict is not Verdict.OK:
             return FAULT_REWARD * (result.verdict is not Verdict.INCONCLUSIVE), info
         return sum(w * _worth(term, default, result) for term, w in self._weights.items()), info
 
-    def _save_fault(self, schedule: ScheduleState, action: int, result: Measurement) -> Path:
-        graph, plan = schedule.measurer.graph, schedule.completed()
+    def _save_fault(self, draft: State, action: int, result: Measurement) -> Path:
+        graph, plan = draft.space.graph, draft.completed()
         name = hashlib.sha256(repr((graph.content_hash, plan, self.settings)).encode()).hexdigest()
         folder = Path(self.fault_dir or cache_dir() / "faults") / f"{result.verdict}-{name[:12]}"
         if not (folder / "fault.json").exists():
             save(graph, folder / "program.relay")
-            uri = (folder / "program.relay").resolve().as_uri()
             actions = (*self._actions, action)
             state = dataclasses.replace(
-                self.state, benchmark=uri, actions=actions, reward=FAULT_REWARD
+                self.state, benchmark="./program.relay", actions=actions, reward=FAULT_REWARD
             )
             state.save(folder / "actions.jsonl")
             fields: Info = {
@@ -260,21 +249,20 @@ class OptimizeEnv(MaskedEnv):
                 "message": result.message,
                 "benchmark": self._uri,
             }
-            fields |= {"toolchain": state.toolchain, "plan": schedule.describe().splitlines()}
+            fields |= {"toolchain": state.toolchain, "plan": draft.describe().splitlines()}
             write_record(folder / "fault.json", "optimize-fault", 1, fields)
         return folder
 
     def _relax_text(self) -> str:
-        if not isinstance(get_backend(self._backend), RelaxBackend):
+        if not isinstance(get_backend(self.backend), RelaxBackend):
             raise UsageError("this environment compiles with Relay: observe 'ir'")
         return str(self.observe("ir"))
 
     def _kernel_text(self) -> str:
         if not (kernel := self.draft.kernel):
             return ""
-        return self.draft.measurer.kernel_text(
-            kernel, dict(self.draft.completed().schedules).get(kernel.key)
-        )
+        schedule = dict(self.draft.completed().schedules).get(kernel.key)
+        return self.draft.space.kernel_text(kernel, schedule)
 
 
 def _takes_time(term: Any) -> bool:
@@ -289,10 +277,10 @@ def _worth(term: Any, baseline: Measurement, result: Measurement) -> float:
     return float(value)
 
 
-def _effect(schedule: ScheduleState, choice: Action) -> Info:
+def _effect(draft: State, choice: Action) -> Info:
     if choice.decision != "pass":
         return {}
-    effect = schedule.effect(choice.value)
+    effect = draft.effect(choice.value)
     return {"had_effect": effect is True} | (
         {"pass_error": effect} if isinstance(effect, str) else {}
     )

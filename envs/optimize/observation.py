@@ -1,4 +1,4 @@
-"""The observation: the graph, the current kernel, the choices so far, and what each action means.
+"""The observation of v0: the graph, the current kernel, the choices, and what each action means.
 
 Counts and sizes are given as log2 over 10, so that all features lie near the range 0 to 1.
 """
@@ -8,14 +8,17 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from relay_gym.compilers.backends.plans import Access, Kernel, Machine, Schedule
 from relay_gym.compilers.tuning import heuristic
-from relay_gym.compilers.tuning.space import MAX_LOOPS, unrolled
-from relay_gym.compilers.tuning.state import DECISIONS, KEEP, Action, ScheduleState
+from relay_gym.compilers.tuning.decisions import KEEP, Action
+from relay_gym.compilers.tuning.loop_space import LoopSpace
+from relay_gym.compilers.tuning.schedules import MAX_LOOPS, unrolled
+from relay_gym.compilers.tuning.state import State
 from relay_gym.envs.base import Observation
 from relay_gym.graph.ir import Array, Graph, Node
 from relay_gym.graph.operators import OPERATORS
@@ -24,7 +27,7 @@ from relay_gym.graph.operators.sets import V0_OPERATORS
 MAX_NODES = 128
 MAX_OPERANDS = 3
 MAX_OPERATORS = 256
-_LARGEST = 8.0
+LARGEST = 8.0
 _WORST_SCORE = -8.0
 
 KERNEL_FEATURES = (
@@ -54,15 +57,22 @@ CANDIDATE_FEATURES = (
 )  # fmt: skip
 
 
-def observation_space(actions: int) -> spaces.Dict:
-    def box(*shape: int) -> spaces.Box:
-        return spaces.Box(-_LARGEST, _LARGEST, shape, np.float32)
+def box(*shape: int, dtype: Any = np.float32) -> spaces.Box:
+    return spaces.Box(-LARGEST, LARGEST, shape, dtype)
 
+
+def node_spaces() -> dict[str, Any]:
+    return {
+        "operators": spaces.Box(0, MAX_OPERATORS, (MAX_NODES,), np.int32),
+        "sizes": box(MAX_NODES),
+        "edges": spaces.Box(0, MAX_NODES, (MAX_NODES, MAX_OPERANDS), np.int32),
+    }
+
+
+def observation_space(actions: int) -> spaces.Dict:
     return spaces.Dict(
-        operators=spaces.Box(0, MAX_OPERATORS, (MAX_NODES,), np.int32),
-        sizes=box(MAX_NODES),
-        edges=spaces.Box(0, MAX_NODES, (MAX_NODES, MAX_OPERANDS), np.int32),
-        decision=box(len(DECISIONS)),
+        **node_spaces(),
+        decision=box(len(LoopSpace.questions())),
         chosen=box(actions),
         kernel=box(len(KERNEL_FEATURES)),
         loops=box(MAX_LOOPS, len(LOOP_FEATURES)),
@@ -70,12 +80,18 @@ def observation_space(actions: int) -> spaces.Dict:
     )
 
 
-def observe(state: ScheduleState, actions: Mapping[Action, int]) -> Observation:
-    chosen = [Action("pass", name) for name in state.plan.passes]
-    chosen += [Action("channels", state.plan.channels)] * bool(state.plan.channels)
-    chosen += map(Action, Schedule._fields, state.values)
-    flags = np.zeros(len(actions))
-    flags[[actions[action] for action in chosen if action in actions]] = 1
+def choice_arrays(state: State, actions: Mapping[Action, int]) -> dict[str, Array]:
+    """The pending decision, and the choices for the whole graph and for this kernel."""
+    plan, space = state.plan, state.space
+    chosen = {Action("channels", plan.channels), *map(Action, space.decisions.names, state.values)}
+    chosen |= {Action("pass", name) for name in plan.passes} | {Action("use", u) for u in plan.uses}
+    return {
+        "decision": np.array([name == state.decision for name in space.questions()], np.float32),
+        "chosen": np.array([action in chosen for action in actions], np.float32),
+    }
+
+
+def observe(state: State, actions: Mapping[Action, int]) -> Observation:
     candidates = np.zeros((len(actions), len(CANDIDATE_FEATURES)))
     scores = np.array(state.heuristic())
     for action, score in zip(state.options, scores - scores.max(), strict=True):
@@ -83,14 +99,9 @@ def observe(state: ScheduleState, actions: Mapping[Action, int]) -> Observation:
             continue
         features = _candidate(state, action) | {"advice": max(score, _WORST_SCORE) / 2}
         candidates[actions[action]] = [features.get(name, 0) for name in CANDIDATE_FEATURES]
-    numbers = {
-        "decision": np.array([name == state.decision for name in DECISIONS]),
-        "chosen": flags,
-        "candidates": candidates,
-        **_kernel(state),
-    }
-    graph = {name: array.copy() for name, array in _graph(state.measurer.graph).items()}
-    return graph | {k: a.astype(np.float32).clip(-_LARGEST, _LARGEST) for k, a in numbers.items()}
+    numbers = {**choice_arrays(state, actions), "candidates": candidates, **_kernel(state)}
+    graph = {name: array.copy() for name, array in _graph(state.space.graph).items()}
+    return graph | {k: a.astype(np.float32).clip(-LARGEST, LARGEST) for k, a in numbers.items()}
 
 
 def _log(number: float) -> float:
@@ -117,7 +128,7 @@ def node_arrays(nodes: Sequence[Node], names: Sequence[str]) -> dict[str, Array]
     return {"operators": operators, "sizes": sizes, "edges": edges}
 
 
-def _kernel(state: ScheduleState) -> dict[str, Array]:
+def _kernel(state: State) -> dict[str, Array]:
     loops = np.zeros((MAX_LOOPS, len(LOOP_FEATURES)))
     if not (kernel := state.kernel):
         return {"kernel": np.zeros(len(KERNEL_FEATURES)), "loops": loops}
@@ -137,7 +148,7 @@ def _kernel(state: ScheduleState) -> dict[str, Array]:
     return {"kernel": np.array(features), "loops": loops}
 
 
-def _candidate(state: ScheduleState, action: Action) -> dict[str, float]:
+def _candidate(state: State, action: Action) -> dict[str, float]:
     features: dict[str, float] = {"allowed": 1}
     if action.decision == "pass":
         features["has_effect"] = state.effect(action.value) is True
@@ -145,7 +156,7 @@ def _candidate(state: ScheduleState, action: Action) -> dict[str, float]:
         features["value"] = math.log2(1 + max(action.value, 0)) / 2
     if state.kernel and action != KEEP:
         schedule = Schedule(*[*state.values, action.value])
-        features |= _tile(state.kernel, schedule, state.measurer.machine)
+        features |= _tile(state.kernel, schedule, state.space.machine)
     return features
 
 

@@ -11,36 +11,38 @@ import numpy as np
 from gymnasium import spaces
 
 from relay_gym.compilers.kernels.stages import Tiling
-from relay_gym.compilers.tuning.state import KEEP, Action
+from relay_gym.compilers.tuning.decisions import KEEP, Action
+from relay_gym.compilers.tuning.state import State
 from relay_gym.compilers.tuning.tiled.features import Features, features
 from relay_gym.compilers.tuning.tiled.profiles import Profile
 from relay_gym.compilers.tuning.tiled.rewriting import Partition
-from relay_gym.compilers.tuning.tiled.space import Cpu, options
-from relay_gym.compilers.tuning.tiled.state import DECISIONS, DesignState, all_actions
+from relay_gym.compilers.tuning.tiled.space import TiledSpace
+from relay_gym.compilers.tuning.tiled.tilings import TILINGS, Cpu
 from relay_gym.envs.base import Observation
-from relay_gym.envs.optimize.observation import MAX_NODES, MAX_OPERANDS, MAX_OPERATORS, node_arrays
+from relay_gym.envs.optimize.observation import (
+    LARGEST,
+    MAX_NODES,
+    box,
+    choice_arrays,
+    node_arrays,
+    node_spaces,
+)
 from relay_gym.graph.ir import Array
 from relay_gym.graph.operators.sets import OPSETS, V0_OPERATORS
 
 OPERATOR_NAMES = tuple(dict.fromkeys([*V0_OPERATORS, *OPSETS["all-v1"]]))
 """`operators` holds 1 more than a place in here, and 0 for any other operator."""
 CANDIDATE_FEATURES = Features._fields
-_LARGEST = 8.0
 _SCALE = 4.0
 
 
 def observation_space(actions: int) -> spaces.Dict:
-    def box(*shape: int, dtype: Any = np.float32) -> spaces.Box:
-        return spaces.Box(-_LARGEST, _LARGEST, shape, dtype)
-
     return spaces.Dict(
-        operators=spaces.Box(0, MAX_OPERATORS, (MAX_NODES,), np.int32),
-        sizes=box(MAX_NODES),
-        edges=spaces.Box(0, MAX_NODES, (MAX_NODES, MAX_OPERANDS), np.int32),
+        **node_spaces(),
         groups=spaces.Box(0, MAX_NODES, (MAX_NODES,), np.int32),
         nodes_left_out=box(1),
         processor=box(len(Cpu._fields), dtype=np.float64),
-        decision=box(len(DECISIONS)),
+        decision=box(len(TiledSpace.questions())),
         chosen=box(actions),
         kernel=box(len(Profile._fields), dtype=np.float64),
         progress=box(3),
@@ -48,12 +50,9 @@ def observation_space(actions: int) -> spaces.Dict:
     )
 
 
-def observe(state: DesignState, actions: Mapping[Action, int]) -> Observation:
-    plan, job, cpu = state.plan, state.kernel, state.cpu
-    chosen = [Action("pass", name) for name in plan.passes] + [Action("use", u) for u in plan.uses]
-    chosen += map(Action, Tiling._fields, state.values)
-    flags = np.zeros(len(actions), np.float32)
-    flags[[actions[action] for action in chosen if action in actions]] = 1
+def observe(state: State, actions: Mapping[Action, int]) -> Observation:
+    assert isinstance(state.space, TiledSpace)
+    job, cpu = state.kernel, state.space.cpu
     candidates = np.zeros((len(actions), len(CANDIDATE_FEATURES)), np.float32)
     progress = np.zeros(3, np.float32)
     if job:
@@ -62,12 +61,11 @@ def observe(state: DesignState, actions: Mapping[Action, int]) -> Observation:
     if job and state.phase == "kernels":
         rows = [actions[action] for action in state.options if action != KEEP]
         candidates[rows] = candidate_rows(job.profile, state.values, cpu)
-    graph = _graph(state.measurer.partition(plan))
+    graph = _graph(state.space.partition(state.plan))
     return {
         **{name: array.copy() for name, array in graph.items()},
         "processor": as_logs(cpu),
-        "decision": np.array([name == state.decision for name in DECISIONS], np.float32),
-        "chosen": flags,
+        **choice_arrays(state, actions),
         "kernel": as_logs(job.profile if job else [0] * len(Profile._fields)),
         "progress": progress,
         "candidates": candidates,
@@ -77,11 +75,11 @@ def observe(state: DesignState, actions: Mapping[Action, int]) -> Observation:
 @functools.lru_cache(maxsize=1 << 14)
 def candidate_rows(profile: Profile, values: tuple[Any, ...], cpu: Cpu) -> Array:
     """For each option: the tiling as it would stand: whole vectors, and else the plainest."""
-    tilings = [(*values, option) for option in options(profile, values, cpu)]
+    tilings = [(*values, option) for option in TILINGS.options(profile, values, cpu)]
     if not values:
-        tilings = [(*start, options(profile, start, cpu)[-1]) for start in tilings]
+        tilings = [(*start, TILINGS.options(profile, start, cpu)[-1]) for start in tilings]
     rows = np.array([features(profile, Tiling(*start), cpu) for start in tilings], np.float32)
-    return np.asarray(np.clip(rows / _SCALE, -_LARGEST, _LARGEST))
+    return np.asarray(np.clip(rows / _SCALE, -LARGEST, LARGEST))
 
 
 def as_logs(counts: Sequence[int]) -> Array:
@@ -93,7 +91,7 @@ def read(observation: Observation) -> tuple[Profile, tuple[Any, ...], Cpu]:
     kernel, cpu = (
         np.rint(2 ** (10 * observation[key].astype(float)) - 1) for key in ("kernel", "processor")
     )
-    actions = list(all_actions(()))
+    actions = list(TiledSpace.actions())
     chosen = (actions[i] for i in np.flatnonzero(observation["chosen"][: len(actions)]))
     values = tuple(value for decision, value in chosen if decision in Tiling._fields)
     return Profile(*map(int, kernel)), values, Cpu(*map(int, cpu))

@@ -49,6 +49,24 @@ def _infer_pool(
     return resized(x, layout, len(pool_size), sizes, out_layout)
 
 
+def trimmed_windows(
+    shape: Shape, pool_size: Shape, layout: str, **attrs: Any
+) -> list[tuple[int, Window]]:
+    """Each spatial axis with its window, without the taps that lie beyond the padding.
+
+    In ceil mode a window may be far larger than its image.
+    """
+    found = []
+    for axis, w in zip(spatial_axes(layout, len(pool_size)), windows(pool_size, **attrs)):  # noqa: B905
+        most = math.ceil((w.before + shape[axis] + w.after - 1) / w.dilation) + 1
+        found.append((axis, w._replace(kernel=min(w.kernel, most))))
+    return found
+
+
+def _taps(node: Node) -> int:
+    return math.prod(w.kernel for _, w in trimmed_windows(node.inputs[0].shape, **node.attrs))
+
+
 def _tap_indices(window: Window, dim: int, ceil_mode: bool) -> Array:
     """Where each tap of each place falls along the axis; padding lies outside 0 to `dim`."""
     starts = np.arange(window.count(dim, ceil_mode)) * window.stride - window.before
@@ -56,21 +74,14 @@ def _tap_indices(window: Window, dim: int, ceil_mode: bool) -> Array:
 
 
 def _pool(
-    x: Array,
-    dtype: str,
-    pool_size: Shape,
-    layout: str,
-    ceil_mode: bool,
-    count_include_pad: bool | None = None,
-    **attrs: Any,
+    x: Array, dtype: str, ceil_mode: bool, count_include_pad: bool | None = None, **attrs: Any
 ) -> Array:
     """Pools an axis at a time. Only an average has `count_include_pad`.
 
     A window that meets no data gives the type's lowest value, or an average of 0.
     """
     lowest = np.finfo(dtype).min if dtype in FLOATS else np.iinfo(dtype).min
-    moves = windows(pool_size, **attrs)
-    for axis, window in zip(spatial_axes(layout, len(pool_size)), moves, strict=True):
+    for axis, window in trimmed_windows(x.shape, **attrs):
         x = np.moveaxis(x, axis, -1)
         dim = x.shape[-1]
         indices = _tap_indices(window, dim, ceil_mode)
@@ -87,14 +98,14 @@ def _pool(
 
 def _pool_effort(node: Node) -> Effort:
     """TVM pads the data, and the reference gathers all taps along one axis."""
-    x, moves = node.inputs[0], windows(node.attrs["pool_size"], **node.attrs)
+    x = node.inputs[0]
     size = padded = scratch = x.size
-    for axis, window in zip(spatial_axes(node.attrs["layout"], len(moves)), moves, strict=True):
+    for axis, window in trimmed_windows(x.shape, **node.attrs):
         dim = x.shape[axis]
         size = size // dim * node.outputs[0].shape[axis]
         padded = padded // dim * (dim + window.before + window.after)
         scratch = max(scratch, padded, size * window.kernel)
-    return Effort(scratch, size * math.prod(node.attrs["pool_size"]))
+    return Effort(scratch, size * _taps(node))
 
 
 def resizing_effort(node: Node, taps: int = 1) -> Effort:
@@ -169,7 +180,7 @@ def _declare_pools(kind: str, n: int) -> None:
         ranks=range(3, 5) if n == 2 else exactly(n + 2),  # An image may lack the batch axis.
         reference_takes_dtype=True,
         effort=_pool_effort,
-        numerics=numerics(terms=lambda node: math.prod(node.attrs["pool_size"])),
+        numerics=numerics(terms=_taps),
         configurations=1024 if n == 1 else 4096 if average else 3840,
         **shared,
     )

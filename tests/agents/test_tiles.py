@@ -11,12 +11,14 @@ import torch
 
 import relay_gym
 from relay_gym.agents import load_agent
-from relay_gym.agents.tiles import memory, model, players, tuning
-from relay_gym.agents.tiles.network import TileNetwork
-from relay_gym.agents.tiles.ranker import Ranker
+from relay_gym.agents.tuning import memory, model, players, tune
+from relay_gym.agents.tuning.ranker import Ranker
+from relay_gym.agents.tuning.search import guide_of
+from relay_gym.agents.tuning.tile_network import TileNetwork
 from relay_gym.compilers.kernels.stages import Tiling
-from relay_gym.compilers.tuning.tiled import rules, space
-from relay_gym.compilers.tuning.tiled.table import load_table, save_table
+from relay_gym.compilers.tuning.tiled import rules
+from relay_gym.compilers.tuning.tiled.table import add_to_table, load_table
+from relay_gym.compilers.tuning.tiled.tilings import TILINGS, Cpu
 from relay_gym.envs.optimize import TiledOptimizeEnv
 from support import cli, cli_json
 
@@ -30,6 +32,10 @@ def started(graph, **options):
     env = TiledOptimizeEnv(graph, threads=1, baseline="heuristic", **options)
     env.reset(seed=0)
     return env
+
+
+def plan_of(env, agent):
+    return env.draft.follow(guide_of(agent, env)).plan
 
 
 def test_the_shipped_model_is_of_the_shipped_table_which_has_only_training_kernels(races):
@@ -63,10 +69,10 @@ def test_the_ranker_learns_from_new_times(races):
     assert after[0, 1] > before[0, 1] + 0.1
 
 
-@pytest.mark.parametrize("cpu", [space.Cpu(4, 16, 1), space.Cpu(4, 32, 64, 64, 1024, 2048)])
+@pytest.mark.parametrize("cpu", [Cpu(4, 16, 1), Cpu(4, 32, 64, 64, 1024, 2048)])
 def test_both_agents_give_allowed_tilings_on_other_cpus(races, cpu):
     for race, tiler in itertools.product(races[::150], [rules.by_rules, model.shipped().tiling]):
-        assert space.is_tiling_of(race.profile, tiler(race.profile, cpu), cpu)
+        assert TILINGS.allows(race.profile, tiler(race.profile, cpu), cpu)
 
 
 @pytest.mark.parametrize("name", ["heuristic", "pretrained"])
@@ -92,8 +98,8 @@ def test_training_starts_from_the_shipped_policy_however_low_its_scores_lie(name
         logits, _ = network({key: torch.tensor(x)[None] for key, x in observation.items()})
         return int(logits[0].masked_fill(~torch.tensor(mask), -torch.inf).argmax())
 
-    expected = tuning.design_of(env, players.player(model.shipped().sample))
-    assert tuning.design_of(env, greedy).tilings == expected.tilings
+    expected = plan_of(env, players.player(model.shipped().sample))
+    assert plan_of(env, greedy).schedules == expected.schedules
 
 
 def test_the_search_improves_a_poor_start_and_a_second_model_starts_from_its_result():
@@ -104,26 +110,26 @@ def test_the_search_improves_a_poor_start_and_a_second_model_starts_from_its_res
             int(np.flatnonzero(mask)[1]) if mask[1] or observation["decision"][0] * mask[2] else 0
         )
 
-    [(_, poor)] = tuning.design_of(env, plainest).tilings
-    best = tuning.tune(env, 600, agent=plainest, report=races.append, stop=lambda: len(races) > 1)
-    [(_, found)], [job] = best.draft.plan.tilings, best.draft.kernels
+    [(_, poor)] = plan_of(env, plainest).schedules
+    best = tune(env, 600, agent=plainest, report=races.append, stop=lambda: len(races) > 1)
+    [(_, found)], [job] = best.draft.plan.schedules, best.draft.kernels
     assert poor.rows * poor.vectors == 1 < found.rows * found.vectors
     assert best.validate() is None and env.state.actions == ()
-    assert memory.recall(job, best.draft.measurer.machine) == found
+    assert memory.recall(job, best.draft.space.machine) == found
 
 
 def test_a_kept_tiling_is_used_and_a_damaged_one_is_not(tmp_path, monkeypatch):
     monkeypatch.setenv("RELAY_GYM_CACHE", str(tmp_path))
-    first = tuning.tune(started(graphs.dense(9, 24, 16)), 0).draft
-    [job], machine = first.kernels, first.measurer.machine
-    kept = space.completed(job.profile, (), first.cpu)
+    first = tune(started(graphs.dense(9, 24, 16)), 0).draft
+    [job], machine = first.kernels, first.space.machine
+    kept = first.space.plainest(job, ())
     memory.remember(job, machine, kept)
     net = graphs.Network()
     x = net.call("nn.relu", net.call("nn.dense", net.input("y", (9, 24)), net.weight(16, 24)))
     other = started(net.build([net.call("nn.dense", x, net.weight(8, 16))]))
-    assert kept in dict(tuning.tune(other, 0).draft.plan.tilings).values()
+    assert kept in dict(tune(other, 0).draft.plan.schedules).values()
     memory.remember(job, machine, Tiling(rows=1000))
-    assert tuning.tune(started(graphs.dense(9, 24, 16)), 0).draft.plan == first.plan
+    assert tune(started(graphs.dense(9, 24, 16)), 0).draft.plan == first.plan
 
 
 @pytest.mark.parametrize(
@@ -136,7 +142,7 @@ def test_a_kept_tiling_is_used_and_a_damaged_one_is_not(tmp_path, monkeypatch):
 )
 def test_a_table_reads_the_same_after_a_spreadsheet(races, saved, tmp_path):
     some = [race._replace(processor="a CPU") for race in races[:4]]
-    save_table(path := tmp_path / "t.csv", some)
+    add_to_table(path := tmp_path / "t.csv", some)
     path.write_text(saved(path.read_text()))
     assert sorted(load_table(path), key=some.index) == some
 
@@ -152,10 +158,20 @@ def test_a_table_reads_the_same_after_a_spreadsheet(races, saved, tmp_path):
     ],
 )
 def test_a_bad_table_is_named_and_left_alone(races, old, new, message, tmp_path):
-    save_table(path := tmp_path / "t.csv", races[:9])
+    add_to_table(path := tmp_path / "t.csv", races[:9])
     path.write_text(text := path.read_text().replace(old, new))
     assert message in cli("tilings", "record", "--out", path, "--threads", 1, status=2).stderr
     assert path.read_text() == text
+
+
+def test_recording_keeps_a_users_columns_and_notes(races, tmp_path):
+    add_to_table(path := tmp_path / "t.csv", races[:1])
+    header, *rows = path.read_text().splitlines()
+    text = "\n".join(["My tilings", f"note,{header}", *(f'"a, b",{row}' for row in rows)]) + "\n"
+    path.write_text(text)
+    cli("tilings", "record", "--out", path, "--threads", 1, "--rows", len(rows) + 1)
+    first, *later = load_table(path)
+    assert path.read_text().startswith(text) and first == races[0] and later
 
 
 @pytest.mark.slow

@@ -3,12 +3,9 @@ from types import SimpleNamespace
 import optimize_graphs as graphs
 import pytest
 
-import relay_gym
-from relay_gym.agents.optimize import PolicyGuide
-from relay_gym.agents.runs import Settings, load_checkpoint, load_policy
 from relay_gym.agents.search import greedy_search
-from relay_gym.agents.training import train
-from relay_gym.agents.tuning import finished, tune
+from relay_gym.agents.tuning import tune
+from relay_gym.agents.tuning.search import finished
 from relay_gym.envs.optimize import OptimizeEnv
 
 
@@ -31,24 +28,28 @@ def test_the_search_improves_on_a_poor_guide(monkeypatch):
 
     def no_vectors(draft):
         poor = {"vector_axis:0", "lanes:1", "vectors:1", "row_axis:None"}
-        return [2.0 * (str(a) in poor) for a in draft.options] if draft.kernel else draft.advice()
+        return (
+            [2.0 * (str(a) in poor) for a in draft.options] if draft.kernel else draft.heuristic()
+        )
 
     def cost(schedule):
         return 1 / (schedule.width * schedule.rows) if schedule else 2
 
-    def time_schedules(kernel, schedules, patience):
+    def time_schedules(kernel, schedules):
         costs.extend(map(cost, schedules))
         return costs[-len(schedules) :]
 
     env, reports, costs = OptimizeEnv(graphs.dense(64, 128, 128), target="llvm", threads=1), [], []
     env.reset()
-    monkeypatch.setattr("relay_gym.agents.tuning.time", SimpleNamespace(monotonic=reports.__len__))
-    monkeypatch.setattr(env.draft.measurer, "time_schedules", time_schedules)
+    monkeypatch.setattr(
+        "relay_gym.agents.tuning.search.time", SimpleNamespace(monotonic=reports.__len__)
+    )
+    monkeypatch.setattr(env.draft.space, "time_kernel", time_schedules)
     monkeypatch.setattr(env.draft.measurer, "time_plans", lambda plans: [1.0] * len(plans))
     [(_, first)] = tune(env, 0, no_vectors).draft.plan.schedules
     tuned = tune(env, 40, no_vectors, report=reports.append)
     [(_, best)] = tuned.draft.plan.schedules
-    assert tuned.validate() is None and "schedules" in reports[-1]
+    assert tuned.validate() is None and "schedules" in reports[-2]
     assert cost(best) == min(costs) <= cost(first) / 8
 
 
@@ -60,15 +61,7 @@ def test_greedy_search_finds_the_passes_that_save_kernels():
     assert found.draft.measurer.check(found.draft.plan).kernels == 1
 
 
-def test_a_trained_policy_guides_the_search(env, tmp_path):
-    dataset = tmp_path / "graphs"
-    for rows in range(1, 9):
-        relay_gym.save(graphs.dense(), dataset / f"{rows}.relay")
-    options = {"reward": "kernels", "threads": 1}
-    train(Settings.of("Optimize-v0", 128, 0, options, str(dataset), n_envs=1), tmp_path / "run")
-    assert load_checkpoint(tmp_path / "run", load_policy(tmp_path / "run")).curve
-    guide = PolicyGuide(tmp_path / "run", env)
-    assert len(set(guide(env.draft))) > 1
-    assert tune(env, 0, guide).validate() is None
-    with pytest.raises(relay_gym.Error, match="another back end"):
-        PolicyGuide(tmp_path / "run", OptimizeEnv(backend="relay"))
+def test_an_agent_makes_the_first_plan(env):
+    assert (
+        tune(env, 0, agent=lambda observation, mask: 0).state.actions == finished(env).state.actions
+    )

@@ -9,7 +9,7 @@ import pytest
 
 import relay_gym
 from relay_gym.envs.state import load_states
-from support import cli, cli_json
+from support import cli, cli_json, shared
 
 PLAIN_TVM = """
 import sys
@@ -71,10 +71,9 @@ def test_a_fault_of_the_default_pipeline_is_named(name, status, tmp_path):
 
 
 def test_a_winner_without_a_baseline_is_written_and_the_status_is_1(tmp_path):
-    """A float16 `batch_norm` compiles before an `add` only once a pass has decomposed it."""
-    body = "add(nn.batch_norm(%x, %x, %x, %x, abs(%x), axis=0).0, %x)"
-    (tmp_path / "a.relay").write_text(f"def @main(%x: Tensor[(2), float16]) {{ {body} }}")
-    result = cli("optimize", "a.relay", "--seconds=0", "--out=o", "--json", status=1, cwd=tmp_path)
+    """TVM cannot compile this pool, for which there is a tiled kernel."""
+    words = shared("relay/faults/avg-pool.relay"), "--target=llvm", "--seconds=0", "--out=o"
+    result = cli("optimize", *words, "--json", status=1, cwd=tmp_path)
     record = json.loads(result.stdout)
     assert (record["verdict"], record["default_verdict"]) == ("ok", "compile-error")
     assert record["baseline_ms"] is None and "has no baseline" in result.stderr

@@ -14,6 +14,7 @@ from relay_gym.compilers.backends import Pipeline, get_backend
 from relay_gym.compilers.backends.plans import Plan
 from relay_gym.compilers.oracle import check
 from relay_gym.compilers.runtime.pool import LocalPool, use_pool
+from relay_gym.compilers.tuning.loop_space import LoopSpace
 from relay_gym.compilers.tuning.measurer import Measurer, find_machine
 
 GRAPH = relay_gym.parse("def @main(%x: Tensor[(8), float32]) { nn.relu(%x) }")
@@ -31,7 +32,7 @@ def cache(tmp_path, monkeypatch):
 
 
 def measurer(graph=GRAPH):
-    return Measurer(graph, "relax", find_machine("native", 1), ())
+    return Measurer(LoopSpace(graph, "relax", find_machine("native", 1), ()))
 
 
 @pytest.mark.slow

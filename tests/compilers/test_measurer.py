@@ -8,25 +8,25 @@ import numpy as np
 import optimize_graphs as graphs
 import pytest
 
-from relay_gym.compilers.backends.plans import CHANNELS_LAST, Layout, Plan, Schedule
+from relay_gym.compilers.backends.plans import ALL_IMAGES, CHANNELS_LAST, Layout, Plan, Schedule
 from relay_gym.compilers.runtime.pool import LocalPool, use_pool
-from relay_gym.compilers.tuning import space
-from relay_gym.compilers.tuning.measurer import Measurer, find_machine, get_measurer, pass_names
+from relay_gym.compilers.runtime.tasks import Limits
+from relay_gym.compilers.tuning import loop_space
+from relay_gym.compilers.tuning.loop_space import LoopSpace
+from relay_gym.compilers.tuning.measurer import Measurer, find_machine, get_measurer
+from relay_gym.compilers.tuning.schedules import SCHEDULES
 from relay_gym.core.errors import UsageError
 
 FUSED = ("FoldBatchnormToConv2D", "FoldConstant", "FuseOps")
 
 
 def bench_of(graph):
-    return get_measurer(graph, "relax", find_machine("native", 2), pass_names("relax"))
+    passes = LoopSpace.usual_passes("relax")
+    return get_measurer(LoopSpace, graph, "relax", find_machine("native", 2), passes, False)
 
 
-def random_schedule(kernel, machine, rng):
-    values = []
-    for _ in Schedule._fields:
-        options = space.options(kernel, values, machine)
-        values.append(options[rng.integers(len(options))])
-    return Schedule(*values)
+def blocked(channels):
+    return Plan(FUSED, ((ALL_IMAGES, channels),))
 
 
 @pytest.mark.parametrize("layout", [Layout(1, 4, 1), Layout(0, 2, 0), Layout(2, 5, 0)])
@@ -47,9 +47,9 @@ def test_packing_puts_each_element_where_the_layout_says(layout):
 )
 @pytest.mark.parametrize("seed", range(2))
 def test_random_schedules_give_the_reference_result(graph, channels, seed):
-    bench, plan = bench_of(getattr(graphs, graph)()), Plan(FUSED, channels)
-    rng = np.random.default_rng([seed, channels + 1])
-    schedules = [(k.key, random_schedule(k, bench.machine, rng)) for k in bench.kernels(plan)]
+    bench, plan = bench_of(getattr(graphs, graph)()), blocked(channels)
+    rng, machine = np.random.default_rng([seed, channels + 1]), bench.space.machine
+    schedules = [(k.key, SCHEDULES.at_random(k, machine, rng)) for k in bench.space.kernels(plan)]
     assert len(schedules) >= 3
     result = bench.check(plan._replace(schedules=tuple(schedules)))
     assert result.verdict == "ok", (result.message, schedules)
@@ -57,7 +57,7 @@ def test_random_schedules_give_the_reference_result(graph, channels, seed):
 
 def test_a_schedule_shows_in_the_loops_and_in_the_weights():
     bench, plan = bench_of(graphs.dense()), Plan(FUSED)
-    (kernel,) = bench.kernels(plan)
+    (kernel,) = bench.space.kernels(plan)
     assert [(loop.extent, loop.reduces) for loop in kernel.loops] == [(13, 0), (40, 0), (32, 1)]
     assert [(read.source, read.contiguous) for read in kernel.reads] == [
         ("tensor", 2),
@@ -73,24 +73,24 @@ def test_a_schedule_shows_in_the_loops_and_in_the_weights():
 
 
 def test_blocked_channels_lie_only_between_kernels():
-    first, *_, last = bench_of(graphs.convolutions()).kernels(Plan(FUSED, 8))
+    first, *_, last = bench_of(graphs.convolutions()).space.kernels(blocked(8))
     assert first.layouts == (None, None, None, Layout(1, 8, 1))
     assert last.layouts == (Layout(1, 8, 1), None)
 
 
 def test_changing_one_schedule_compiles_one_kernel():
-    bench, plan = bench_of(graphs.convolutions()), Plan(FUSED, 4)
+    bench, plan = bench_of(graphs.convolutions()), blocked(4)
     assert bench.check(plan).kernels == 3
     for rows in (2, 3):
         schedule = Schedule(1, 4, row_axis=3, rows=rows)
-        changed = plan._replace(schedules=((bench.kernels(plan)[0].key, schedule),))
+        changed = plan._replace(schedules=((bench.space.kernels(plan)[0].key, schedule),))
         assert bench.check(changed).compiled == 1
 
 
 def test_equal_kernels_are_one_kernel_with_two_calls():
     net = graphs.Network()
     net.convolve(net.convolve(net.input("x", (1, 4, 5, 5)), 4, 3), 4, 3)
-    assert [kernel.calls for kernel in bench_of(net.build()).kernels(Plan())] == [2]
+    assert [kernel.calls for kernel in bench_of(net.build()).space.kernels(Plan())] == [2]
 
 
 def test_ragged_tiles_keep_large_integers():
@@ -98,7 +98,7 @@ def test_ragged_tiles_keep_large_integers():
     large = net.constant(np.full((5, 7), 1 << 40))
     net.call("add", net.input("x", (5, 7), "int64"), large)
     bench = bench_of(net.build())
-    (kernel,) = bench.kernels(Plan())
+    (kernel,) = bench.space.kernels(Plan())
     assert bench.check(Plan(schedules=((kernel.key, Schedule(1, 4)),))).verdict == "ok"
 
 
@@ -108,31 +108,31 @@ def test_a_schedule_that_tvm_refuses_is_no_fault(schedule):
         bench_of(graphs.dense()),
         Plan(("FoldConstant", "DataflowUseInplaceCalls", "FuseOps")),
     )
-    (kernel,) = bench.kernels(plan)
+    (kernel,) = bench.space.kernels(plan)
     assert "inplace" in kernel.name
     assert bench.check(plan._replace(schedules=((kernel.key, schedule),))).verdict == "ok"
 
 
 def test_a_race_times_each_schedule_and_survives_one_that_fails():
     bench = bench_of(graphs.dense())
-    (kernel,) = bench.kernels(Plan(FUSED))
-    plain, impossible, packed = bench.time_schedules(
+    (kernel,) = bench.space.kernels(Plan(FUSED))
+    plain, impossible, packed = bench.space.time_kernel(
         kernel, [None, Schedule(7), Schedule(1, 4, 2, "weights")]
     )
     assert 0 < plain < 1 and 0 < packed < 1 and impossible == math.inf
 
 
-def test_a_race_drops_a_schedule_that_is_slow_to_compile():
+def test_a_race_drops_a_schedule_that_is_slow_to_compile(monkeypatch):
+    monkeypatch.setattr(loop_space, "_TO_COMPILE", Limits(seconds=0.001))
     bench = bench_of(graphs.dense())
-    (kernel,) = bench.kernels(Plan(FUSED))
-    plain, hurried = bench.time_schedules(
-        kernel, [None, Schedule(1, 2, 3, "everything")], patience=0.001
-    )
+    (kernel,) = bench.space.kernels(Plan(FUSED))
+    plain, hurried = bench.space.time_kernel(kernel, [None, Schedule(1, 2, 3, "everything")])
     assert 0 < plain < 1 and hurried == math.inf
 
 
 def test_a_pass_that_ends_the_worker_does_not_hide_the_others():
-    effects = bench_of(graphs.convolutions()).effects(("FoldBatchnormToConv2D",))
+    space = bench_of(graphs.convolutions()).space
+    effects = {name: space.effect(("FoldBatchnormToConv2D",), name) for name in space.passes}
     assert effects["ConvertLayout"].startswith("crash")  # apache-tvm 0.27 on the folded epsilon
     assert effects["FoldConstant"] is True and effects["AdjustMatmulOrder"] is False
 
@@ -142,7 +142,7 @@ def test_fusing_what_is_fused_has_no_effect():
     x = net.input("x", (4, 6))
     halves = net.add("split", net.call("exp", x), indices_or_sections=2, axis=1)
     net.call("multiply", net.call("sigmoid", halves[0]), net.call("tanh", halves[1]))
-    assert bench_of(net.build()).effects(("FuseOps",))["FuseOps"] is False
+    assert bench_of(net.build()).space.effect(("FuseOps",), "FuseOps") is False
 
 
 def test_each_machine_of_a_cluster_times_its_own_baseline():
@@ -153,9 +153,9 @@ def test_each_machine_of_a_cluster_times_its_own_baseline():
             self.timed += (len(task.arguments["plans"]),) if task.exclusive else ()
             return dataclasses.replace(super().run(task), node="a" if len(self.timed) < 3 else "b")
 
-    bench = Measurer(graphs.dense(), "relax", find_machine("native", 1), pass_names("relax"))
+    bench = Measurer(LoopSpace(graphs.dense(), "relax", find_machine("native", 1), ()))
     with use_pool(TwoMachines(1)) as pool:
-        speedups = [bench.measure_again(Plan(), 0.01, baseline=False).speedup for _ in range(3)]
+        speedups = [bench.measure(Plan(FUSED[:count])).speedup for count in range(3)]
     assert pool.timed == (2, 1, 1, 2)
     assert all(speedup > 0 for speedup in speedups)
 

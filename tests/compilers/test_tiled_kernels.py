@@ -9,15 +9,18 @@ from hypothesis import strategies as st
 
 import relay_gym
 from relay_gym.benchmarks.suites.layers import Layers, graph_of
+from relay_gym.compilers.backends import PlanRunner
+from relay_gym.compilers.backends.plans import Plan
 from relay_gym.compilers.kernels.stages import Tiling
 from relay_gym.compilers.kernels.views import Unviewable, View
 from relay_gym.compilers.kernels.winograd import transforms
-from relay_gym.compilers.oracle.comparison import Expectation, choose_arguments
-from relay_gym.compilers.tuning.measurer import find_machine
+from relay_gym.compilers.oracle.arguments import choose_arguments
+from relay_gym.compilers.oracle.comparison import Expectation
+from relay_gym.compilers.tuning.measurer import Measurer, find_machine
 from relay_gym.compilers.tuning.tiled.grouping import FUSIONS
-from relay_gym.compilers.tuning.tiled.measurer import Design, DesignMeasurer
 from relay_gym.compilers.tuning.tiled.profiles import Form, profile_of
-from relay_gym.compilers.tuning.tiled.space import Cpu, completed, random_tiling
+from relay_gym.compilers.tuning.tiled.space import TiledSpace
+from relay_gym.compilers.tuning.tiled.tilings import TILINGS, Cpu
 from relay_gym.graph.builder import GraphBuilder
 
 EVERYTHING = frozenset({"kernels", "rest", *FUSIONS})
@@ -25,27 +28,27 @@ CPUS = [Cpu(4, 16, 1), Cpu(8, 16, 2), Cpu(8, 16, 3), Cpu(16, 32, 4)]
 
 
 def measurer_of(graph, threads=1):
-    return DesignMeasurer(graph, "relax", find_machine("native", threads), ())
+    return Measurer(TiledSpace(graph, "relax", find_machine("native", threads), ()))
 
 
 def check_at_random(graph, seed, uses=EVERYTHING):
     rng = np.random.default_rng(seed)
     cpu = CPUS[rng.integers(len(CPUS))]
-    measurer, design = measurer_of(graph, cpu.threads), Design((), uses)
-    partition = measurer.partition(design)
+    measurer, plan = measurer_of(graph, cpu.threads), Plan(uses=uses)
+    partition = measurer.space.partition(plan)
     layouts = {
         partition.keys[id_]: int(rng.choice([0, *possible]))
         for id_, possible in partition.possible_layouts.items()
     }
-    design = design._replace(layouts=tuple(layouts.items()))
-    kernels = [call.kernel for call in measurer.calls(design).values()]
-    tilings = {kernel.key: random_tiling(profile_of(kernel, 0), cpu, rng) for kernel in kernels}
-    design = design._replace(tilings=tuple(tilings.items()))
-    return measurer.check(design), design
+    plan = plan._replace(layouts=tuple(layouts.items()))
+    kernels = [call.kernel for call in measurer.space.calls(plan).values()]
+    tilings = {kernel.key: TILINGS.at_random(profile_of(kernel, 0), cpu, rng) for kernel in kernels}
+    plan = plan._replace(schedules=tuple(tilings.items()))
+    return measurer.check(plan), plan
 
 
 def forms(graph, uses=EVERYTHING):
-    calls = measurer_of(graph).calls(Design((), uses)).values()
+    calls = measurer_of(graph).space.calls(Plan(uses=uses)).values()
     return [Form(profile_of(call.kernel, 0).form).name for call in calls]
 
 
@@ -99,18 +102,18 @@ def network(rng):
 @pytest.mark.parametrize("seed", range(60))
 def test_awkward_layers_under_random_tilings(seed):
     spec = awkward_spec(np.random.default_rng(seed))
-    result, design = check_at_random(graph_of(spec), seed)
-    assert (result.verdict, result.message) == ("ok", ""), (spec, design)
-    assert design.tilings
+    result, plan = check_at_random(graph_of(spec), seed)
+    assert (result.verdict, result.message) == ("ok", ""), (spec, plan)
+    assert plan.schedules
 
 
 @pytest.mark.parametrize("seed", range(4))
 def test_a_network_under_random_layouts_and_fusions(seed):
     rng = np.random.default_rng(seed)
     uses = frozenset(use for use in sorted(EVERYTHING) if rng.random() < 0.8) | {"kernels"}
-    result, design = check_at_random(network(rng), seed, uses)
-    assert result.verdict == "ok", (result.message, design)
-    assert design.layouts
+    result, plan = check_at_random(network(rng), seed, uses)
+    assert result.verdict == "ok", (result.message, plan)
+    assert plan.layouts
 
 
 @pytest.mark.slow
@@ -118,8 +121,8 @@ def test_a_network_under_random_layouts_and_fusions(seed):
 def test_generated_graphs_stay_right(seed):
     samples = relay_gym.generate(opset=("common", "all", "all-v1")[seed % 3], max_ops=8, seed=seed)
     graph = next(samples).graph
-    result, design = check_at_random(graph, seed, EVERYTHING - {"rest"})  # FuseOps has faults.
-    assert result.passed or not measurer_of(graph).check(Design()).passed, (result, design)
+    result, plan = check_at_random(graph, seed, EVERYTHING - {"rest"})  # FuseOps has faults.
+    assert result.passed or not measurer_of(graph).check(Plan()).passed, (result, plan)
 
 
 @pytest.mark.parametrize(
@@ -149,11 +152,11 @@ def test_fast_functions_from_the_smallest_to_the_largest(op):
     x = builder.input("x", (2 * len(sizes),))
     measurer = measurer_of(builder.build([builder.call(op, x)]))
     data = np.concatenate([sizes, -sizes]).astype(np.float32)
-    measurer._remembered("inputs", lambda: {"x": data})
-    design = Design((), EVERYTHING)
-    [call] = measurer.calls(design).values()
+    measurer.space.remembered("inputs", lambda: {"x": data})
+    plan = Plan(uses=EVERYTHING)
+    [call] = measurer.space.calls(plan).values()
     assert (
-        measurer.check(design._replace(tilings=((call.kernel.key, Tiling(lanes=8)),))).verdict
+        measurer.check(plan._replace(schedules=((call.kernel.key, Tiling(lanes=8)),))).verdict
         == "ok"
     )
 
@@ -165,25 +168,31 @@ def test_winograds_matrices_correlate(tile):
     np.testing.assert_allclose(result @ ((filters @ g) * (data @ d)), np.correlate(d, g))
 
 
-def test_winograds_tolerance_covers_a_spike_and_no_real_mistake():
-    """Beside a huge number a tile loses digits that the direct sum keeps."""
+@pytest.mark.parametrize("algorithm", ["winograd2", "winograd4"])
+@pytest.mark.parametrize("outlier", [1e8, np.inf, np.nan])
+def test_an_outlier_spoils_no_result_of_winograds_method_that_it_is_not_part_of(algorithm, outlier):
+    builder, rng = GraphBuilder(), np.random.default_rng(0)
+    weight = builder.constant(rng.standard_normal((8, 8, 3, 3), np.float32))
+    image = builder.input("x", (1, 8, 11, 11))
+    graph = builder.build([builder.call("nn.conv2d", image, weight, padding=1)])
+    space, plan = measurer_of(graph).space, Plan(uses=EVERYTHING)
+    [job] = space.kernels(plan)
+    plan = plan._replace(schedules=((job.key, space.by_rules(job, (algorithm,))),))
+    for y, x in (0, 0), (3, 4), (6, 6), (10, 9):
+        data = choose_arguments(graph)["x"].copy()
+        [right] = relay_gym.evaluate(graph, {"x": data})
+        data[0, 5, y, x] = outlier
+        [got] = space.ask(PlanRunner.run, *space.program(plan), [data]).unwrap()["outputs"]
+        near = np.s_[..., max(y - 1, 0) : y + 2, max(x - 1, 0) : x + 2]
+        right[near] = relay_gym.evaluate(graph, {"x": data})[0][near]
+        np.testing.assert_allclose(got, right, rtol=1e-4, atol=2e-4)
+
+
+def test_winograds_tolerance_covers_no_real_mistake():
     builder, rng = GraphBuilder(), np.random.default_rng(0)
     weight = builder.constant(rng.standard_normal((8, 8, 3, 3), np.float32))
     graph = builder.build([builder.call("nn.conv2d", builder.input("x", (1, 8, 10, 10)), weight)])
     plain = choose_arguments(graph)
-    spiked = {"x": plain["x"].copy()}
-    spiked["x"][0, :, 2, 2] = 3e3
-    measurer, design = measurer_of(graph), Design((), EVERYTHING)
-    measurer._remembered("inputs", lambda: spiked)
-    [call] = measurer.calls(design).values()
-    tiling = completed(profile_of(call.kernel, 0), ["winograd4"], CPUS[0])
-    design = design._replace(tilings=((call.kernel.key, tiling),))
-    assert measurer.check(design).passed
-    strict = measurer_of(graph)
-    strict._remembered("inputs", lambda: spiked)
-    strict._expectation = lambda plan: strict.expectation()
-    assert strict.check(design).verdict == "wrong-result"
-
     [right] = relay_gym.evaluate(graph, plain)
     right[0, 0, 0, 0] += 0.002 * math.sqrt(np.mean(right**2))
     assert Expectation(graph, plain, winograd=4).judge([right]).verdict == "wrong-result"

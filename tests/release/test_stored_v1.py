@@ -10,10 +10,11 @@ import pytest
 from relay_gym.agents.cost_model import CostModel
 from relay_gym.agents.evaluation import evaluate_run
 from relay_gym.agents.runs import Settings, load_policy
-from relay_gym.agents.tiles.model import Model
 from relay_gym.agents.training import train
+from relay_gym.agents.tuning.model import Model, policy_inputs
 from relay_gym.benchmarks import get_dataset
 from relay_gym.compilers.tuning.tiled.table import load_table
+from relay_gym.compilers.tuning.tiled.tilings import TILINGS
 from relay_gym.envs.state import load_states
 from relay_gym.fuzz import run_campaign
 from release import pinning
@@ -95,9 +96,14 @@ def test_a_minari_data_set_opens_and_its_episodes_play_again():
 def test_a_table_and_a_model_of_tilings_hold_the_same():
     races = load_table("tilings.csv.gz")
     assert pinning.table_digest(races) == EXPECTED["table"]
-    opinions = pinning.opinions_on_tilings(Model.load("tiling-model"), races)
-    for now, then in zip(opinions, EXPECTED["tiling-model"], strict=True):
-        assert now == {"scores": pytest.approx(then["scores"], abs=1e-4), "draft": then["draft"]}
+    model = Model.load("tiling-model")
+    opinions = pinning.opinions_on_tilings(model, races)
+    for race, now, then in zip(races, opinions, EXPECTED["tiling-model"], strict=True):
+        assert now["scores"] == pytest.approx(then["scores"], abs=1e-4)
+        for i, value in enumerate(then["draft"]):  # Of options that tie, rounding picked one.
+            step = race.profile, tuple(then["draft"][:i]), race.cpu
+            logits = model.logits(policy_inputs(*step))
+            assert logits[TILINGS.options(*step).index(value)] > logits.max() - 1e-5
 
 
 def test_a_cost_model_gives_the_same_scores():

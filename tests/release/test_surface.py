@@ -23,6 +23,7 @@ WITHDRAWN = (
     "--strict-nan default was False, and is True",
     "--steps default was 1000",
     "Settings members of parameters env default was 'build'",
+    "the order in relay_gym.agents.tiles.tuning:tune",
 )
 """Part of what `breaks` reports of each deliberate break. CHANGELOG.md has its upgrade step."""
 

@@ -1,1 +1,1 @@
-"""The space of Optimize-v1: a graph is cut into tiled kernels, and TVM compiles what is left."""
+"""Tiled kernels as a space: a graph is cut into them, and TVM compiles what is left."""

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from relay_gym.compilers.kernels.blocks import Blocks
 from relay_gym.compilers.kernels.stages import Tiling
 from relay_gym.compilers.tuning.tiled.profiles import Form, Profile
-from relay_gym.compilers.tuning.tiled.space import (
+from relay_gym.compilers.tuning.tiled.tilings import (
     Cpu,
     columns_in,
     packs_at_run_time,

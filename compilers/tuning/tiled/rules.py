@@ -7,10 +7,15 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from relay_gym.compilers.kernels.stages import Tiling
-from relay_gym.compilers.tuning.tiled import space
 from relay_gym.compilers.tuning.tiled.features import Features, features, imbalance, vector_work
 from relay_gym.compilers.tuning.tiled.profiles import Form, Profile
-from relay_gym.compilers.tuning.tiled.space import Cpu, columns_in, problem_of
+from relay_gym.compilers.tuning.tiled.tilings import (
+    TILINGS,
+    Cpu,
+    columns_in,
+    packs_at_run_time,
+    problem_of,
+)
 
 _TILE = Tiling._fields.index("rows") + 1
 _LINE = 16
@@ -63,7 +68,7 @@ def finished(profile: Profile, cpu: Cpu, tile: Sequence[Any]) -> Tiling:
         cost = _COSTS[Tiling._fields[len(values)]]
         return min(offered, key=lambda value: cost(profile, Tiling(*(*values, value)), cpu))
 
-    return space.completed(profile, tile, cpu, choose)
+    return TILINGS.completed(profile, tile, cpu, choose)
 
 
 def ranked_tiles(profile: Profile, cpu: Cpu) -> list[tuple[Any, ...]]:
@@ -75,7 +80,7 @@ def _tiles(profile: Profile, cpu: Cpu, values: tuple[Any, ...]) -> Iterator[tupl
     if len(values) >= _TILE:
         yield values
         return
-    for value in space.options(profile, values, cpu):
+    for value in TILINGS.options(profile, values, cpu):
         yield from _tiles(profile, cpu, (*values, value))
 
 
@@ -123,7 +128,7 @@ def cycles(p: Profile, tiling: Tiling, cpu: Cpu, known: Features | None = None) 
             _Cycles.transform + _Cycles.transform_by_side * tiling.winograd
         ) * work * 2**f.transformed + _Cycles.gather * gathered
     right = work * 2**f.weight_density * lanes
-    if space.packs_at_run_time(p, tiling):
+    if packs_at_run_time(p, tiling):
         total += right * (
             _Cycles.gather if f.right_gathered else _Cycles.copy * (problem.rows > tiling.rows)
         )

@@ -17,15 +17,17 @@ from relay_gym.graph.reference import evaluate_node
 from relay_gym.graph.sizes import static
 
 _LARGEST_GROWN_CONSTANT = 1 << 20
+_WORTH_MEMORY = ("matmul", "nn.batch_matmul", "nn.dense", "nn.matmul", "nn.pad")
+"""On constants these make weights, which may be 64 times as large."""
 
 Rule = Callable[..., Value | None]
 """Takes a builder, the node and its operands. None leaves the node as it is."""
 
 
 def frozen(graph: Graph) -> Graph:
-    """The graph at its present sizes, with a constant for each argument that has values."""
+    """The graph at its present sizes, with a constant for each parameter that has values."""
     graph = static(graph)
-    weights = (value for value in graph.inputs + graph.parameters if value.data is not None)
+    weights = (value for value in graph.parameters if value.data is not None)
     return graph.with_values(value._replace(kind="constant", name="") for value in weights)
 
 
@@ -59,7 +61,8 @@ class _Folder(GraphBuilder):
         self, op: str, operands: Sequence[Value], attrs: Mapping[str, Any], types: list[TensorType]
     ) -> tuple[Value, ...]:
         results = super().append(op, operands, attrs, types)
-        limit = max(sum(value.size for value in operands), _LARGEST_GROWN_CONSTANT)
+        limit = _LARGEST_GROWN_CONSTANT * (64 if op in _WORTH_MEMORY else 1)
+        limit = max(sum(value.size for value in operands), limit)
         if any(value.kind != "constant" for value in operands) or results[0].size > limit:
             return results
         node = self.nodes.pop()

@@ -1,186 +1,221 @@
-"""The tilings of a kernel, as a sequence of small decisions.
-
-Each decision is a field of `Tiling`. Its options depend on the kernel's profile and on the fields
-before it, and every option can be completed.
-"""
+"""The space of Optimize-v1: passes, fusions, a layout for each image, a tiling for each kernel."""
 
 from __future__ import annotations
 
+import collections
+import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
+import uuid
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-import numpy as np
+from relay_gym.compilers.backends import KernelScheduler, PlanRunner
+from relay_gym.compilers.backends.interface import KernelTiler
+from relay_gym.compilers.backends.plans import Machine, Plan, Standalone
+from relay_gym.compilers.backends.relax.backend import BACKEND as RELAX
+from relay_gym.compilers.backends.running import run_task
+from relay_gym.compilers.kernels.panels import Panels
+from relay_gym.compilers.kernels.stages import Fused, Tiling
+from relay_gym.compilers.loading.lifting import after_passes
+from relay_gym.compilers.oracle.winograd import takes_winograd
+from relay_gym.compilers.runtime.pool import current_pool
+from relay_gym.compilers.runtime.tasks import CompilerError, Limits
+from relay_gym.compilers.tuning import heuristic
+from relay_gym.compilers.tuning.decisions import KEEP, Action, Values
+from relay_gym.compilers.tuning.schedules import vector_axes
+from relay_gym.compilers.tuning.space import Space
+from relay_gym.compilers.tuning.tiled import rules
+from relay_gym.compilers.tuning.tiled.describing import Call
+from relay_gym.compilers.tuning.tiled.grouping import FUSIONS, Grouping, group_nodes
+from relay_gym.compilers.tuning.tiled.profiles import Profile, profile_of
+from relay_gym.compilers.tuning.tiled.rewriting import LAYOUTS, Partition
+from relay_gym.compilers.tuning.tiled.simplifying import frozen, simplified
+from relay_gym.compilers.tuning.tiled.tilings import TILINGS, cpu_of
+from relay_gym.graph.ir import Array, Graph, Value
 
-from relay_gym.compilers.kernels.panels import Columns
-from relay_gym.compilers.kernels.stages import Tiling
-from relay_gym.compilers.tuning.tiled.profiles import Form, Profile
-
-_MOST_UNROLLED = 112
-"""Multiply-adds in the innermost loop. More take LLVM long, and gain nothing."""
-_SHORTEST_PIECE = 96
-_FEWEST_WINOGRAD_CHANNELS = 4
-
-
-class Cpu(NamedTuple):
-    """What is known of the machine."""
-
-    lanes: int
-    """How many float32 numbers fill a vector register."""
-    registers: int
-    threads: int
-    first_cache: int = 32
-    second_cache: int = 512
-    last_cache: int = 32768
-    """Kilobytes."""
-
-
-class Problem(NamedTuple):
-    """The matrices that an algorithm really multiplies."""
-
-    batch: int
-    rows: int
-    columns: int
-    terms: int
-    run: int
-    """How many terms the innermost loop can take."""
-    products: int = 1
-    """How many such products there are for each row and column."""
+_PASSES = (
+    *("AdjustMatmulOrder", "CombineParallelMatmul", "ConvertLayout", "DeadCodeElimination"),
+    *("DecomposeOpsForInference", "EliminateCommonSubexpr", "ExpandMatmulOfSum"),
+    *("FoldBatchnormToConv2D", "FoldConstant", "RemoveRedundantReshape"),
+    *("ReorderPermuteDimsAfterConcat", "ReorderTakeAfterMatmul"),
+)
+"""Those of Relax that leave a graph of operators."""
+_LARGEST_FOOTPRINT = 96 << 20
+"""Bytes of weights. Beyond this, no more of them stay in any cache."""
+_SECONDS_PER_TILING = 0.015
 
 
-def problem_of(profile: Profile, tiling: Tiling) -> Problem:
-    p = profile
-    if side := tiling.winograd:
-        rows = p.images * math.ceil(p.height / side) * math.ceil(p.width / side)
-        return Problem(1, rows, p.columns, p.terms // 9, p.terms // 9, (side + 2) ** 2)
-    if tiling.algorithm == "transposed":
-        return Problem(p.batch, p.columns, p.rows, p.terms, p.left_run)
-    return Problem(p.batch, p.rows, p.columns, p.terms, p.left_run)
+class Job(NamedTuple):
+    """A distinct kernel of the program."""
+
+    key: str
+    name: str
+    kernel: Fused
+    profile: Profile
+    calls: int
+    layouts: tuple[int, ...]
+    """Those that its result can have."""
+
+    @property
+    def sizes(self) -> str:
+        return self.profile.sizes
+
+    @property
+    def work(self) -> int:
+        return self.calls * self.profile.operations
 
 
-def units(profile: Profile, tiling: Tiling) -> tuple[int, int]:
-    """The batches, and what the blocks of each are made of: tiles of rows, or a sweep's lines."""
-    if profile.sweeps:
-        return profile.images, profile.later_size or profile.height
-    problem = problem_of(profile, tiling)
-    return problem.batch, math.ceil(problem.rows / tiling.rows)
+class TiledSpace(Space[Job]):
+    decisions = TILINGS
+    layouts = LAYOUTS
+    uses = ("kernels", *FUSIONS, "rest")
+    keeps_midway = True
+
+    def __init__(self, graph: Graph, *others: Any) -> None:
+        super().__init__(graph, *others)
+        held = graph.parameters + graph.constants
+        weights = sum(value.data.nbytes for value in held if value.data is not None)
+        self.cpu, self.footprint = cpu_of(self.machine), min(weights, _LARGEST_FOOTPRINT)
+        self._standalone = functools.lru_cache(maxsize=3)(self._make_standalone)
+        self._packed = functools.lru_cache(maxsize=256)(self._pack)
+
+    @staticmethod
+    def usual_passes(backend: str) -> tuple[str, ...]:
+        return _PASSES
+
+    def effect(self, passes: tuple[str, ...], name: str) -> bool | str:
+        def ask() -> bool | str:
+            try:
+                effects = self.ask(PlanRunner.effects, self.source, passes, [name]).unwrap()
+                if (effect := effects[0]) is True:
+                    self._graph_after((*passes, name))
+                return effect  # type: ignore[no-any-return]
+            except CompilerError as error:
+                return str(error)
+
+        return self.remembered(("effect", passes, name), ask)
+
+    def open_uses(self, plan: Plan) -> Sequence[str]:
+        offered = self.uses if "kernels" in plan.uses else ("kernels", "rest")
+        return [name for name in offered if name not in plan.uses]
+
+    def graph_of(self, plan: Plan) -> Graph:
+        return self.partition(plan).grouping.graph
+
+    def partition(self, plan: Plan) -> Partition:
+        def make() -> Partition:
+            graph = self._graph_after(plan.passes)
+            if "kernels" not in plan.uses:
+                return Partition(Grouping(graph, (), {}, False))
+            simple = self.remembered(("simple", plan.passes), lambda: simplified(graph))
+            return Partition(group_nodes(simple, plan.uses))
+
+        return self.remembered(("partition", plan.passes, plan.uses), make)
+
+    def calls(self, plan: Plan) -> dict[int, Call]:
+        """The calls of tiled kernels, by the ids of their results."""
+        key = "calls", plan._replace(schedules=())
+        return self.remembered(key, lambda: self.partition(plan).calls(dict(plan.layouts)))
+
+    def images(self, plan: Plan) -> tuple[Job, ...]:
+        return tuple(job for job in self.kernels(plan._replace(layouts=())) if job.layouts)
+
+    def kernels(self, plan: Plan) -> tuple[Job, ...]:
+        partition, alike, jobs = self.partition(plan), collections.defaultdict(list), []
+        for id_, call in self.calls(plan).items():
+            alike[call.kernel].append(id_)
+        for kernel, ids in alike.items():
+            anchors = (chain.nodes[0].op.removeprefix("nn.") for chain in partition.groups[ids[0]])
+            possible = {layout for id_ in ids for layout in partition.possible_layouts.get(id_, ())}
+            layouts = tuple(layout for layout in LAYOUTS if layout in possible)
+            profile = profile_of(kernel, self.footprint)
+            profile = profile._replace(winograd=0) if self.exact else profile
+            jobs.append(Job(kernel.key, "+".join(anchors), kernel, profile, len(ids), layouts))
+        return tuple(sorted(jobs, key=lambda job: -job.work))
+
+    def share_of_work(self) -> float:
+        """How much of the graph's work tiled kernels can do."""
+        plan = Plan(uses=frozenset(self.uses))
+        ours = sum(job.work for job in self.kernels(plan))
+        return ours / max(ours + self.partition(plan).work_of_rest, 1)
+
+    def options(self, kernel: Job, values: Values) -> list[Any]:
+        return TILINGS.options(kernel.profile, values, self.cpu)
+
+    def plainest(self, kernel: Job, values: Values) -> Tiling:
+        return TILINGS.completed(kernel.profile, values, self.cpu)
+
+    def by_rules(self, kernel: Job, values: Values = ()) -> Tiling:
+        return rules.by_rules(kernel.profile, self.cpu, values)
+
+    def scores(
+        self, plan: Plan, kernel: Job | None, values: Values, options: Sequence[Action]
+    ) -> list[float]:
+        """The rules run no pass, use all that they can, and take the first layout."""
+        wanted = next((action for action in options[1:] if action.decision != "pass"), KEEP)
+        if kernel and wanted.decision in TILINGS.names:
+            wanted = wanted._replace(value=self.by_rules(kernel, values)[len(values)])
+        return [5.0 * (action == wanted) for action in options]
+
+    def program(self, plan: Plan) -> tuple[Any, Any]:
+        return None, Standalone(self.source, plan) if plan == Plan() else self._standalone(plan)
+
+    def build(self, plan: Plan) -> None:
+        def build(job: Job) -> None:
+            self.ask(KernelTiler.build, job.kernel, tilings.get(job.key, Tiling()), self.machine)
+
+        tilings = dict(plan.schedules)
+        with ThreadPoolExecutor(current_pool().size) as threads:
+            list(threads.map(build, self.kernels(plan) if plan.uses else ()))
+
+    def liberties(self, plan: Plan) -> dict[str, Any]:
+        """Bounds take long to find. So the default, which only sets a time, shares the widest."""
+        if plan == Plan():
+            return {"fast_math": True, "winograd": 4 * any(map(takes_winograd, self.graph.nodes))}
+        winograd = max((tiling.winograd for _, tiling in plan.schedules), default=0)
+        return {"fast_math": "fast_math" in plan.uses, "winograd": winograd}
+
+    def time_kernel(self, kernel: Job, schedules: Sequence[Tiling]) -> list[float]:
+        return time_tilings(kernel.kernel, schedules, self.machine, self.footprint)
+
+    def kernel_text(self, kernel: Job, schedule: Tiling | None) -> str:
+        tiling = schedule or Tiling()
+        return str(self.ask(KernelTiler.kernel_text, kernel.kernel, tiling, self.machine).unwrap())
+
+    def _graph_after(self, passes: tuple[str, ...]) -> Graph:
+        def ask() -> Graph:
+            return after_passes(frozen(self.graph), passes) if passes else frozen(self.graph)
+
+        return self.remembered(("graph", passes), ask)
+
+    def _make_standalone(self, plan: Plan) -> Standalone:
+        """A graph that calls tiled kernels, with a plan of v0's kind for the rest of it."""
+        partition, pack = self.partition(plan), functools.partial(self._packed, plan.passes)
+        graph = partition.rewritten(self.calls(plan), dict(plan.schedules), self.machine, pack)
+        source: Any = uuid.uuid4().hex, self.backend.encode(graph), {}, self.machine
+        if not ("rest" in plan.uses and partition.rest):
+            return Standalone(source, Plan())
+
+        def scheduled() -> Plan:
+            fused = Plan(("FuseOps",))
+            found = self.ask(KernelScheduler.kernels, None, Standalone(source, fused)).value or ()
+            kernels = filter(vector_axes, found)
+            schedules = ((k.key, heuristic.complete(k, (), self.machine)) for k in kernels)
+            return fused._replace(schedules=tuple(schedules))
+
+        return Standalone(source, self.remembered(("rest", plan.passes, plan.uses), scheduled))
+
+    def _pack(self, passes: tuple[str, ...], panels: Panels, weight: Value) -> Array:
+        """A value is known by its id, which holds only after the same passes."""
+        assert weight.data is not None
+        return panels.pack(weight.data)
 
 
-def columns_in(profile: Profile, tiling: Tiling) -> Columns:
-    return Columns.of(problem_of(profile, tiling).columns, tiling.lanes, tiling.vectors)
-
-
-def packs_at_run_time(profile: Profile, tiling: Tiling) -> bool:
-    """Whether the right operand is one that `pack` is about."""
-    has_right = profile.form != Form.ROWS
-    return has_right and (not profile.right_constant or tiling.algorithm == "transposed")
-
-
-def _algorithm(p: Profile, tiling: Tiling, cpu: Cpu) -> Iterable[str]:
-    yield "direct"
-    if p.form == Form.PRODUCT and p.rows >= 4:
-        yield "transposed"
-    if p.winograd and p.terms >= 9 * _FEWEST_WINOGRAD_CHANNELS:
-        yield from ("winograd2", "winograd4")
-
-
-def _lanes(p: Profile, tiling: Tiling, cpu: Cpu) -> Iterable[int]:
-    columns = problem_of(p, tiling).columns
-    return sorted({Columns.of(columns, lanes).lanes for lanes in (cpu.lanes // 2, cpu.lanes)})
-
-
-def _vectors(p: Profile, tiling: Tiling, cpu: Cpu) -> Iterable[int]:
-    columns = columns_in(p, tiling)
-    if p.form == Form.ROWS:
-        return [n for n in (1, 2, 4) if n * columns.lanes <= columns.extent]
-    return range(1, min(columns.all_vectors, 8) + 1)
-
-
-def _rows(p: Profile, tiling: Tiling, cpu: Cpu) -> Iterable[int]:
-    extent = {Form.ROWS: 1, Form.SWEEP: p.width}.get(Form(p.form), problem_of(p, tiling).rows)
-    return range(1, min(extent, 16, cpu.registers // tiling.vectors) + 1)
-
-
-def _split(p: Profile, tiling: Tiling, cpu: Cpu) -> Iterable[str]:
-    yield "none"
-    if cpu.threads > 1:
-        yield "rows"
-        if (
-            p.form in (Form.SWEEP, Form.PRODUCT, Form.PRODUCT_SWEEP)
-            and columns_in(p, tiling).tiles > 1
-        ):
-            yield from ["columns"] + ["both"] * (cpu.threads >= 4)
-
-
-def _block(p: Profile, tiling: Tiling, cpu: Cpu) -> Iterable[int]:
-    count = units(p, tiling)[1] if p.form != Form.ROWS else 0
-    return [size for size in DECISIONS["block"].values if size < max(count, 1)]
-
-
-def _pieces(p: Profile, tiling: Tiling, cpu: Cpu) -> Iterable[int]:
-    terms = problem_of(p, tiling).terms if p.multiplies else 0
-    more = DECISIONS["pieces"].values[1:]
-    return [1, *(n for n in more if terms % n == 0 and terms >= n * _SHORTEST_PIECE)]
-
-
-def _unroll(p: Profile, tiling: Tiling, cpu: Cpu) -> Iterable[int]:
-    problem = problem_of(p, tiling)
-    run = math.gcd(problem.run, problem.terms // tiling.pieces) if p.multiplies else 1
-    most = max(_MOST_UNROLLED // (tiling.rows * tiling.vectors), 1)
-    return [n for n in DECISIONS["unroll"].values if run % n == 0 and n <= most]
-
-
-def _pack(p: Profile, tiling: Tiling, cpu: Cpu) -> Iterable[bool]:
-    return [False, True] if packs_at_run_time(p, tiling) else [False]
-
-
-def _prefetch(p: Profile, tiling: Tiling, cpu: Cpu) -> Iterable[bool]:
-    return [False, True] if p.multiplies and not packs_at_run_time(p, tiling) else [False]
-
-
-class Decision(NamedTuple):
-    values: Sequence[Any]
-    """All that it can ever take: each is an action."""
-    options: Callable[[Profile, Tiling, Cpu], Iterable[Any]]
-
-
-DECISIONS: dict[str, Decision] = {
-    "algorithm": Decision(("direct", "transposed", "winograd2", "winograd4"), _algorithm),
-    "lanes": Decision((1, 2, 4, 8, 16), _lanes),
-    "vectors": Decision(range(1, 9), _vectors),
-    "rows": Decision(range(1, 17), _rows),
-    "split": Decision(("none", "rows", "columns", "both"), _split),
-    "block": Decision((0, 1, 2, 4, 8, 16, 32), _block),
-    "pieces": Decision((1, 2, 3, 4, 6, 8, 12), _pieces),
-    "unroll": Decision((1, 2, 3, 4, 7, 8), _unroll),
-    "prefetch": Decision((False, True), _prefetch),
-    "pack": Decision((False, True), _pack),
-}
-
-
-def options(profile: Profile, values: Sequence[Any], cpu: Cpu) -> list[Any]:
-    """The options of the decision that follows `values`, the first fields of a tiling."""
-    decision = DECISIONS[Tiling._fields[len(values)]]
-    return list(decision.options(profile, Tiling(*values), cpu))
-
-
-def completed(
-    profile: Profile,
-    values: Sequence[Any],
-    cpu: Cpu,
-    choose: Callable[[tuple[Any, ...], list[Any]], Any] = lambda values, options: options[0],
-) -> Tiling:
-    """`choose` takes the fields so far and the options, where there are several."""
-    values = tuple(values)
-    while len(values) < len(Tiling._fields):
-        offered = options(profile, values, cpu)
-        values += (choose(values, offered) if len(offered) > 1 else offered[0],)
-    return Tiling(*values)
-
-
-def random_tiling(profile: Profile, cpu: Cpu, rng: np.random.Generator) -> Tiling:
-    return completed(profile, (), cpu, lambda _, offered: offered[rng.integers(len(offered))])
-
-
-def is_tiling_of(profile: Profile, tiling: Tiling, cpu: Cpu) -> bool:
-    return all(value in options(profile, tiling[:i], cpu) for i, value in enumerate(tiling))
+def time_tilings(
+    kernel: Fused, tilings: Sequence[Tiling], machine: Machine, footprint: int
+) -> list[float]:
+    """Seconds for each, or infinity if the task fails. Their results are not checked."""
+    arguments = kernel, tilings, machine, footprint, _SECONDS_PER_TILING
+    task = RELAX.request(KernelTiler.time_tilings, *arguments).within(Limits(), exclusive=True)
+    return list(run_task(task).value or [math.inf] * len(tilings))

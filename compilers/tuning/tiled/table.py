@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 from relay_gym.compilers.kernels.stages import Tiling
 from relay_gym.compilers.tuning.tiled.profiles import Profile
-from relay_gym.compilers.tuning.tiled.space import Cpu, is_tiling_of
-from relay_gym.core.csv_text import csv_rows
+from relay_gym.compilers.tuning.tiled.tilings import TILINGS, Cpu
+from relay_gym.core.csv_text import csv_header, csv_rows
 from relay_gym.core.errors import FormatError
 from relay_gym.core.storage import PathLike, read_text, storage_errors, write_file
 
@@ -41,15 +41,18 @@ class Race(NamedTuple):
     """Seconds."""
 
 
-def save_table(path: PathLike, races: Iterable[Race]) -> None:
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(_COLUMNS)
-    for number, (benchmark, processor, cpu, profile, times) in enumerate(races):
+def add_to_table(path: PathLike, races: Iterable[Race]) -> None:
+    """Write rows below those that the file has, in its own order of columns. All else stays."""
+    text = _text(path).rstrip("\n") if Path(path).exists() else ",".join(_COLUMNS)
+    _, delimiter, names = csv_header(text, _MARK)
+    first = 1 + max((int(row["race"]) for row in csv_rows(text, _MARK)), default=-1)
+    writer = csv.writer(added := io.StringIO(), delimiter=delimiter, lineterminator="\n")
+    for number, (benchmark, processor, cpu, profile, times) in enumerate(races, first):
         for tiling, seconds in times.items():
-            cells = (x if isinstance(x, str) else int(x) for x in (*cpu, *profile, *tiling))
-            writer.writerow([VERSION, number, benchmark, processor, *cells, f"{seconds:.4g}"])
-    content = text.getvalue().encode()
+            parts = (x if isinstance(x, str) else int(x) for x in (*cpu, *profile, *tiling))
+            cells = VERSION, number, benchmark, processor, *parts, f"{seconds:.4g}"
+            writer.writerow(map(dict(zip(_COLUMNS, cells, strict=True)).get, names))
+    content = f"{text}\n{added.getvalue()}".encode()
     write_file(path, gzip.compress(content, mtime=0) if Path(path).suffix == ".gz" else content)
 
 
@@ -58,13 +61,9 @@ def load_table(path: PathLike) -> list[Race]:
     races: dict[int, Race] = {}
     place = ""
     try:
-        if Path(path).suffix == ".gz":
-            with storage_errors("read", path):
-                text = gzip.decompress(Path(path).read_bytes()).decode()
-        else:
-            text = read_text(path)
-        if _MARK not in text.lower():
-            raise KeyError(_MARK)
+        text = _text(path)
+        if missing := [name for name in (_MARK, *_COLUMNS) if name not in text.lower()]:
+            raise KeyError(missing[0])
         for number, row in enumerate(csv_rows(text, _MARK), 1):
             place, new = f", in row {number}", _race(row)
             if (race := races.setdefault(int(row["race"]), new))[:-1] != new[:-1]:
@@ -75,6 +74,13 @@ def load_table(path: PathLike) -> list[Race]:
     except (ValueError, EOFError, csv.Error, zlib.error) as error:
         raise FormatError(f"{path} is not a table of tilings: {error}{place}") from None
     return list(races.values())
+
+
+def _text(path: PathLike) -> str:
+    if Path(path).suffix != ".gz":
+        return read_text(path)
+    with storage_errors("read", path):
+        return gzip.decompress(Path(path).read_bytes()).decode()
 
 
 def _race(row: dict[str, str]) -> Race:
@@ -88,7 +94,7 @@ def _race(row: dict[str, str]) -> Race:
         raise ValueError(f"{row['seconds']} is no time")
     if min(*cpu, profile.batch, profile.rows, profile.columns) < 1 or min(profile) < 0:
         raise ValueError("a size is too small")
-    if not is_tiling_of(profile, tiling, cpu):
+    if not TILINGS.allows(profile, tiling, cpu):
         raise ValueError(f"the kernel has no {tiling}")
     return Race(row["benchmark"], row["processor"], cpu, profile, {tiling: seconds})
 

@@ -17,25 +17,31 @@ from relay_gym.compilers.backends.plans import Access, Kernel, Layout, Machine, 
 from relay_gym.compilers.backends.relax.worker import stages
 from relay_gym.compilers.backends.relax.worker.kernel_cache import compile_kernel
 from relay_gym.compilers.backends.relax.worker.loops import apply_schedule
-from relay_gym.compilers.runtime.worker.protocol import stage
-from relay_gym.compilers.runtime.worker.timing import time_calls, with_threads
+from relay_gym.compilers.backends.worker.targets import host_target, missing_features
+from relay_gym.compilers.backends.worker.threads import on_threads
+from relay_gym.compilers.runtime.worker.protocol import Unsupported, stage
+from relay_gym.compilers.runtime.worker.timing import time_calls
 from relay_gym.graph.ir import FLOATS, Array
 
 
 def find_machine(target: Mapping[str, Any] | None, threads: int) -> Machine:
     """What a target offers. None stands for the CPU that this runs on."""
     stage("target")
-    config = dict(target or {"kind": "llvm", "mcpu": codegen.llvm_get_system_cpu()})
-    has = functools.partial(codegen.target_has_features, target=tvm.target.Target(config))
-    on_x86 = config.get("mtriple", codegen.llvm_get_system_triple()).startswith("x86")
-    if not on_x86:
+    config = dict(target or host_target())
+    if not config.get("mtriple", codegen.llvm_get_system_triple()).startswith("x86"):
         return Machine(json.dumps(config), threads, 16, 32)
+    has = functools.partial(codegen.target_has_features, target=tvm.target.Target(config))
     size = 64 if has("avx512f") else 32 if has("avx") else 16
     return Machine(json.dumps(config), threads, size, 32 if size == 64 else 16)
 
 
+@functools.cache
 def target_of(machine: Machine) -> Any:
-    return tvm.target.Target(json.loads(machine.target))
+    """Whatever is compiled for a plan also runs, and must not end in an illegal instruction."""
+    config = json.loads(machine.target)
+    if missing := missing_features(config):
+        raise Unsupported(f"this CPU lacks {', '.join(missing)}, which the target needs")
+    return tvm.target.Target(config)
 
 
 def describe(
@@ -120,7 +126,7 @@ def time_schedules(
         ]
 
     stage("run")
-    return with_threads(machine.threads, tvm.runtime.num_threads, run)
+    return on_threads(machine.threads, run)
 
 
 def _result_of(call: functools.partial[Any]) -> Array:

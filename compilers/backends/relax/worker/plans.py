@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import signal
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -23,6 +24,7 @@ from relay_gym.compilers.backends.relax.backend import Program
 from relay_gym.compilers.backends.relax.passes import PASSES
 from relay_gym.compilers.backends.relax.worker.calls import find_calls, legalized, scheduled
 from relay_gym.compilers.backends.relax.worker.gaps import declared_gaps
+from relay_gym.compilers.backends.relax.worker.guards import guarded
 from relay_gym.compilers.backends.relax.worker.kernel_cache import (
     Compiled,
     cached_folding,
@@ -37,9 +39,10 @@ from relay_gym.compilers.backends.relax.worker.passes import apply_passes
 from relay_gym.compilers.backends.relax.worker.stages import nodes
 from relay_gym.compilers.backends.relax.worker.tasks import lowerings_of
 from relay_gym.compilers.backends.relax.worker.tiled import tasks as tiled
+from relay_gym.compilers.backends.worker.threads import exported, on_threads
 from relay_gym.compilers.kernels.stages import OPERATOR
 from relay_gym.compilers.runtime.worker.protocol import stage
-from relay_gym.compilers.runtime.worker.timing import Timing, time_calls, with_threads
+from relay_gym.compilers.runtime.worker.timing import Timing, time_calls
 from relay_gym.graph.ir import Array
 
 
@@ -104,7 +107,7 @@ def text(source: Any, plan: Plan) -> str:
 
 
 @declared_gaps()
-def run(source: Any, plan: Plan, arguments: Sequence[Array]) -> dict[str, Any]:
+def run(source: Any, plan: Plan, arguments: Sequence[Array], patience: float = 0) -> dict[str, Any]:
     _lowered.cache_clear()  # so that `compiled` counts what this task did
     lowered = _lowered(*_parts(source, plan))
     main = _entry(lowered)
@@ -117,7 +120,11 @@ def run(source: Any, plan: Plan, arguments: Sequence[Array]) -> dict[str, Any]:
         start = thread_time()
         return main(*tensors), thread_time() - start
 
-    outputs, seconds = with_threads(lowered.machine.threads, tvm.runtime.num_threads, once)
+    signal.setitimer(signal.ITIMER_VIRTUAL, patience)  # Nothing else can interrupt a kernel.
+    try:
+        outputs, seconds = on_threads(lowered.machine.threads, once)
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
     return {
         "outputs": [output.numpy() for output in outputs],
         "kernels": sum(getattr(c.op, "global_symbol", c.op) in lowered.kernels for c in calls),
@@ -135,20 +142,18 @@ def time(
     programs = [_lowered(*_parts(source, plan)) for plan in plans]
     calls = [functools.partial(_entry(lowered), *tensors) for lowered in programs]
     stage("run")
-    threads = programs[0].machine.threads if programs else 1
-    return with_threads(threads, tvm.runtime.num_threads, lambda: time_calls(calls, seconds))
+    return on_threads(programs[0].machine.threads, lambda: time_calls(calls, seconds))
 
 
-def export(source: Any, plan: Plan) -> bytes:
-    lowered = _lowered(*_parts(source, plan))
+def export(source: Any, plan: Plan, demands: Sequence[str] = ()) -> bytes:
+    source, plan = _parts(source, plan)
+    lowered = _compiled(source, guarded(_scheduled(source, plan), demands))
     with tempfile.TemporaryDirectory() as folder:
         objects = []
         for symbol, content in _object_files(lowered).items():
             Path(folder, f"{symbol}.o").write_bytes(content)
             objects.append(tvm.runtime.load_static_library(f"{folder}/{symbol}.o", [symbol]))
-        path = Path(folder, "library.so")
-        _link(lowered, objects).export_library(str(path))
-        return path.read_bytes()
+        return exported(_link(lowered, objects), source.machine.threads)
 
 
 def _parts(source: Any, plan: Plan | Standalone) -> tuple[_Source, Plan]:
@@ -190,7 +195,11 @@ def _scheduled(source: _Source, plan: Plan) -> tvm.IRModule:
 
 @functools.lru_cache(maxsize=2)
 def _lowered(source: _Source, plan: Plan) -> _Lowered:
-    module, target = _scheduled(source, plan), target_of(source.machine)
+    return _compiled(source, _scheduled(source, plan))
+
+
+def _compiled(source: _Source, module: tvm.IRModule) -> _Lowered:
+    target = target_of(source.machine)
     compiled = {
         name.name_hint: compile_kernel(function, target)
         for name, function in module.functions_items()

@@ -12,6 +12,10 @@ from tvm import s_tir, tirx
 
 from relay_gym.compilers.backends.plans import Layout, Loop
 
+_MOST_LOADS = 4000
+_REPEATING = ("acos", "asin", "cosh", "sinh", "tan", "tanh")
+"""TVM's formulas for these write out their operand up to five times."""
+
 
 class Stage(NamedTuple):
     """One block of a function, with the loops that it had before any was split."""
@@ -127,12 +131,25 @@ def open_function(function: Any) -> Any:
 
 def inline_chains(sch: Any) -> None:
     """Inline each stage that just one other reads, unless that would repeat its work."""
+    if _would_explode(read_stages(sch)):
+        return
     for handle in reversed(sch.get_child_blocks(sch.get_sblock("root"))):
         stage, consumers = read_stage(sch, handle), sch.get_consumers(handle)
         consumer = read_stage(sch, consumers[0]) if len(consumers) == 1 else None
         if stage and consumer and not stage.reduces and not _feeds_a_window(stage, consumer):
             with attempt():
                 sch.compute_inline(handle)
+
+
+def _would_explode(stages: list[Stage]) -> bool:
+    """Each use of an inlined stage gets a copy, so a long chain can grow exponentially."""
+    loads: dict[Any, int] = {}
+    for stage in (stage for stage in stages if not stage.reduces):
+        body = stage.block.body
+        count = sum(loads.get(load.source, 1) for load in nodes(body, tvm.ir.TensorLoad))
+        names = (call.op.name.rpartition(".")[2] for call in nodes(body, tvm.ir.Call))
+        loads[stage.target] = count * 5 ** any(name in _REPEATING for name in names)
+    return max(loads.values(), default=0) > _MOST_LOADS
 
 
 def _feeds_a_window(stage: Stage, consumer: Stage) -> bool:

@@ -16,8 +16,9 @@ from tvm.contrib import graph_executor
 
 from relay_gym.compilers.backends.relay.worker.rewrites import make_runnable
 from relay_gym.compilers.backends.relay.worker.tasks import apply_passes, build, read
+from relay_gym.compilers.backends.worker.threads import exported, on_threads
 from relay_gym.compilers.runtime.worker.protocol import OWN_STAGE, stage
-from relay_gym.compilers.runtime.worker.timing import Timing, time_calls, with_threads
+from relay_gym.compilers.runtime.worker.timing import Timing, time_calls
 
 _DEFAULT_LEVEL = 2
 
@@ -44,7 +45,7 @@ def text(source: Any, plan: Any) -> str:
 def run(source: Any, plan: Any, arguments: Sequence[Any]) -> dict[str, Any]:
     library, executor = _executor(source, plan, arguments)
     stage("run")
-    with_threads(source[3][1], tvm.runtime.num_threads, executor.run)
+    on_threads(source[3][1], executor.run)
     graph = json.loads(library.get_graph_json())
     calls = [node["attrs"]["func_name"] for node in graph["nodes"] if node["op"] == "tvm_op"]
     with tempfile.TemporaryDirectory() as folder:
@@ -71,14 +72,11 @@ def time(
     """`level` is the opt level of `relay.build`."""
     calls = [_executor(source, plan, arguments, level)[1].run for plan in plans]
     stage("run")
-    return with_threads(source[3][1], tvm.runtime.num_threads, lambda: time_calls(calls, seconds))
+    return on_threads(source[3][1], lambda: time_calls(calls, seconds))
 
 
 def export(source: Any, plan: Any) -> bytes:
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "library.so")
-        build(_after(source, plan[0]), _target(source)).export_library(str(path))
-        return path.read_bytes()
+    return exported(build(_after(source, plan[0]), _target(source)), source[3][1])
 
 
 def _target(source: Any) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from tvm import tirx
@@ -35,6 +35,17 @@ class Code:
             return value
         self.add(tirx.Bind(variable := tirx.Var(name, value.ty), value))
         return variable
+
+    def opaque(self, value: Expr) -> Expr:
+        """Like `let`, by way of a place on the stack, which LLVM removes again.
+
+        TVM's analyser writes out the value of every variable. For a chain of steps that each use
+        the last one twice, that would take exponential time.
+        """
+        if isinstance(value, tirx.Var) or is_number(value):
+            return value
+        self.store(place := self.buffer("step", 1, value.ty.dtype.lanes), 0, value)
+        return self.let(read(place, 0))
 
     def buffer(self, name: str, size: int, lanes: int = 1) -> Any:
         """Memory for the rest of the block. Only what is on the stack can stay in registers."""
@@ -141,6 +152,19 @@ def ramp(start: Expr, lanes: int, stride: int = 1) -> Expr:
 def splat(value: Expr, lanes: int) -> Expr:
     value = tirx.const(value, "float32") if isinstance(value, float) else value
     return tirx.Broadcast(value, lanes) if lanes > 1 else value
+
+
+def is_number(value: Expr) -> bool:
+    """Whether it is a constant, alone or in every lane."""
+    return isinstance(value.value if isinstance(value, tirx.Broadcast) else value, tirx.FloatImm)
+
+
+def across(code: Code, combine: Callable[..., Expr], vector: Expr, lanes: int) -> Expr:
+    """Combine the lanes of a vector, half with half."""
+    while lanes > 1:
+        vector, lanes = code.let(vector), lanes // 2
+        vector = combine(*(tirx.Shuffle([vector], list(range(i, i + lanes))) for i in (0, lanes)))
+    return vector
 
 
 def divide(a: Expr, b: int) -> Expr:

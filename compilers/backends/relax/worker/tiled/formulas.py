@@ -12,6 +12,7 @@ from relay_gym.compilers.backends.relax.worker.tiled.code import (
     Code,
     Expr,
     Tensor,
+    across,
     column_start,
     ramp,
     read,
@@ -79,7 +80,7 @@ class Row:
                     is_new = ramp(column, lanes) >= vector * lanes
                     value = tirx.Select(is_new, value, splat(neutral, lanes))
                 code.store(total, 0, combine(read(total, 0), value))
-            result = code.let(splat(_across(code, combine, read(total, 0), lanes), lanes))
+            result = code.let(splat(across(code, combine, read(total, 0), lanes), lanes))
             ready[position] = lambda slot, result=result: result  # type: ignore[misc]
         with code.loop("vector", 0, columns.all_vectors) as vector:
             known = {i: fetch(ramp(vector * lanes, lanes)) for i, fetch in ready.items()}
@@ -100,16 +101,8 @@ class Row:
             elif source:
                 value = self.tensors[source].load(column, self.lanes)
             elif op in FAST and self.context.fast_math:
-                value = FAST[op](self.code, *map(self.code.let, values))
+                value = FAST[op](self.code, *map(self.code.opaque, values))
             else:
-                value = EXACT[op](*(values if op == "add" else map(self.code.let, values)))
-            known[position] = value if op in ("multiply", "number") else self.code.let(value)
+                value = EXACT[op](*(values if op == "add" else map(self.code.opaque, values)))
+            known[position] = value if op in ("multiply", "number") else self.code.opaque(value)
         return known[position]
-
-
-def _across(code: Code, combine: Callable[..., Expr], vector: Expr, lanes: int) -> Expr:
-    """Combine the lanes of a vector, half with half."""
-    while lanes > 1:
-        vector, lanes = code.let(vector), lanes // 2
-        vector = combine(*(tirx.Shuffle([vector], list(range(i, i + lanes))) for i in (0, lanes)))
-    return vector

@@ -11,15 +11,23 @@ import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
 from tvm import tirx
 
-from relay_gym.compilers.backends.relax.worker.tiled.code import Code, Expr, splat
+from relay_gym.compilers.backends.relax.worker.tiled.code import Code, Expr, is_number, splat
+
+
+def _keeping_nans(extreme: Callable[..., Expr], x: Expr, y: Expr) -> Expr:
+    """Of a NaN and a number, `tirx.Max` and `tirx.Min` give the second, which is `x` here."""
+    if is_number(y):
+        return extreme(y, x)
+    return tirx.Select(tirx.EQ(y, y), extreme(y, x), y)
+
 
 EXACT: dict[str, Callable[..., Expr]] = {
     "add": operator.add,
     "subtract": operator.sub,
     "multiply": operator.mul,
     "divide": operator.truediv,
-    "maximum": lambda x, y: tirx.Max(y, x),  # Of a NaN and a number, these keep their second.
-    "minimum": lambda x, y: tirx.Min(y, x),
+    "maximum": functools.partial(_keeping_nans, tirx.Max),
+    "minimum": functools.partial(_keeping_nans, tirx.Min),
     "abs": tirx.abs,
     "sqrt": tirx.sqrt,
     "log": tirx.log,
@@ -58,11 +66,17 @@ def _sigmoid(code: Code, x: Expr) -> Expr:
     return 1.0 / (_exp(code, x * -1.0) + 1.0)
 
 
+def _tanh(code: Code, x: Expr) -> Expr:
+    """Near 0 the sigmoid has no digits to spare, and the series needs only two terms."""
+    square, far = code.let(x * x), _sigmoid(code, x * 2.0) * 2.0 + -1.0
+    return tirx.Select(square < 2.0**-8, x * (square * (-1 / 3) + 1.0), far)
+
+
 FAST: dict[str, Callable[[Code, Expr], Expr]] = {
     "exp": _exp,
     "erf": _erf,
     "sigmoid": _sigmoid,
-    "tanh": lambda code, x: _sigmoid(code, x * 2.0) * 2.0 + -1.0,
+    "tanh": _tanh,
 }
 """Each is within 6e-6: `exp` relative to its result, and the others relative to 1."""
 

@@ -17,6 +17,7 @@ from relay_gym.compilers.backends.relax.worker.tiled.code import (
     splat,
 )
 from relay_gym.compilers.backends.relax.worker.tiled.formulas import Context, Row
+from relay_gym.compilers.backends.relax.worker.tiled.functions import EXACT
 from relay_gym.compilers.backends.relax.worker.tiled.products import Panel
 from relay_gym.compilers.kernels.stages import Sweep
 
@@ -95,7 +96,7 @@ class Sweeper:
                     value = first.moved(offset * pixel_step).load(self.reads[v], lanes)
                     old = read(sums, i * vectors + v)
                     value = value * weight if weights else value
-                    new = tirx.Max(old, value) if kind == "max" else value + old
+                    new = EXACT["maximum"](value, old) if kind == "max" else value + old
                     code.store(sums, i * vectors + v, new)
         tile = code.buffer("tile", len(inside) * vectors, lanes)
         for slot in range(len(inside) * vectors):

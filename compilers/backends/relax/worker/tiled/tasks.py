@@ -18,11 +18,12 @@ from relay_gym.compilers.backends.plans import Machine
 from relay_gym.compilers.backends.relax.worker.kernel_cache import Compiled, compile_kernel
 from relay_gym.compilers.backends.relax.worker.kernels import target_of
 from relay_gym.compilers.backends.relax.worker.tiled.nests import function_of
+from relay_gym.compilers.backends.worker.threads import on_threads
 from relay_gym.compilers.kernels.panels import argument_sizes
 from relay_gym.compilers.kernels.stages import Fused, Tiling
 from relay_gym.compilers.runtime.pool import usable_cores
 from relay_gym.compilers.runtime.worker.protocol import stage
-from relay_gym.compilers.runtime.worker.timing import time_calls, with_threads
+from relay_gym.compilers.runtime.worker.timing import time_calls
 from relay_gym.graph.ir import Array, Shape
 
 _ALIGNED = 16
@@ -69,9 +70,7 @@ def time_tilings(
         result, *operands = (shared[key] for key in wanted)
         calls.append(functools.partial(next, map(function, *operands, result)))
     stage("run")
-    timings = with_threads(
-        machine.threads, tvm.runtime.num_threads, lambda: time_calls(calls, seconds)
-    )
+    timings = on_threads(machine.threads, lambda: time_calls(calls, seconds))
     return [timing.seconds for timing in timings]
 
 
@@ -80,7 +79,7 @@ def _symbol(kernel: Fused, tiling: Tiling, machine: Machine) -> str:
 
 
 def _build(function: Any, target: Any) -> Any:
-    """Without checks of the arguments: the function sees flat buffers, and `main` checks shapes."""
+    """Without checks of the arguments: it sees flat buffers, and `main` checks its own."""
     passes = [
         transform.BindTarget(target.with_host(target)),
         transform.MakePackedAPI(),

@@ -1,8 +1,13 @@
-"""A 3x3 convolution by Winograd's method. Its rows are tiles of the image."""
+"""A 3x3 convolution by Winograd's method. Its rows are tiles of the image.
+
+The method mixes all that a tile reads, so the rounding error of one huge number reaches results
+that do not depend on it. A tile whose numbers differ too much in size is therefore summed directly.
+"""
 
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -14,6 +19,7 @@ from relay_gym.compilers.backends.relax.worker.tiled.code import (
     Code,
     Expr,
     Tensor,
+    across,
     column_start,
     divide,
     least,
@@ -31,6 +37,9 @@ from relay_gym.graph.ir import Array
 
 _STAGGER = 16
 """Left free after the channels of each product, or all would fall in the same sets of the cache."""
+_WIDEST_RANGE = 2.0**18
+"""The sum of squares of a tile, over that of one of its pixels. A number can then be 512 times as
+large as its neighbours, and they keep about five digits."""
 
 
 class Winograd:
@@ -50,12 +59,12 @@ class Winograd:
         data = self._scratch("data", span, self.channels + _STAGGER)
         data = data._replace(view=data.view.sliced(2, range(self.channels)))
         results = self._scratch("products", span, columns.width)
+        excess = code.buffer("excess", span.most)
         with code.loop("row", span.first, span.last) as row:
-            self._transform(row, data.at(row).bound(code))
+            code.store(excess, row - span.first, self._transform(row, data.at(row).bound(code)))
         with code.loop("panel", *tiles) as tile:
             with code.loop("product", 0, products) as product:
-                filters = self.context.buffers[self.stage.right.argument]
-                panel = Panel.number(filters, tile * products + product, self.channels, columns)
+                panel = self._panel(tile * products + product)
 
                 def keep(row: Expr, sums: list[Expr]) -> None:
                     for slot, value in zip(panel.starts, sums, strict=True):
@@ -64,7 +73,12 @@ class Winograd:
                 left = Tensor(data.buffer, data.view.transposed((1, 0, 2))).at(product)
                 multiply(code, left, panel, span, self.tiling, keep, exact=True)
             with code.loop("row", span.first, span.last) as row:
-                self._transform_back(row, results.at(row).bound(code), tile)
+                is_tame = read(excess, row - span.first) <= 0.0  # A NaN is not.
+                self._finish(row, results.at(row).bound(code), tile, is_tame)
+
+    def _panel(self, number: Expr) -> Panel:
+        filters = self.context.buffers[self.stage.right.argument]
+        return Panel.number(filters, number, self.channels, self.columns)
 
     def _scratch(self, name: str, span: Span, width: int) -> Tensor:
         """(rows, products, width), of which only the rows of the span exist."""
@@ -78,40 +92,85 @@ class Winograd:
         number, y = divide(line, self.down), modulo(line, self.down)
         return [self.code.let(index) for index in (number, y * self.size, x * self.size)]
 
-    def _transform(self, row: Expr, data: Tensor) -> None:
-        code, span, (_, height, width, _) = self.code, self.span, self.source.view.shape
+    def _fetch(self, number: Expr, y: Expr, x: Expr, channel: Expr, lanes: int) -> Expr:
+        """From the image with its padding."""
+        _, height, width, _ = self.source.view.shape
+        y, x = y - self.image.down.before, x - self.image.across.before
+        inside = tirx.all(*(tirx.Cast("uint32", i) < n for i, n in ((y, height), (x, width))))
+        value = self.source.at(number, y, x).load(channel, lanes)
+        return tirx.if_then_else(inside, value, splat(0.0, lanes))
+
+    def _transform(self, row: Expr, data: Tensor) -> Expr:
+        """Returns a number that is at most 0 if the tile's range is narrow enough."""
+        code, span = self.code, self.span
         channels = Columns.of(self.channels, self.tiling.lanes)
         lanes, (number, top, left) = channels.lanes, self._corner(row)
-        top, left = (
-            code.let(top - self.image.down.before),
-            code.let(left - self.image.across.before),
-        )
+        probes = list(itertools.product(self._probes(top, 0), self._probes(left, 1)))
+        squares = code.buffer("squares", 1 + len(probes), lanes)
+        for slot in range(1 + len(probes)):
+            code.store(squares, slot, splat(0.0, lanes))
         with code.loop("vector", 0, channels.all_vectors) as vector:
             channel = code.let(column_start(channels, vector), "channel")
 
-            def fetch(y: Expr, x: Expr) -> Expr:
-                y, x = top + y, left + x
-                inside = tirx.all(y.astype("uint32") < height, x.astype("uint32") < width)
-                value = self.source.at(number, y, x).load(channel, lanes)
-                return tirx.if_then_else(inside, value, splat(0.0, lanes))
+            def fetch(slot: int, *pixels: tuple[Expr, Expr]) -> list[Expr]:
+                values = [code.let(self._fetch(number, y, x, channel, lanes)) for y, x in pixels]
+                total = functools.reduce(operator.add, (value * value for value in values))
+                code.store(squares, slot, total + read(squares, slot))
+                return values
 
             def keep(y: Expr, x: int, value: Expr) -> None:
                 data.at(y * span + x).store(code, channel, lanes, value)
 
-            _both_ways(code, transforms(self.size).data, fetch, keep, lanes)
+            def column(x: Expr) -> list[Expr]:
+                return fetch(0, *((top + y, left + x) for y in range(span)))
 
-    def _transform_back(self, row: Expr, results: Tensor, tile: Expr) -> None:
+            _both_ways(code, transforms(self.size).data, column, keep, lanes)
+            for slot, pixel in enumerate(probes, 1):
+                fetch(slot, pixel)
+        whole, *parts = (
+            across(code, operator.add, read(squares, slot), lanes)
+            for slot in range(1 + len(probes))
+        )
+        return whole - functools.reduce(least, parts) * _WIDEST_RANGE
+
+    def _probes(self, start: Expr, axis: int) -> list[Expr]:
+        """Places along an axis of a tile, such that the window of each result holds one."""
+        window = (self.image.down, self.image.across)[axis]
+        last = window.before + self.source.view.shape[1 + axis] - 1 + max(window.after - 2, 0)
+        return [self.code.let(least(start + i, last)) for i in range(2, 2 + self.size // 2)]
+
+    def _sum_directly(self, corner: list[Expr], tile: Expr, vector: Expr, pixels: Any) -> None:
+        """With the filters as they were given, whose panels follow the transformed ones."""
+        code, size, lanes = self.code, self.size, self.columns.lanes
+        number, top, left = corner
+        with code.loop("y", 0, size) as y:
+            for x in range(size):
+                code.store(pixels, y * size + x, splat(0.0, lanes))
+            with code.loop("tap", 0, 9) as tap, code.loop("channel", 0, self.channels) as channel:
+                panel = self._panel(self.columns.tiles * self.span**2 + tile * 9 + tap)
+                weight = code.let(panel.tensor.at(channel).load(vector * lanes, lanes))
+                for x in range(size):
+                    at = top + y + divide(tap, 3), left + x + modulo(tap, 3)
+                    value = splat(self._fetch(number, *at, channel, 1), lanes)
+                    code.store(pixels, y * size + x, value * weight + read(pixels, y * size + x))
+
+    def _finish(self, row: Expr, results: Tensor, tile: Expr, is_tame: Expr) -> None:
         code, size, image, lanes = self.code, self.size, self.image, self.columns.lanes
-        number, top, left = self._corner(row)
+        number, top, left = corner = self._corner(row)
         with code.loop("vector", 0, self.columns.vectors) as vector:
             pixels = code.buffer("pixels", size * size, lanes)
-            _both_ways(
-                code,
-                transforms(size).result,
-                lambda y, x: results.at(y * self.span + x).load(vector * lanes, lanes),
-                lambda y, x, value: code.store(pixels, y * size + x, value),
-                lanes,
-            )
+
+            def products(x: Expr) -> list[Expr]:
+                places = (results.at(y * self.span + x) for y in range(self.span))
+                return [code.let(place.load(vector * lanes, lanes)) for place in places]
+
+            def keep(y: Expr, x: int, value: Expr) -> None:
+                code.store(pixels, y * size + x, value)
+
+            with code.when(is_tame):
+                _both_ways(code, transforms(size).result, products, keep, lanes)
+            with code.otherwise():
+                self._sum_directly(corner, tile, vector, pixels)
             column = code.let(column_start(self.columns, tile, vector), "column")
             with (
                 code.loop("y", 0, least(image.height - top, size)) as y,
@@ -125,7 +184,7 @@ class Winograd:
 def _both_ways(
     code: Code,
     matrix: Array,
-    fetch: Callable[[Expr, Expr], Expr],
+    column: Callable[[Expr], list[Expr]],
     keep: Callable[[Expr, int, Expr], None],
     lanes: int,
 ) -> None:
@@ -133,8 +192,7 @@ def _both_ways(
     made, taken = matrix.shape
     half = code.buffer("half", made * taken, lanes)
     with code.loop("x", 0, taken) as x:
-        values = [code.let(fetch(y, x)) for y in range(taken)]
-        for y, value in enumerate(_combinations(code, matrix, values)):
+        for y, value in enumerate(_combinations(code, matrix, column(x))):
             code.store(half, y * taken + x, value)
     with code.loop("y", 0, made) as y:
         values = [code.let(read(half, y * taken + x)) for x in range(taken)]

@@ -10,11 +10,11 @@ import numpy as np
 from relay_gym.agents.baselines import Climber
 from relay_gym.agents.tasks import Agent
 from relay_gym.compilers.kernels.stages import Tiling
-from relay_gym.compilers.tuning.state import Action
+from relay_gym.compilers.tuning.decisions import Action
 from relay_gym.compilers.tuning.tiled import rules
 from relay_gym.compilers.tuning.tiled.profiles import Profile
-from relay_gym.compilers.tuning.tiled.space import Cpu
-from relay_gym.compilers.tuning.tiled.state import DECISIONS, all_actions
+from relay_gym.compilers.tuning.tiled.space import TiledSpace
+from relay_gym.compilers.tuning.tiled.tilings import Cpu
 from relay_gym.envs.base import Mask, Observation
 from relay_gym.envs.optimize.tiled_observation import read
 from relay_gym.wrappers.forking import Env
@@ -25,10 +25,10 @@ Tiler = Callable[[Profile, Cpu, tuple[Any, ...]], Tiling]
 
 def player(tiler: Tiler) -> Agent:
     """Before the tilings it runs no pass, uses all that it can, and puts the channels last."""
-    numbers = all_actions(())
+    numbers = TiledSpace.actions()
 
     def act(observation: Observation, mask: Mask) -> int:
-        decision = DECISIONS[int(observation["decision"].argmax())]
+        decision = TiledSpace.questions()[int(observation["decision"].argmax())]
         if decision not in Tiling._fields:
             offered = np.flatnonzero(mask[: len(numbers)])
             return int(offered[min(len(offered) - 1, 1)])

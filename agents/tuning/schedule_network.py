@@ -1,8 +1,7 @@
-"""The agent of `Optimize-v0`: its network, how it is trained, and how it guides a search."""
+"""The agent of `Optimize-v0`: its network, and how it is trained."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, ClassVar
@@ -12,17 +11,14 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from relay_gym.agents.recipe import PPO, Recipe
-from relay_gym.agents.runs import Settings, load_policy
-from relay_gym.compilers.backends import get_backend
-from relay_gym.compilers.tuning.state import DECISIONS, ScheduleState, all_actions
-from relay_gym.core.errors import UsageError
-from relay_gym.core.storage import PathLike, write_file
-from relay_gym.envs.optimize import OptimizeEnv
-from relay_gym.envs.optimize.observation import MAX_OPERATORS, observe
+from relay_gym.compilers.tuning.loop_space import LoopSpace
+from relay_gym.core.storage import write_file
+from relay_gym.envs.optimize import Optimize
+from relay_gym.envs.optimize.observation import MAX_OPERATORS
 
 _WIDTH = 32
 _TYPICAL_RETURN = 3.0
-_NAMED = ("pass", "channels", "pack", "padding")
+_NAMED = ("graph", "channels", "pack", "padding")
 """The decisions whose options are names. A loop's number means nothing in another kernel."""
 
 
@@ -48,7 +44,7 @@ class ScheduleNetwork(nn.Module):
         self.action_biases = nn.Parameter(torch.zeros(len(_NAMED), actions))
         self.feature_weights = nn.Parameter(torch.zeros(size["decision"], size["candidates"]))
         self.shared_weights = nn.Parameter(torch.zeros(size["candidates"]))
-        self.named = [index for index, name in enumerate(DECISIONS) if name in _NAMED]
+        self.named = list(map(LoopSpace.questions().index, _NAMED))
         self.correction = nn.Sequential(
             nn.Linear(context, _WIDTH), nn.Tanh(), nn.Linear(_WIDTH, size["candidates"])
         )
@@ -76,26 +72,7 @@ class ScheduleNetwork(nn.Module):
         return logits, _TYPICAL_RETURN * value[:, 0]
 
 
-class PolicyGuide:
-    """The policy of a training run, as a guide for `tuning.tune`."""
-
-    def __init__(self, folder: PathLike, env: OptimizeEnv) -> None:
-        settings = Settings.load(folder)
-        if settings.env != OptimizeEnv.env_id:
-            raise UsageError(f"{folder} holds a policy for {settings.env}, not for optimize")
-        self.policy = load_policy(folder)
-        self.passes = settings.passes or ()
-        """Those that the policy knows. It never takes another."""
-        if not {*self.passes} <= {*get_backend(env.settings["backend"]).all_passes}:
-            raise UsageError(f"the policy in {folder} was trained on another back end")
-
-    def __call__(self, state: ScheduleState) -> list[float]:
-        numbers = all_actions(self.passes)
-        logits = self.policy.logits([observe(state, numbers)])[0]
-        return [float(logits[numbers[a]]) if a in numbers else -math.inf for a in state.options]
-
-
-def showcase(envs: Sequence[OptimizeEnv], folder: Path) -> dict[str, Any]:
+def showcase(envs: Sequence[Optimize], folder: Path) -> dict[str, Any]:
     """What the agent chose for each benchmark."""
     plans = (
         f"{env.benchmark}: return {env.episode_reward:.2f}\n{env.draft.describe()}\n"

@@ -10,20 +10,21 @@ from pathlib import Path
 
 import numpy as np
 
-from relay_gym.agents.tiles import drafts
-from relay_gym.agents.tiles.ranker import Ranker
+from relay_gym.agents.tuning import candidates
+from relay_gym.agents.tuning.ranker import Ranker
 from relay_gym.benchmarks import Benchmark, get_dataset
 from relay_gym.compilers.backends.plans import Machine
 from relay_gym.compilers.kernels.stages import Fused
 from relay_gym.compilers.kernels.views import Unviewable
 from relay_gym.compilers.runtime.pool import cpu_name
-from relay_gym.compilers.tuning.tiled import rules, space
+from relay_gym.compilers.tuning.tiled import rules
 from relay_gym.compilers.tuning.tiled.grouping import FUSIONS, group_nodes
-from relay_gym.compilers.tuning.tiled.measurer import cpu_of, time_tilings
 from relay_gym.compilers.tuning.tiled.profiles import profile_of
 from relay_gym.compilers.tuning.tiled.rewriting import LAYOUTS
 from relay_gym.compilers.tuning.tiled.simplifying import frozen, simplified
-from relay_gym.compilers.tuning.tiled.table import Race, load_table, save_table
+from relay_gym.compilers.tuning.tiled.space import time_tilings
+from relay_gym.compilers.tuning.tiled.table import Race, add_to_table, load_table
+from relay_gym.compilers.tuning.tiled.tilings import TILINGS, cpu_of
 from relay_gym.core.errors import UsageError, whole_number
 from relay_gym.core.storage import PathLike
 from relay_gym.graph.ir import Graph
@@ -53,11 +54,12 @@ def record(
     whole_number("rows", rows, 1)
     path = Path(path).expanduser()
     races = load_table(path) if path.exists() else []
-    save_table(path, races)
+    add_to_table(path, [])
     suite = get_dataset(benchmarks)
     if not (names := list(itertools.islice(suite.benchmark_uris(), 100_000))):
         raise UsageError(f"{benchmarks} has no benchmarks")
     ranker, fitted_on, saved_at, failures = Ranker(), 0, time.monotonic(), 0
+    saved = len(races)
     try:
         while (done := sum(len(race.times) for race in races)) < rows and not stop():
             listener(done, f"{done} rows")
@@ -69,10 +71,10 @@ def record(
             if (failures := failures + (not new)) > _MOST_FAILURES + len(races):
                 raise UsageError(f"too few benchmarks of {benchmarks} have a tiled kernel")
             if time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES:
-                save_table(path, races)
-                saved_at = time.monotonic()
+                add_to_table(path, races[saved:])
+                saved, saved_at = len(races), time.monotonic()
     finally:
-        save_table(path, races)
+        add_to_table(path, races[saved:])
     return races
 
 
@@ -84,11 +86,11 @@ def _races(
         return []
     footprints = [int(rng.choice(sizes)) for sizes in FOOTPRINTS] if any(kernel.constant) else [0]
     cpu, profile = cpu_of(machine), profile_of(kernel, int(rng.choice(footprints)))
-    scores = drafts.climb(profile, cpu, ranker, drafts.by_rules(profile, cpu))
-    liked = drafts.pick(scores, (), 4, 0.04, rng) + drafts.pick(scores, (), 3, 0.25, rng)
-    around = drafts.neighbours(profile, liked[0], cpu)
+    scores = candidates.climb(profile, cpu, ranker, candidates.by_rules(profile, cpu))
+    liked = candidates.pick(scores, (), 4, 0.04, rng) + candidates.pick(scores, (), 3, 0.25, rng)
+    around = TILINGS.neighbours(profile, liked[0], cpu)
     near = [around[i] for i in rng.permutation(len(around))[:3]]
-    others = [rules.by_rules(profile, cpu), space.random_tiling(profile, cpu, rng)]
+    others = [rules.by_rules(profile, cpu), TILINGS.at_random(profile, cpu, rng)]
     tilings, races = list(dict.fromkeys(liked + near + others)), []
     for footprint in footprints:
         times = dict(zip(tilings, time_tilings(kernel, tilings, machine, footprint), strict=True))

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 from pathlib import Path
 
 from relay_gym.compilers.backends.plans import Machine
 from relay_gym.compilers.kernels.stages import Tiling
 from relay_gym.compilers.runtime.pool import cpu_name
-from relay_gym.compilers.tuning.tiled.measurer import cpu_of
-from relay_gym.compilers.tuning.tiled.space import completed
-from relay_gym.compilers.tuning.tiled.state import Job
+from relay_gym.compilers.tuning.tiled.space import Job
+from relay_gym.compilers.tuning.tiled.tilings import TILINGS, cpu_of
 from relay_gym.core.errors import Error
 from relay_gym.core.storage import cache_dir, read_record, write_record
 
 _FORMAT, _VERSION = "relay-gym best tiling", 1
+_processor = functools.cache(cpu_name)
 
 
 def recall(job: Job, machine: Machine) -> Tiling | None:
@@ -26,7 +27,7 @@ def recall(job: Job, machine: Machine) -> Tiling | None:
         def stored(values: tuple[object, ...], offered: list[object]) -> object:
             return offered[offered.index(fields[Tiling._fields[len(values)]])]
 
-        return completed(job.profile, (), cpu_of(machine), stored)
+        return TILINGS.completed(job.profile, (), cpu_of(machine), stored)
     return None
 
 
@@ -35,5 +36,5 @@ def remember(job: Job, machine: Machine, tiling: Tiling) -> None:
 
 
 def _path(job: Job, machine: Machine) -> Path:
-    name = hashlib.sha256(repr((job.key, machine, cpu_name())).encode()).hexdigest()[:24]
+    name = hashlib.sha256(repr((job.key, machine, _processor())).encode()).hexdigest()[:24]
     return cache_dir() / "tilings-v1" / f"{name}.json"

@@ -16,8 +16,8 @@ from relay_gym.compilers.kernels.stages import Tiling
 from relay_gym.compilers.tuning.tiled.features import features, vector_work
 from relay_gym.compilers.tuning.tiled.profiles import Profile
 from relay_gym.compilers.tuning.tiled.rules import cycles
-from relay_gym.compilers.tuning.tiled.space import Cpu
 from relay_gym.compilers.tuning.tiled.table import Race
+from relay_gym.compilers.tuning.tiled.tilings import Cpu
 from relay_gym.core.storage import PathLike, write_file
 from relay_gym.graph.ir import Array
 

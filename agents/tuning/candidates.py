@@ -3,43 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from typing import Any
 
 import numpy as np
 
-from relay_gym.agents.tiles.ranker import Ranker
+from relay_gym.agents.tuning.ranker import Ranker
 from relay_gym.compilers.kernels.stages import Tiling
-from relay_gym.compilers.tuning.tiled import rules, space
+from relay_gym.compilers.tuning.decisions import R
+from relay_gym.compilers.tuning.tiled import rules
 from relay_gym.compilers.tuning.tiled.profiles import Profile
-from relay_gym.compilers.tuning.tiled.space import Cpu
+from relay_gym.compilers.tuning.tiled.tilings import TILINGS, Cpu
 
 _TILES = 24
-"""How many tiles of each algorithm the rules draft."""
+"""How many tiles of each algorithm the rules offer."""
 _GENERATIONS = 4
-
-
-def neighbours(profile: Profile, tiling: Tiling, cpu: Cpu) -> list[Tiling]:
-    """All that differ in one decision. Later ones stay where they can."""
-
-    def keep(values: tuple[Any, ...], offered: list[Any]) -> Any:
-        old = tiling[len(values)]
-        if isinstance(old, str):
-            return old if old in offered else offered[-1]
-        return min(offered, key=lambda value: abs(value - old))
-
-    return [
-        space.completed(profile, (*tiling[:i], value), cpu, keep)
-        for i, old in enumerate(tiling)
-        for value in space.options(profile, tiling[:i], cpu)
-        if value != old
-    ]
 
 
 def by_rules(profile: Profile, cpu: Cpu) -> list[Tiling]:
     """The most promising tiles of each algorithm, finished by the rules."""
     tiles = rules.ranked_tiles(profile, cpu)
     algorithms = (
-        [tile for tile in tiles if tile[0] == name] for name in space.options(profile, (), cpu)
+        [tile for tile in tiles if tile[0] == name] for name in TILINGS.options(profile, (), cpu)
     )
     return [rules.finished(profile, cpu, tile) for each in algorithms for tile in each[:_TILES]]
 
@@ -49,28 +32,28 @@ def climb(
 ) -> dict[Tiling, float]:
     """The scores of the starts and of what lies around the best few, the best first."""
     scores: dict[Tiling, float] = {}
-    drafted, explored = starts, set()
+    offered, explored = starts, set()
     for _ in range(_GENERATIONS):
-        if not (new := [tiling for tiling in dict.fromkeys(drafted) if tiling not in scores]):
+        if not (new := [tiling for tiling in dict.fromkeys(offered) if tiling not in scores]):
             break
         scores.update(zip(new, ranker.scores(profile, new, cpu).tolist(), strict=True))
         scores = dict(sorted(scores.items(), key=lambda item: item[1]))
         best = [tiling for tiling in list(scores)[:parents] if tiling not in explored]
         explored.update(best)
-        drafted = [each for parent in best for each in neighbours(profile, parent, cpu)]
+        offered = [each for parent in best for each in TILINGS.neighbours(profile, parent, cpu)]
     return scores
 
 
 def pick(
-    scores: dict[Tiling, float],
-    tried: Collection[Tiling],
+    scores: dict[R, float],
+    tried: Collection[R],
     count: int,
     doubt: float,
     rng: np.random.Generator,
-) -> list[Tiling]:
+) -> list[R]:
     """The best by scores with some noise. A tile that is already taken counts against its kin."""
     noisy = {t: score + doubt * rng.normal() for t, score in scores.items() if t not in tried}
-    picked: list[Tiling] = []
+    picked: list[R] = []
     while noisy and len(picked) < count:
         picked.append(best := min(noisy, key=noisy.__getitem__))
         del noisy[best]

@@ -1,42 +1,21 @@
-"""The policy in PyTorch, and how `relay-gym train` goes on with it on real measurements."""
+"""The agent of `Optimize-v1` in PyTorch, and how `train` goes on with it on real measurements."""
 
 from __future__ import annotations
-
-import itertools
 
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from relay_gym.agents.optimize import showcase
 from relay_gym.agents.recipe import PPO, Recipe
-from relay_gym.agents.tiles.model import LAYERS, shipped
+from relay_gym.agents.tuning.learning import WIDTH, TileScorer, pretrain
+from relay_gym.agents.tuning.model import shipped
+from relay_gym.agents.tuning.schedule_network import showcase
 from relay_gym.compilers.backends.plans import CHANNELS_LAST
-from relay_gym.compilers.tuning.state import Action
-from relay_gym.compilers.tuning.tiled.space import Cpu
-from relay_gym.compilers.tuning.tiled.state import DECISIONS, all_actions
-from relay_gym.envs.optimize.tiled_observation import CANDIDATE_FEATURES
+from relay_gym.compilers.tuning.decisions import Action
+from relay_gym.compilers.tuning.tiled.space import TiledSpace
 
-_WIDTH = 96
 _SURE = 7.0
 """The logit by which a new network prefers what the rules of thumb do before the tilings."""
-
-
-class TileScorer(nn.ModuleList):
-    """Scores an option by what it would mean, from a row of `model.policy_inputs`."""
-
-    def __init__(self) -> None:
-        sizes = (
-            len(CANDIDATE_FEATURES) + len(DECISIONS) + len(Cpu._fields),
-            *[_WIDTH] * (LAYERS - 1),
-            1,
-        )
-        super().__init__(itertools.starmap(nn.Linear, itertools.pairwise(sizes)))
-
-    def forward(self, x: Tensor) -> Tensor:
-        for i, layer in enumerate(self):
-            x = layer(x.relu() if i else x)
-        return x[..., 0]
 
 
 class TileNetwork(nn.Module):
@@ -47,12 +26,12 @@ class TileNetwork(nn.Module):
         self.scorer = TileScorer()
         self.scorer.load_state_dict({k: torch.tensor(w) for k, w in shipped().weights.items()})
         habits = torch.full((actions,), -_SURE)
-        for action, number in all_actions(()).items():
+        for action, number in TiledSpace.actions().items():
             liked = action.decision == "use" or action == Action("channels", CHANNELS_LAST)
             habits[number] = _SURE * liked
         self.habits = nn.Parameter(habits)
         inputs = sum(spaces.flatdim(space[name]) for name in _FOR_VALUES)
-        self.value = nn.Sequential(nn.Linear(inputs, _WIDTH), nn.Tanh(), nn.Linear(_WIDTH, 1))
+        self.value = nn.Sequential(nn.Linear(inputs, WIDTH), nn.Tanh(), nn.Linear(WIDTH, 1))
         for weight in self.value[-1].parameters():
             nn.init.zeros_(weight)
 
@@ -61,7 +40,7 @@ class TileNetwork(nn.Module):
         candidates = seen["candidates"]
         offered = candidates.any(2)
         context = torch.cat([seen["decision"], seen["processor"]], 1)[offered.nonzero()[:, 0]]
-        scores = self.scorer(torch.cat([candidates[offered], context], 1))
+        scores = self.scorer.scores(torch.cat([candidates[offered], context], 1))
         tiles = offered.any(1, keepdim=True)
         logits = torch.where(tiles, _NEVER, self.habits).masked_scatter(offered, scores)
         return logits, self.value(torch.cat([seen[name] for name in _FOR_VALUES], 1))[:, 0]
@@ -82,4 +61,5 @@ RECIPE = Recipe(
     showcase=showcase,
     showcase_files=["plans.txt"],
     rivals=("heuristic", "pretrained"),
+    pretrain=pretrain,
 )
