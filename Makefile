@@ -15,7 +15,7 @@ FILES := $(shell find -L $(LAYERS) -type f -not -name '*.pyc' | sort | cksum | c
 # CompilerGym has no wheel for other processors, such as aarch64. Its tests are skipped there.
 HAS_COMPILERGYM := $(filter x86_64,$(shell uname -m))
 
-.PHONY: tilings tiling-weights
+.PHONY: tilings tiling-weights rewrite-weights
 .PHONY: help install train weights layout-weights witnesses test test-slow lint perf results compilergym relay check-install constraints
 
 help: ## List the targets
@@ -41,10 +41,14 @@ tilings: install ## Record the table of Optimize-v1 into runs/, on an idle machi
 	$(RECORD) --threads 1 --rows 22000 --target 'llvm -mcpu=haswell'
 
 tiling-weights: install ## Fit the shipped ranker and policy of Optimize-v1 to the shipped table
-	$(BIN)/relay-gym tilings fit agents/tiles/shipped/tilings.csv.gz --out agents/tiles/shipped
+	$(BIN)/relay-gym train --env Optimize-v1 --pretrained --out agents/tuning/shipped
 
 layout-weights: install ## Train the shipped cost model of Layout-v1 again; it resumes too
 	$(BIN)/relay-gym train --env Layout-v1 --pretrained --out agents/cost_model/shipped
+
+rewrite-weights: install ## Train the shipped agent of Rewrite-v0 again; it resumes too
+	$(BIN)/relay-gym train --env Rewrite-v0 --pretrained --out runs/rewrite-weights
+	cp runs/rewrite-weights/weights.npz agents/rewriting/
 
 witnesses: install ## Mine the witnesses of GraphBuild-v1 into runs/; it resumes too
 	$(BIN)/python -c "from relay_gym.envs.build.mining import mine; \
