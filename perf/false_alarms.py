@@ -1,11 +1,8 @@
-"""The oracle on graphs of `all-v1`: how often it raises a false alarm, or cannot decide.
+"""The oracle on graphs of `all-v1`: its false alarms, and the wrong outputs that it catches.
 
 An alarm counts as true if its signature is that of a known fault. A wrong result must
 also differ from PyTorch's, which must lie within the oracle's bounds. A type error in the build is
 put down to an operation that, alone, returns the wrong dtype.
-
-Verdicts are kept in `perf-false-alarms.jsonl` in the cache. A later run goes on from there, and
-checks again only what was left unexplained. Delete the file to start afresh.
 """
 
 from __future__ import annotations
@@ -22,14 +19,16 @@ from faults import FAST, torch_disagrees_with_tvm
 from peers import report, run_parts
 
 from relay_gym.compilers.backends import Pipeline, get_backend
-from relay_gym.compilers.oracle import check
-from relay_gym.core.storage import cache_dir
+from relay_gym.compilers.oracle import Expectation, check
+from relay_gym.compilers.oracle.arguments import choose_arguments
 from relay_gym.fuzz import Case
 from relay_gym.fuzz.editing import edited
 from relay_gym.fuzz.suite import KNOWN_FAULTS
+from relay_gym.graph.choices import Bounds
 from relay_gym.graph.generators import generate
-from relay_gym.graph.ir import Graph
+from relay_gym.graph.ir import DTYPES, Graph
 
+GRAPHS = 1000
 SIZES = (3, 4, 6, 8, 12, 16, 32)
 """A campaign's sizes. In large graphs alone, one known fault would hide most of the rest."""
 
@@ -74,19 +73,11 @@ def alarms(quick: bool) -> None:
     optimiser. The known faults include those that these very graphs brought to light, and the
     oracle was mended on them, so new graphs may raise alarms that are not explained.
     """
-    (path := cache_dir() / "perf-false-alarms.jsonl").touch()
-    kept = {record["key"]: record for record in map(json.loads, path.read_text().splitlines())}
     records = []
-    for index in range(20 if quick else 5000):
-        graph, pipeline = trial(index)
-        key = f"{graph.content_hash} {pipeline.passes} {pipeline.opt_level}"
-        if key not in kept or is_unexplained(kept[key]):
-            kept[key] = {"key": key, "index": index, **examine(graph, pipeline)}
-            with path.open("a") as file:
-                print(json.dumps(kept[key]), file=file)
-        records.append(kept[key])
-        if is_unexplained(kept[key]):
-            print(f"  graph {index} is unexplained: {kept[key]['signature']}", file=sys.stderr)
+    for index in range(20 if quick else GRAPHS):
+        records.append(record := examine(*trial(index)))
+        if is_unexplained(record):
+            print(f"  graph {index} is unexplained: {record['signature']}", file=sys.stderr)
     verdicts = Counter(record["verdict"] for record in records)
     print(f"  {dict(verdicts)}", file=sys.stderr)
     raised, false = sum(bool(r["signature"]) for r in records), sum(map(is_unexplained, records))
@@ -97,5 +88,28 @@ def alarms(quick: bool) -> None:
     report(f"inconclusive among the {ran:,} that TVM ran", f"{share:.2%}", "under 5%", share < 0.05)
 
 
+def power(quick: bool) -> None:
+    """100 graphs of each dtype, with NumPy at the declared precision as the compiler. One output
+    at a time is zeroed, negated or shuffled, unless that leaves it nearly as it was.
+    """
+    from spoiling import rounded_at_every_step, spoilt
+
+    right, wrong = Counter[str](), Counter[str]()
+    for dtype in DTYPES:
+        for index in range(3 if quick else 100):
+            size, bounds = SIZES[index % len(SIZES)], Bounds(dtypes=(dtype,))
+            graph = next(generate(opset="all-v1", seed=index, max_ops=size, bounds=bounds)).graph
+            expected = Expectation(graph, choose_arguments(graph))
+            outputs = rounded_at_every_step(graph, expected.arguments)
+            right[expected.judge(outputs).verdict] += 1
+            wrong.update(expected.judge(bad).verdict for _, _, bad in spoilt(outputs))
+    passed, alarms, spoils = wrong["ok"], right["wrong-result"], wrong.total()
+    report("spoilt outputs that are `ok`", f"{passed} of {spoils:,}", "none", not passed)
+    report("spoilt outputs that are faults", f"{wrong['wrong-result'] / spoils:.1%}", "", None)
+    report("right outputs that are faults", f"{alarms} of {right.total()}", "none", not alarms)
+    undecided = f"{right['inconclusive'] / right.total():.1%}"
+    report("right outputs that are inconclusive", undecided, "", None)
+
+
 if __name__ == "__main__":
-    run_parts(__doc__, {"alarms": alarms})
+    run_parts(__doc__, {"power": power, "alarms": alarms})

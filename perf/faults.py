@@ -17,7 +17,7 @@ from peers import median_seconds, report, run_parts
 from relay_gym.compilers.backends import Pipeline
 from relay_gym.compilers.backends.running import execute
 from relay_gym.compilers.oracle import check, expectation
-from relay_gym.compilers.oracle.comparison import choose_arguments
+from relay_gym.compilers.oracle.arguments import choose_arguments
 from relay_gym.compilers.runtime.pool import current_pool
 from relay_gym.core.storage import cache_dir
 from relay_gym.fuzz import Case, run_campaign
