@@ -138,6 +138,8 @@ def _move_to_build(store: Store, build: str, minutes: float, graphs: float) -> i
             if mended and report.signature:  # It fails in another way now.
                 store.add_trial(number, seconds, case._replace(report=report), report.signature, ())
                 number += 1
+            elif earlier and not mended and cause.endswith(": values"):
+                store.reopen(cause, case)  # Here it may not need what made it a known fault.
     first = number if earlier or (minutes and number >= graphs) else 0
     store.set_build(build, first)
     return first

@@ -162,6 +162,12 @@ class Store:
         with self._transaction() as db:
             db.execute("UPDATE causes SET mended = ? WHERE cause = ?", [mended, cause])
 
+    def reopen(self, cause: str, case: Case) -> None:
+        """Have it reduced again, with the result in place of its case."""
+        with self._transaction() as db:
+            db.execute("UPDATE causes SET mended = 1 WHERE cause = ?", [cause])
+            db.execute("REPLACE INTO symptoms VALUES (?, ?, NULL)", [cause, _encoded(case)])
+
     def build(self) -> tuple[str, int]:
         """The build of TVM that it last ran on, or "" if unknown, and that build's first trial."""
         settings = dict(self._rows("SELECT name, value FROM settings"))

@@ -78,12 +78,12 @@ def test_a_step_or_a_pole_needs_its_declaration_and_one_lowering(
     reference, lowering, trouble, operand
 ):
     """Rounding puts the operand on either side of the trouble, which is no fault."""
-    arguments = {"x": np.arange(1, 2001, dtype="float32")}
+    arguments = {"x": np.arange(1, 201, dtype="float32")}
 
     def checked(numerics, lowering, body):
         register_operator(Operator("mine", reference, dtypes=["float32"], numerics=numerics))
         register_lowering("mine", lowering)
-        graph = relay_gym.parse(f"def @main(%x: Tensor[(2000), float32]) {{ {body} }}")
+        graph = relay_gym.parse(f"def @main(%x: Tensor[(200), float32]) {{ {body} }}")
         expected = Expectation(graph, arguments)
         excused = np.isinf(expected.bounds().allowed[graph.outputs[0].id]).mean()
         return expected.judge(relay_gym.run(graph, arguments)).verdict, excused

@@ -22,7 +22,6 @@ Dims = Annotated[
 Inputs = Annotated[
     Path | None, typer.Option("--inputs", help="An .npz file of your own data, by input name.")
 ]
-StrictNan = Annotated[bool, typer.Option(help="A lost NaN is a wrong result.")]
 RunPython = Annotated[
     bool, typer.Option("--run-python", help="Read TVMScript, which runs it: trust the file first.")
 ]

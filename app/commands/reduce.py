@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from relay_gym.commands._data import Data, Dims, Inputs, RunPython, StrictNan
+from relay_gym.commands._data import Data, Dims, Inputs, RunPython
 from relay_gym.commands._shared import (
     BackendName,
     Json,
@@ -20,7 +20,7 @@ from relay_gym.commands._shared import (
     progress,
     split_names,
 )
-from relay_gym.commands.check import Cache, Megabytes, OptLevel, Timeout
+from relay_gym.commands.check import Cache, Megabytes, OptLevel, StrictNan, Timeout
 from relay_gym.core.errors import UsageError
 
 

@@ -11,6 +11,7 @@ from relay_gym.graph.ir import FLOATS, INTEGERS, Array, Graph, Node, Value
 from relay_gym.graph.operators import get_operator
 from relay_gym.graph.reference import bind, evaluate_exactly, random_inputs
 
+_LOOKUPS = ("take", "gather", "scatter_elements")
 _LEAST_PENALTY = 1e4
 """BERT subtracts this from the scores that it masks, and later models more."""
 
@@ -73,13 +74,13 @@ def _with_binary_integers(graph: Graph, arguments: dict[str, Array]) -> dict[str
 
 
 def _table_sizes(graph: Graph) -> dict[str, int]:
-    """For an argument that leads to the indices of an unchecked `take`: its shortest table."""
+    """For an argument that leads to the indices of an unchecked lookup: its shortest table."""
     sizes: dict[int, int] = {}
     for node in reversed(graph.nodes):
         found = [sizes[value.id] for value in node.outputs if value.id in sizes]
         operands = node.inputs
-        if node.op == "take" and node.attrs["mode"] == "fast":
-            table, axis, operands = node.inputs[0], node.attrs["axis"], node.inputs[1:]
+        if node.op in _LOOKUPS and node.attrs.get("mode", "fast") == "fast":
+            table, axis, operands = node.inputs[0], node.attrs["axis"], node.inputs[1:2]
             found = [table.size if axis is None else table.shape[axis]]
         for value in operands if found else ():
             sizes[value.id] = min(*found, sizes.get(value.id, found[0]))

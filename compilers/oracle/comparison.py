@@ -161,16 +161,9 @@ class Expectation:
     def _rounds_to_half(self, output: Value) -> bool:
         """Whether the output, or a result on the way to it, may be a float16."""
         halves = ("float16", "float32") if self.half else ("float16",)
-        return any(value.dtype in halves for value in ancestry(self.graph, [output]).values())
-
-
-def ancestry(graph: Graph, outputs: Sequence[Value]) -> dict[int, Value]:
-    """By id, those values and the results that lead to them."""
-    needed = {value.id: value for value in outputs}
-    for node in reversed(graph.nodes):
-        if any(value.id in needed for value in node.outputs):
-            needed |= {value.id: value for value in node.inputs if value.kind == "result"}
-    return needed
+        nodes = self.graph.needed_for([output]).nodes
+        results = (v for node in nodes for v in node.inputs if v.kind == "result")
+        return any(value.dtype in halves for value in (output, *results))
 
 
 def judge(graph: Graph, arguments: Mapping[str, Array], outputs: Sequence[Array]) -> Judgement:
@@ -179,14 +172,14 @@ def judge(graph: Graph, arguments: Mapping[str, Array], outputs: Sequence[Array]
 
 
 def _typical(exact: Array, allowed: Array, dtype: str) -> float:
-    """The median size of an output's elements, without its zeros and its masks, or else 1.
+    """The upper quartile of the sizes of an output's elements, without zeros and masks, or else 1.
 
     What the reference's own rounding left of a 0 counts as one.
     """
     places = np.random.default_rng(0).integers(exact.size, size=min(4 * exact.size, _PIECE))
     sizes, bounds = np.abs(exact.flat[places]), np.nan_to_num(allowed.flat[places], posinf=0)
     sizes = sizes[(sizes > bounds * 2.0**-53 / UNIT[dtype]) & (sizes < np.finfo(dtype).max / 2)]
-    return float(np.median(sizes)) if sizes.size else 1.0
+    return float(np.quantile(sizes, 0.75)) if sizes.size else 1.0
 
 
 def _pieces(*arrays: Array) -> Iterator[Sequence[Array]]:

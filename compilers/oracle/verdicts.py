@@ -22,7 +22,7 @@ from relay_gym.compilers.backends.running import (
     toolchain_version,
 )
 from relay_gym.compilers.oracle.arguments import choose_arguments
-from relay_gym.compilers.oracle.comparison import Expectation, ancestry
+from relay_gym.compilers.oracle.comparison import Expectation
 from relay_gym.compilers.oracle.signatures import family, place_of, symptom_of
 from relay_gym.compilers.runtime import cache as disk_cache
 from relay_gym.compilers.runtime import memory
@@ -214,7 +214,9 @@ class _Inquiry:
         plain = self._observe(expected, ()).verdict if passes else report.verdict
         if plain in _RAN - {Verdict.WRONG_RESULT}:
             return self._blame_pass(report, expected)
-        live, nodes = ancestry(graph, graph.outputs), enumerate(graph.nodes)
+        used = (value for node in graph.needed_for(graph.outputs).nodes for value in node.inputs)
+        live = {value.id for value in (*graph.outputs, *used)}  # Dead code is to blame for nothing.
+        nodes = enumerate(graph.nodes)
         results = [(i, v) for i, node in nodes for v in main_results(node) if v.id in live]
         exposed = expected.of_values([value for _, value in results])
         outcome = self._execute(exposed, () if plain in _RAN else passes)

@@ -21,7 +21,7 @@ from relay_gym.graph.choices import (
 )
 from relay_gym.graph.ir import FLOATS, NUMBERS, Array, Attrs, Node, Shape, TensorType, Value
 from relay_gym.graph.operators.attributes import Flag, Int, Real
-from relay_gym.graph.operators.numerics import Numerics, Site
+from relay_gym.graph.operators.numerics import NOISE, UNIT, Numerics, Site
 from relay_gym.graph.operators.registry import (
     at_least,
     declare,
@@ -148,16 +148,30 @@ def _scaling_overflows(site: Site) -> Any:
     return (x + mean) * gamma / np.sqrt(abs(least)) > site.largest
 
 
+_MOST_CANCELLED = 1e-5
+"""As noise, it gives a bound of about 1e-4."""
+
+
 def standardizing(groups: Callable[[Shape, Attrs], tuple[Shape, Sequence[int]]]) -> Numerics:
     """For a norm over the axes that `groups` gives, of the data in the shape that it gives.
 
     It is bounded by the two-pass formula, which takes the mean off before it squares. The noise in
-    the data covers that formula, and not the cancellation in E[x²] - E[x]².
+    the data covers that formula. The cancellation in E[x²] - E[x]² is allowed only while it is
+    slight, as it is in a small group whose numbers happen to lie close together.
     """
 
     def terms(node: Node) -> int:
         shape, axes = groups(node.inputs[0].shape, node.attrs)
         return math.prod(shape[axis] for axis in axes)
+
+    def floor(site: Site, level: float) -> Any:
+        x = site.operands[0]
+        shape, axes = groups(x.shape, site.node.attrs)
+        mean, variance = (
+            f(x.reshape(shape), tuple(axes), keepdims=True) for f in (np.mean, np.var)
+        )
+        lost = NOISE * UNIT["float32"] * mean**2 / (variance + site.node.attrs["epsilon"])
+        return level + np.broadcast_to(np.fmin(lost, _MOST_CANCELLED), shape).reshape(x.shape)
 
     def sums_overflow(site: Site) -> Any:
         x = site.operands[0]
@@ -167,7 +181,7 @@ def standardizing(groups: Callable[[Shape, Attrs], tuple[Shape, Sequence[int]]])
         sums = np.maximum(squares, np.abs(grouped).sum(tuple(axes), keepdims=True))
         return np.broadcast_to(sums > site.largest, shape).reshape(x.shape)
 
-    return Numerics(terms=terms, floor=lambda site, level: level, trouble=sums_overflow)
+    return Numerics(terms=terms, floor=floor, trouble=sums_overflow)
 
 
 def _instances(shape: Shape, attrs: Mapping[str, Any]) -> tuple[Shape, Sequence[int]]:

@@ -43,8 +43,8 @@ def test_known_faults_pass_and_others_fail(tmp_path):
     assert known["known"] == str(OLD_CAMPAIGN / "groups/01")
     assert outcomes(xml) == ["failure", "skipped"]
     shown = cli("check", both, "--known", "known-faults", "--passes=DeadCodeElimination", *options)
-    assert "ok (fired: no pass)" in shown.stdout
-    assert "wrong-result (known as norm-flags)" in shown.stdout
+    assert "ok (fired: no pass; 100% judged)" in shown.stdout
+    assert "wrong-result (known as norm-flags; 100% judged)" in shown.stdout
     assert outcomes(xml) == ["system-out", "skipped"]
 
 
@@ -58,6 +58,24 @@ def test_two_builds_are_compared_in_both_directions(tmp_path):
     backwards = cli("check", both, "--against", mine, "--workers=1", status=1)
     assert "compile-error (new, was ok)" in backwards.stdout
     assert "0 fixed, 1 new, 1 unchanged" in backwards.stderr
+
+
+BROKEN_NORM = """
+from tvm.relax.op import nn
+right = nn.layer_norm
+nn.layer_norm = lambda *operands, **attrs: -right(*operands, **attrs)
+"""
+
+
+@pytest.mark.slow
+def test_a_known_fault_does_not_cover_for_a_build_that_breaks_its_operator(tmp_path):
+    campaign, broken = shutil.copytree(OLD_CAMPAIGN, tmp_path / "c"), other_build(tmp_path / "b")
+    next(tmp_path.glob("b/lib/*/*/sitecustomize.py")).write_text(BROKEN_NORM)
+    flags = fixture("stored")["campaign"]["flags"]
+    command = ["fuzz", *flags, "--out", campaign, "--minutes=0", "--fail-on-new", "--workers=1"]
+    cli(*command)
+    [record] = cli_json(*command, "--python", broken, status=1)
+    assert (record["faults"], record["new_causes"], record["mended"]) == (1, 1, [])
 
 
 def test_a_campaign_fails_only_on_a_new_cause(tmp_path):

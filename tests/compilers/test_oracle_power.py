@@ -105,6 +105,13 @@ def test_a_row_that_is_all_masked_is_judged_too():
         assert {expected.judge(s[2]).verdict for s in spoilt(outputs)} == {"wrong-result"}
 
 
+def test_check_chooses_indices_that_lie_within_their_table():
+    graph = relay_gym.parse(
+        "def @main(%x: Tensor[(2), float32], %i: Tensor[(50), int64]) { gather(%x, %i, axis=0) }"
+    )
+    assert set(choose_arguments(graph)["i"]) == {0, 1}
+
+
 def program(body, dtype, shape):
     return relay_gym.parse(f"def @main(%x: Tensor[{shape}, {dtype}]) {{ {body} }}")
 
@@ -139,7 +146,7 @@ def test_a_float16_sum_that_stalls_is_wrong():
     assert judge(graph, {"x": ones}, [np.full((2, 2), 4096, "float16")]).verdict == "ok"
 
 
-@pytest.mark.parametrize(("mean", "size"), [(50000, 2), (3000, 256)])
+@pytest.mark.parametrize(("mean", "size"), [(50000, 2), (3000, 256), (200, 256)])
 def test_a_norm_is_held_to_the_two_pass_formula(mean, size):
     graph = relay_gym.parse(f"""
     def @main(%x: Tensor[(1, 2, {size}), float32], %w: Tensor[(2), float32]) {{

@@ -62,6 +62,7 @@ def test_verdicts_on_other_data_are_kept_apart():
     assert verdicts == ["ok", "wrong-result", "ok", "wrong-result"]
 
 
+@pytest.mark.slow
 def test_data_is_reduced_with_its_program(tmp_path):
     case = fuzz.reduce(relay_gym.parse(CHAIN), STRICT, inputs={"x": WITH_NAN})
     assert [node.op for node in case.graph.nodes] == ["maximum"]

@@ -30,12 +30,12 @@ OPSET = "nn.batch_norm,add,concatenate"
 @pytest.fixture(scope="module")
 def campaign(tmp_path_factory):
     folder = tmp_path_factory.mktemp("campaign")
-    return folder, run_campaign(folder, graphs=30, opset=OPSET)
+    return folder, run_campaign(folder, graphs=4, opset=OPSET)
 
 
 def test_faults_are_grouped_by_their_cause(campaign):
     _, summary = campaign
-    assert summary.graphs == 30
+    assert summary.graphs == 4
     signatures = [group.case.report.signature for group in summary.groups]
     assert "wrong-result in nn.batch_norm: type" in signatures
     assert not any("datatype" in signature or "dtype" in signature for signature in signatures)

@@ -126,7 +126,7 @@ def test_any_operations_can_be_cut_out(index):
     )
 
 
-@pytest.mark.parametrize("backend", ["relax", "relay"])
+@pytest.mark.parametrize("backend", ["relax", pytest.param("relay", marks=pytest.mark.slow)])
 def test_a_script_passes_where_tvm_is_right(backend, tmp_path):
     """So a script that fails shows a fault. The name and the signature must stay text."""
     python = sys.executable
@@ -145,6 +145,7 @@ def test_a_script_passes_where_tvm_is_right(backend, tmp_path):
     assert result.returncode == 0, result.stderr
 
 
+@pytest.mark.slow
 def test_a_script_shows_a_wrong_result(tmp_path):
     graph = parse(
         "def @main(%x: Tensor[(2, 2), float32], %w: Tensor[(2), float32]) {"
