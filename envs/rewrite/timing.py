@@ -5,6 +5,9 @@ from __future__ import annotations
 import math
 
 from relay_gym.compilers.backends.running import toolchain_version
+from relay_gym.compilers.tuning.measurer import NATIVE, find_machine, get_measurer
+from relay_gym.compilers.tuning.state import State
+from relay_gym.compilers.tuning.tiled.space import TiledSpace
 from relay_gym.envs.base import Info
 from relay_gym.graph.ir import Graph
 from relay_gym.graph.reference import bind, random_inputs
@@ -19,14 +22,10 @@ def seconds(graph: Graph) -> float:
     Weights that have no values get seeded ones, so that their work is done at compile time. The
     time is infinite if the compiled program fails its check.
     """
-    from relay_gym.envs.optimize.tiled import TiledOptimizeEnv, _heuristic_design
-
     data = bind(graph, random_inputs(graph))
     graph = graph.with_values(value._replace(data=data[value.name]) for value in graph.parameters)
-    env = TiledOptimizeEnv(graph, threads=1)
-    env.reset(seed=0)
-    measurer = env.draft.measurer
-    return measurer.time_plans([_heuristic_design(measurer)])[0]
+    measurer = get_measurer(TiledSpace, graph, "relax", find_machine(NATIVE, 1), ())
+    return measurer.time_plans([State(measurer).follow(State.heuristic).plan])[0]
 
 
 def compared(first: Graph, last: Graph) -> Info:
