@@ -100,6 +100,6 @@ $(VENV)/.compilergym: $(VENV)/.base
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.base $(if $(HAS_COMPILERGYM),$(VENV)/.compilergym)
-	$(INSTALL) $(EDITABLE) '.[dev,minari,onnx,pyg,ray,tensorboard]'
+	$(INSTALL) $(EDITABLE) '.[dev,llm,minari,onnx,pyg,ray,tensorboard]'
 	$(BYTECODE)
 	touch $@

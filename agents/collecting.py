@@ -1,4 +1,4 @@
-"""An agent's episodes as a Minari data set."""
+"""An agent's episodes as a Minari data set, or as chat messages."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ from relay_gym.agents.episodes import Player, Start, dataset_for, held_out, make
 from relay_gym.agents.learning.rollouts import one_by_one, play
 from relay_gym.agents.loading import Source
 from relay_gym.agents.recipe import Listener
+from relay_gym.agents.scoring.solutions import write_solutions
 from relay_gym.agents.tasks import get_task
 from relay_gym.core.errors import UsageError
 from relay_gym.core.ownership import claim_folder
@@ -58,7 +59,15 @@ def collect(
     Each observation's mask is in `infos["action_mask"]`. If it is stopped, the finished episodes
     stay, and the same call goes on from them. They lie in `out/unfinished` while `out/data` holds
     an earlier data set, which only a whole one replaces.
+
+    If `out` ends in ".jsonl", it gets the prompts with the agent's solutions, as chat messages.
     """
+    if Path(out).suffix.lower() == ".jsonl":
+        solved = write_solutions(
+            env, agent, episodes, out, seed, split, options, benchmarks, listener
+        )
+        mean = statistics.fmean([each.total for each in solved] or [0])
+        return Collected(len(solved), sum(len(each.actions) for each in solved), mean)
     try:
         import h5py  # noqa: F401  (Minari itself asks for it only when it writes)
         import minari  # noqa: F401

@@ -10,7 +10,7 @@ import inspect
 import pkgutil
 import re
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import gymnasium
 from gymnasium.envs.registration import load_env_creator
@@ -18,6 +18,9 @@ from gymnasium.envs.registration import load_env_creator
 from relay_gym.agents.recipe import Recipe
 from relay_gym.core.errors import UsageError, look_up
 from relay_gym.core.registry import Registry
+
+if TYPE_CHECKING:
+    from relay_gym.envs.answers import TextForm
 
 Agent = Callable[[Any, Any], int]
 """From an observation and a mask to an action."""
@@ -43,6 +46,8 @@ class Task:
     """How `train` trains on it."""
     dataset: str | None = None
     """Where the episodes' benchmarks come from, unless a dataset or a benchmark is named."""
+    text: TextForm | str | None = None
+    """How a language model answers it in one piece. Without one, it names an action a step."""
 
     @property
     def named_agents(self) -> dict[str, Callable[..., Any] | str]:
@@ -56,6 +61,9 @@ class Task:
 
     def get_recipe(self) -> Recipe:
         return pkgutil.resolve_name(self.recipe) if isinstance(self.recipe, str) else self.recipe
+
+    def get_text(self) -> TextForm | None:
+        return pkgutil.resolve_name(self.text) if isinstance(self.text, str) else self.text
 
     def has_option(self, name: str) -> bool:
         return name in inspect.signature(self.entry_point).parameters
@@ -92,20 +100,22 @@ def register_task(
     agents: Mapping[str, Callable[..., Any]] | None = None,
     recipe: Recipe | None = None,
     dataset: str | None = None,
+    text: TextForm | None = None,
 ) -> None:
-    """Add named agents to a registered environment, and set its recipe and its dataset."""
+    """Add named agents to a registered environment, and set its recipe, dataset and text form."""
     task = get_task(env)
     for name, agent in (agents or {}).items():
         if not callable(agent):
             raise UsageError(f"the agent {name!r} must be a function or a class, not {agent!r}")
     if not isinstance(recipe, Recipe | None):
         raise UsageError(f"a recipe must be a relay_gym.agents.recipe.Recipe, not {recipe!r}")
-    agents_now = {**task.agents, **(agents or {})}
-    changed = Task(task.env_id, agents_now, recipe or task.recipe, dataset or task.dataset)
-    TASKS.register(task.env_id, changed)
+    parts = recipe or task.recipe, dataset or task.dataset, text or task.text
+    TASKS.register(task.env_id, Task(task.env_id, {**task.agents, **(agents or {})}, *parts))
 
 
-def _declare(name: str, env: str, recipe: str, dataset: str | None = None, **agents: str) -> None:
+def _declare(
+    name: str, env: str, recipe: str, dataset: str | None = None, text: str = "", **agents: str
+) -> None:
     env_id, ours = f"{NAMESPACE}/{name}", "relay_gym.agents.{}".format
     # The environments check the order of calls themselves. With no wrapper in between,
     # `gymnasium.make(...).fork()`, `.state` and `.action_masks()` work directly.
@@ -113,7 +123,8 @@ def _declare(name: str, env: str, recipe: str, dataset: str | None = None, **age
         env_id, f"relay_gym.envs.{env}", order_enforce=False, disable_env_checker=True
     )
     named = {agent: ours(where) for agent, where in agents.items()}
-    TASKS.declare(env_id, Task(env_id, named, ours(recipe), dataset))
+    form = f"relay_gym.envs.{text}" if text else None
+    TASKS.declare(env_id, Task(env_id, named, ours(recipe), dataset, form))
 
 
 _declare(
@@ -125,6 +136,7 @@ _declare(
 _declare(
     "GraphBuild-v1",
     env="build:GoalBuildEnv",
+    text="build.replies:TEXT",
     recipe="goals.learning:RECIPE",
     heuristic="goals.baselines:Heuristic",
     search="goals.baselines:BestFirst",

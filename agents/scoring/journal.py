@@ -31,6 +31,8 @@ _KINDS: dict[str, Any] = {
     "out_of_calls": bool,
     "compiler_calls": _NUMBER,
     "seconds": _NUMBER,
+    "prompt_tokens": int | None,
+    "completion_tokens": int | None,
 }
 
 

@@ -29,6 +29,10 @@ class Episode(NamedTuple):
     out_of_calls: bool
     compiler_calls: int
     seconds: float
+    messages: list[dict[str, str]] | None = None
+    """A language model's conversation."""
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
 
 
 class Score(NamedTuple):
@@ -58,6 +62,9 @@ class Score(NamedTuple):
     """The benchmarks on which it did better than the best known."""
     out_of_calls: int = 0
     """The episodes that the budget of calls cut short."""
+    prompt_tokens: float | None = None
+    completion_tokens: float | None = None
+    """Like `prompt_tokens`, a language model's mean for an episode."""
 
 
 def summarise(agent: str, episodes: Sequence[Episode], first: Sequence[Episode] | None) -> Score:
@@ -68,7 +75,6 @@ def summarise(agent: str, episodes: Sequence[Episode], first: Sequence[Episode] 
     rate, rate_low, rate_high = interval(successes, groups) if has_goals else (None, None, None)
     differences = np.subtract(returns, [each.total for each in first or episodes]).tolist()
     lead, lead_low, lead_high = interval(differences, groups) if first else (None, None, None)
-    shares = [each.share_met for each in episodes]
     known = [each for each in episodes if each.best_known is not None]
     gaps = [(each.group, (each.best_known or 0) - each.total) for each in known]
     return Score(
@@ -80,14 +86,20 @@ def summarise(agent: str, episodes: Sequence[Episode], first: Sequence[Episode] 
         seconds=statistics.fmean(each.seconds for each in episodes),
         success_low=rate_low,
         success_high=rate_high,
-        share_met=statistics.fmean(share or 0 for share in shares) if {*shares} != {None} else None,
+        share_met=_mean([each.share_met for each in episodes]),
         difference=lead,
         difference_low=lead_low,
         difference_high=lead_high,
         gap=statistics.fmean(gap for _, gap in gaps) if gaps else None,
         records=len({group for group, gap in gaps if gap < -_ROUNDING}),
         out_of_calls=sum(each.out_of_calls for each in episodes),
+        prompt_tokens=_mean([each.prompt_tokens for each in episodes]),
+        completion_tokens=_mean([each.completion_tokens for each in episodes]),
     )
+
+
+def _mean(values: Sequence[float | None]) -> float | None:
+    return None if {*values} == {None} else statistics.fmean(value or 0 for value in values)
 
 
 def interval(values: Sequence[float], groups: Sequence[str]) -> tuple[float, float, float]:
@@ -137,7 +149,9 @@ _COLUMNS = (
     _Column("95% interval", 18, "low", lambda s: f"{s.low:.3f} to {s.high:.3f}"),
     _Column("difference from first", 28, "low", _difference),
     _Column("success", 7, "success_rate", lambda s: f"{s.success_rate or 0:.1%}"),
-    _Column("met", 6, "success_rate", lambda s: f"{s.share_met or s.success_rate or 0:.1%}"),
+    _Column(
+        "met", 6, "success_rate", lambda s: "-" if s.share_met is None else f"{s.share_met:.1%}"
+    ),
     _Column("gap to best", 11, "gap", lambda s: f"{s.gap or 0:.3f}"),
     _Column("calls", 7, "low", lambda s: f"{s.compiler_calls:.1f}"),
     _Column("seconds", 7, "low", lambda s: f"{s.seconds:.3f}"),
@@ -157,6 +171,10 @@ class Lines:
             self._columns = [each for each in _COLUMNS if getattr(score, each.field) is not None]
             lines.append(self._line("agent", lambda column: column.heading))
         lines.append(self._line(score.agent, lambda column: column.text(score)))
+        if score.completion_tokens is not None:
+            lines[-1] += (
+                f"  Tokens: {score.prompt_tokens:.0f} in, {score.completion_tokens:.0f} out."
+            )
         if score.records:
             lines[-1] += f"  New records: {score.records}."
         if score.out_of_calls:

@@ -24,6 +24,9 @@ EnvOptions = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="NAME=VALUE", help="An option of the environment."),
 ]
+Turns = Annotated[
+    int, typer.Option(min=1, help="Replies that a language model may try. The best counts.")
+]
 BackendName = Annotated[str, typer.Option("--backend", help="relax or relay.")]
 Passes = Annotated[str, typer.Option("--passes", help="Passes to run first, such as A,B.")]
 Target = Annotated[str, typer.Option("--target", help="The TVM target.")]

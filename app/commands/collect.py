@@ -17,7 +17,7 @@ def register(app: typer.Typer) -> None:
 def collect(
     env: EnvId,
     agent: Annotated[str, typer.Option(help="Any agent that score takes.")],
-    out: Annotated[Path, typer.Option(help="The data set's folder, such as heuristic-v0.")],
+    out: Annotated[Path, typer.Option(help="A folder for Minari, or FILE.jsonl for chats.")],
     episodes: Annotated[int, typer.Option(min=1, help="How many to play.")] = 100,
     seed: Seed = 0,
     split: Annotated[str, typer.Option(help="train, valid or test.")] = "train",
@@ -25,7 +25,7 @@ def collect(
     benchmarks: Annotated[str | None, typer.Option(help="The dataset to play.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Write an agent's episodes, with their masks, as a Minari data set."""
+    """Write an agent's episodes as a Minari data set, or its solutions for fine-tuning."""
     from relay_gym.agents import collecting
 
     with progress("collecting", 1) as update:

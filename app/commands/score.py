@@ -13,6 +13,7 @@ from relay_gym.commands._shared import (
     Json,
     Ray,
     Seed,
+    Turns,
     Workers,
     emit,
     progress,
@@ -33,7 +34,7 @@ def score(
         list[str],
         typer.Option(
             help="random, heuristic, search, pretrained, a run's folder, a .zip of"
-            " stable-baselines3, or FILE.py:NAME. Repeat it to compare agents."
+            " stable-baselines3, FILE.py:NAME, or chat:MODEL. Repeat it to compare agents."
         ),
     ],
     episodes: Annotated[int, typer.Option(min=1, help="For each agent.")] = 100,
@@ -53,6 +54,15 @@ def score(
     plot: Annotated[
         Path | None, typer.Option(help="Draw the agents against the swept option: .png or .svg.")
     ] = None,
+    endpoint: Annotated[
+        str | None, typer.Option(metavar="URL", help="The OpenAI-compatible API of chat:MODEL.")
+    ] = None,
+    turns: Turns = 1,
+    parallel: Annotated[int, typer.Option(min=1, help="Requests to have open at one time.")] = 8,
+    request: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=VALUE", help="A field of each request, such as max_tokens=900."),
+    ] = None,
     count: Workers = None,
     ray: Ray = None,
     as_json: Json = False,
@@ -60,10 +70,12 @@ def score(
     """Play agents on the same held-out episodes, and compare them."""
     from relay_gym.agents import scoring
     from relay_gym.agents.episodes import make_env
+    from relay_gym.agents.language.endpoints import Endpoint
     from relay_gym.agents.scoring.summary import Lines
     from relay_gym.agents.tasks import get_task
 
     task, options, (name, values) = get_task(env), settings_of(option), _swept(sweep)
+    server = Endpoint(endpoint, turns, parallel, settings_of(request)) if endpoint else None
     if plot:
         from relay_gym.agents.scoring import plot as plotting
 
@@ -82,6 +94,7 @@ def score(
                 benchmarks=benchmarks,
                 max_calls=max_calls,
                 out=out,
+                endpoint=server,
                 listener=update,
                 on_score=lambda row: emit(
                     row._asdict() | ({"sweep": swept} if swept else {}), as_json, lines.of(row)

@@ -2,57 +2,42 @@
 
 from __future__ import annotations
 
-import contextlib
-import json
-import re
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, overload
+from typing import Any, overload
 
 import gymnasium
 
-from relay_gym.compilers.backends.running import effects
 from relay_gym.compilers.runtime.tasks import CompilerError, Limits
-from relay_gym.core.errors import Error, Notice, UsageError, whole_number
+from relay_gym.core.errors import Error, UsageError, whole_number
+from relay_gym.envs.answers import Grade as Grade
+from relay_gym.envs.answers import TextForm
 from relay_gym.envs.build import GoalBuildEnv
-from relay_gym.envs.build.goals import Effect, Goal
-from relay_gym.envs.build.wording import goal_text
+from relay_gym.envs.build.goals import Effect, Goal, get_level
+from relay_gym.envs.build.passes_explained import EXPLANATIONS, UNKNOWN
+from relay_gym.envs.written_programs import fenced, last_program, signature
 from relay_gym.graph.construction import get_vocabulary
 from relay_gym.graph.continuing import continued
 from relay_gym.graph.ir import Graph
+from relay_gym.graph.operators import OPERATORS
 from relay_gym.graph.text import parse, to_relay
 from relay_gym.graph.text.printer import listing
-from relay_gym.graph.text.reader import read_graph
 
-MAX_REPLY = 100_000
-"""Characters, apart from a `<think>` block before the answer."""
-
-_MAX_STEPS = 20_000
 _LIMITS = Limits(seconds=20)
-_HEAD = re.compile(
-    r"\b(?:def\s+(?P<name>@[\w.]+)|fn)\s*\((?P<signature>(?>(?!def\s+@)[^{}`])*+)(?P<body>\{)?"
-)
-_IN_BODY = re.compile(r"//.*|/\*.*?(?:\*/|$)|[{}]|(?P<cut>```|~~~|\bdef\s+@|\Z)", re.MULTILINE)
-_BLANK = re.compile(r"(?>\s|//.*)*+")
-_METADATA = re.compile(r"\s*#\[metadata\]\s*")
+_PROMPT = """Extend this Relay program so that TVM's passes, each run alone, treat it as follows.
+{goal}
+A pass rewrites an operation if it replaces or removes it, or changes its operands.
+{passes}
 
-_PROMPT = """{goal}
-
-```relay
 {program}
-```
 
-Answer with the whole Relay program: all of its operations as they are, and at most {budget} more.
-Each new operation takes an input or a result. A new argument is a weight. A new constant is a
-number such as 2f, or a tensor with an unused index, such as
-meta[relay.Constant][9] /* ty=Tensor[(2, 3), float32] */."""
+Answer with the whole program: its operations as they are, and at most {budget} more. Each new \
+one takes an input or a result. Results that nothing uses are outputs. A new argument is a \
+weight. A new constant is a number such as 2f, or a tensor with an unused index, such as \
+meta[relay.Constant][9] /* ty=Tensor[(2, 3), float32] */.
+Operators, with their defaults: {signatures}.
+Other operators: {others}."""
 
 Problem = Mapping[str, Any]
-
-
-class Grade(NamedTuple):
-    reward: float
-    reason: str
 
 
 def pose(env: gymnasium.Env[Any, Any]) -> dict[str, Any]:
@@ -66,8 +51,8 @@ def pose(env: gymnasium.Env[Any, Any]) -> dict[str, Any]:
     if inner.state.actions:
         raise UsageError("a goal is posed before the episode's first step")
     goal, budget = inner.goal, inner.operations_left
-    prompt = _PROMPT.format(goal=goal_text(goal), program=listing(inner.graph)[0], budget=budget)
-    return {"prompt": prompt, **goal.as_dict(), "start": to_relay(inner.graph), "budget": budget}
+    problem = {**goal.as_dict(), "start": to_relay(inner.graph), "budget": budget}
+    return {"prompt": _prompt(inner), **problem}
 
 
 @overload
@@ -100,77 +85,66 @@ def _unpack(problem: Any) -> tuple[Goal, Graph, int]:
     return goal, parse(problem["start"]), whole_number("the budget", problem["budget"], 1)
 
 
-def _grade(goal: Goal, start: Graph, budget: int, reply: str) -> Grade:
+def _prompt(env: GoalBuildEnv) -> str:
+    goal, explained = env.goal, {name: EXPLANATIONS.get(name, UNKNOWN) for name in env.goal.passes}
+    needed = {op for _, op in goal.wanted} | {x for e in explained.values() for x in e.operators}
+    offered = get_level(env.settings["level"]).operators or OPERATORS.keys() & env.action_names
+    return _PROMPT.format(
+        goal="\n".join(
+            f"- {name} {verb} rewrite an operation {op}."
+            for verb, part in (("must", goal.wanted), ("must not", goal.avoid))
+            for name, op in part
+        ),
+        passes="\n".join(f"{name} looks for {e.looks_for}." for name, e in explained.items()),
+        program=fenced(listing(env.graph)[0]),
+        budget=env.operations_left,
+        signatures="; ".join(map(signature, sorted(needed))),
+        others=", ".join(sorted({*offered} - needed)),
+    )
+
+
+def _grade(goal: Goal, start: Graph, budget: int, reply: str, opset: Any = "all-v1") -> Grade:
     try:
-        graph = continued(start, _read(reply), budget, get_vocabulary("all-v1"))
+        graph = continued(start, last_program(reply), budget, get_vocabulary(opset))
     except Error as error:
         return Grade(0.0, f"{error!s:.300}")
-    operators = {node.op for node in graph.nodes}
-    passes = sorted({name for name, op in goal.wanted + goal.avoid if op in operators})
     try:
-        found = frozenset(effects(graph, "relax", passes, _LIMITS) if passes else ())
+        found = goal.found_in(graph, limits=_LIMITS)
     except CompilerError as error:
         return Grade(0.0, f"TVM failed on the program: {error!s:.300}")
     if goal.is_met(found):
         return Grade(1.0, "the goal is met")
-    faults = _clauses("does not rewrite", [e for e in goal.wanted if e not in found])
-    faults += _clauses("should not rewrite", [e for e in goal.avoid if e in found])
-    return Grade(goal.progress(found), "; ".join(faults))
+    return Grade(goal.progress(found), "; ".join(_faults(goal, graph, found)))
 
 
-def _read(reply: str) -> Graph:
-    """The last program in a reply, without the words around it."""
-    answer = reply.rpartition("</think>")[2]
-    if any(_functions(answer[:MAX_REPLY])):
-        reply = answer
-    if len(reply) > MAX_REPLY:
-        raise UsageError(f"the reply has {len(reply):,} characters, and the limit is {MAX_REPLY:,}")
-    functions = list(_functions(reply))
-    if not (functions := [each for each in functions if each.name] or functions):
-        raise UsageError("the reply holds no program that begins with def @main")
-    name, start, end = functions.pop()
-    names = {name}
-    for earlier in reversed(functions):  # Those that stand right before it belong to its module.
-        if earlier.name in names or not _BLANK.fullmatch(reply, earlier.end, start):
-            break
-        names.add(earlier.name)
-        start = earlier.start
-    if metadata := _METADATA.match(reply, end):
-        with contextlib.suppress(ValueError, RecursionError):
-            end = json.JSONDecoder().raw_decode(reply, metadata.end())[1]
-    with warnings.catch_warnings(action="ignore", category=Notice):
-        return read_graph(reply[start:end], max_steps=_MAX_STEPS)
+def _faults(goal: Goal, graph: Graph, found: frozenset[Effect]) -> Iterator[str]:
+    """An operation is told with its operands' operators, since the reply has its own names."""
+
+    def operations(op: str) -> list[str]:
+        def source(id_: int, kind: str) -> str:
+            return graph.producers[id_].op if kind == "result" else kind
+
+        nodes = [node for node in graph.nodes if node.op == op]
+        return [f"{op}({', '.join(source(v.id, v.kind) for v in n.inputs)})" for n in nodes]
+
+    for name, op in goal.wanted + goal.avoid:
+        hint = f"it looks for {EXPLANATIONS.get(name, UNKNOWN).looks_for}"
+        if (name, op) in goal.avoid and (name, op) in found:
+            yield f"{name} should not rewrite {' or '.join(operations(op))}: {hint}"
+        elif (name, op) in goal.wanted and (name, op) not in found:
+            which = " or ".join(operations(op)) or f"{op}, which the program lacks"
+            yield f"{name} does not rewrite {which}: {hint}"
 
 
-class _Function(NamedTuple):
-    name: str | None
-    start: int
-    end: int
+def _answer(env: GoalBuildEnv) -> str:
+    """Without the types of results, which nobody needs to write."""
+    return fenced(to_relay(env.graph).partition("\n")[2].partition("#[metadata]")[0])
 
 
-def _functions(text: str) -> Iterator[_Function]:
-    """The outermost ones, whole or cut short. A mention in a sentence has no body."""
-    end = 0
-    while head := _HEAD.search(text, end):
-        end, depth = head.end(), 1
-        if head["body"] and _is_signature(head["signature"]):
-            for token in _IN_BODY.finditer(text, end):
-                depth += (token[0] == "{") - (token[0] == "}")
-                end = token.end() if token["cut"] is None else token.start()
-                if not depth or token["cut"] is not None:
-                    break
-            yield _Function(head["name"], head.start(), end)
+def _grade_episode(env: GoalBuildEnv, reply: str) -> Grade:
+    if (env.settings["reward"], env.settings["backend"]) != ("progress", "relax"):
+        raise UsageError("a whole answer is graded with the default reward and back end")
+    return _grade(env.goal, env.graph, env.operations_left, reply, env.settings["opset"])
 
 
-def _is_signature(text: str) -> bool:
-    """Whether only a type or a comment follows the bracket that closes the arguments."""
-    depth = 1
-    for bracket in re.finditer(r"[()]", text):
-        depth += 1 if bracket[0] == "(" else -1
-        if not depth:
-            return text[bracket.end() :].lstrip()[:2] in ("", "->", "/*", "//")
-    return False
-
-
-def _clauses(verb: str, some: Sequence[Effect]) -> list[str]:
-    return [f"{name} {verb} {op}" for name, op in some]
+TEXT = TextForm(_prompt, _grade_episode, _answer, solved=1)

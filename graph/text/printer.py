@@ -132,14 +132,14 @@ def _attributes(node: Node) -> Iterator[str]:
         if name in OPERATORS[node.op].scalars:
             continue
         if value != declared[name].default or name in _ALWAYS_PRINTED or name in printed:
-            yield f"{name}={_attribute(value)}"
+            yield f"{name}={attribute_text(value)}"
     if holder := OPERATORS[node.op].relay_attrs:
         yield f'attrs_type_key="{holder}"'
 
 
-def _attribute(value: Any) -> str:
+def attribute_text(value: Any) -> str:
     if isinstance(value, tuple | list):
-        return f"[{', '.join(map(_attribute, value))}]"
+        return f"[{', '.join(map(attribute_text, value))}]"
     if isinstance(value, float):
         suffix = "f" if _ordinary(value) or math.isinf(value) else "f64"
         return repr(value).removesuffix(".0") + suffix

@@ -6,8 +6,12 @@ import numpy as np
 import pytest
 
 from relay_gym import to_relay
+from relay_gym.compilers.backends.relax import BACKEND
 from relay_gym.core.errors import UsageError
+from relay_gym.envs.build.passes_explained import EXPLANATIONS
 from relay_gym.envs.build.replies import grade, pose
+from relay_gym.envs.written_programs import signature
+from relay_gym.graph.operators import OPERATORS
 from relay_gym.graph.text.printer import listing
 
 X = "%x: Tensor[(2, 3), float32]"
@@ -100,10 +104,75 @@ def test_batches_and_bad_arguments():
     strict = GOAL | {"avoid": [["FuseOps", "tanh"]], "wanted": [["FuseOps", "exp"]]}
     assert grade([GOAL, strict], [GOOD, GOOD]) == [
         (1, "the goal is met"),
-        (0.05, "FuseOps should not rewrite tanh"),
+        (0.05, f"FuseOps should not rewrite tanh(exp): it looks for {EXPLANATIONS['FuseOps'][0]}"),
     ]
     for goal, reply in ([GOAL], [GOOD] * 2), (GOAL, None), ({"wanted": GOAL["wanted"]}, GOOD):
         with pytest.raises(UsageError):
             grade(goal, reply)
     with pytest.raises(UsageError, match="has goals"):
         pose(gymnasium.make("relay_gym/Layout-v0"))
+
+
+M = "%x: Tensor[(4, 4), float32], %w: Tensor[(4, 4), float32], %v: Tensor[(4, 1), float32]"
+IMAGE = "%x: Tensor[(1, 2, 3, 3), float32], %w: Tensor[(2, 2, 1, 1), float32]"
+FILTER = "meta[relay.Constant][0] /* ty=Tensor[(2, 2, 1, 1), float32] */"
+NORM = ", ".join(f"meta[relay.Constant][{i}] /* ty=Tensor[(2), float32] */" for i in range(1, 5))
+BLOCKED = 'layout_transform({}, src_layout="{}", dst_layout="{}")'.format
+AS_EXPLAINED = {
+    "AdjustMatmulOrder": ("matmul", "matmul(matmul(%x, %w), %v)", M),
+    "CombineParallelMatmul": ("matmul", "(matmul(%x, %w), matmul(%x, %v))", M),
+    "ConvertLayout": ("tanh", "tanh(nn.conv2d(%x, %w))", IMAGE),
+    "DataflowUseInplaceCalls": ("nn.relu", "nn.relu(exp(%x))", M),
+    "DecomposeOpsForInference": ("nn.batch_norm", f"nn.batch_norm(%x, {NORM}).0", IMAGE),
+    "DispatchSortScan": ("sort", "sort(%x)", M),
+    "EliminateCommonSubexpr": ("exp", "add(exp(%x), exp(%x))", M),
+    "ExpandMatmulOfSum": ("matmul", "matmul(%x, add(%x, %w))", M),
+    "FastMathTransform": ("erf", "erf(%x)", M),
+    "FoldBatchnormToConv2D": (
+        "nn.batch_norm",
+        f"nn.batch_norm(nn.conv2d(%x, {FILTER}), {NORM}).0",
+        IMAGE,
+    ),
+    "FuseOps": ("tanh", "tanh(exp(%x))", M),
+    "FuseOpsByPattern": ("tanh", "tanh(matmul(%x, %w))", M),
+    "FuseTransposeMatmul": ("matmul", "matmul(%x, transpose(%w))", M),
+    "OptimizeLayoutTransform": (
+        "layout_transform",
+        BLOCKED(BLOCKED("%x", "NCHW", "NCHW2c"), "NCHW2c", "NCHW"),
+        IMAGE,
+    ),
+    "RemoveRedundantReshape": ("reshape", "reshape(%x, newshape=[4, 4])", M),
+    "ReorderPermuteDimsAfterConcat": (
+        "concatenate",
+        "concatenate((transpose(%x), transpose(%w)))",
+        M,
+    ),
+    "ReorderTakeAfterMatmul": (
+        "take",
+        'matmul(%x, take(%w, argmax(%x, axis=[0]), axis=1, mode="fast"))',
+        M,
+    ),
+    "RewriteDataflowReshape": ("reshape", "tanh(reshape(exp(%x), newshape=[16]))", M),
+    "ToMixedPrecision": ("matmul", "matmul(%x, %w)", M),
+}
+
+
+@pytest.mark.parametrize("name", BACKEND.effect_passes)
+def test_a_pass_rewrites_what_its_explanation_says(name):
+    operator, body, arguments = AS_EXPLAINED[name]
+    start = program("negative(%x)", arguments)
+    goal = {"wanted": [[name, operator]], "start": start, "budget": 4}
+    assert grade(goal, program(f"(negative(%x), {body})", arguments)) == (1, "the goal is met")
+    assert EXPLANATIONS[name].looks_for in grade(goal, start).reason
+
+
+def test_a_prompt_explains_its_passes_and_operators():
+    env = gymnasium.make("relay_gym/GraphBuild-v1")
+    for seed in range(8):
+        env.reset(seed=seed)
+        prompt = pose(env)["prompt"]
+        assert all(EXPLANATIONS[name].looks_for in prompt for name in env.goal.passes)
+        assert all(signature(operator) in prompt for _, operator in env.goal.wanted)
+    assert signature("clip") == "clip(x, a_min=..., a_max=...)"
+    assert signature("concatenate") == "concatenate((a, b, ...), axis=0)"
+    assert all(signature(name).startswith(f"{name}(") for name in OPERATORS)

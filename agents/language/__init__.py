@@ -1,0 +1,1 @@
+"""Language models as players and as learners: any task, as a conversation."""

@@ -1,0 +1,72 @@
+"""A model behind an OpenAI-compatible endpoint."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from relay_gym.agents.language.conversations import Message, require_extra, text_of
+from relay_gym.core.errors import Error, UsageError, whole_number
+
+KEY = "OPENAI_API_KEY"
+_RETRIES = 4
+
+
+class RequestFailed(Error):
+    """No reply came, even after retries. That says nothing about the model."""
+
+
+class Completion(NamedTuple):
+    text: str
+    prompt_tokens: int
+    completion_tokens: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Endpoint:
+    """Where the agents named `chat:MODEL` answer, and how they are asked."""
+
+    url: str
+    """The base of the API, such as http://127.0.0.1:8000/v1."""
+    turns: int = 1
+    parallel: int = 8
+    """The requests that may be open at one time."""
+    request: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """More fields for each request, such as `temperature` and `max_tokens`."""
+
+    def __post_init__(self) -> None:
+        whole_number("turns", self.turns, 1)
+        whole_number("parallel", self.parallel, 1, 1024)
+        if not self.url.startswith(("http://", "https://")):
+            raise UsageError("an endpoint is a URL such as http://127.0.0.1:8000/v1")
+        require_extra("openai")
+
+    @functools.cached_property
+    def _client(self) -> Any:
+        import openai
+
+        key = os.environ.get(KEY, "").strip() or "none"
+        return openai.OpenAI(base_url=self.url, api_key=key, max_retries=_RETRIES)
+
+    def complete(self, model: str, messages: Sequence[Message]) -> Completion:
+        try:
+            response = self._client.chat.completions.create(
+                model=model, messages=messages, extra_body=dict(self.request)
+            )
+            if not getattr(response, "choices", None):
+                raise ValueError(f"the answer is no chat completion: {response}")
+            counts = (getattr(response.usage, name, 0) or 0 for name in Completion._fields[1:])
+            text = text_of(response.choices[0].message.content)
+            return Completion(_without_key(text), *map(int, counts))
+        except Exception as error:  # The library passes on whatever a malformed answer causes.
+            cause = _without_key(f"{error} {error.__cause__ or ''}").strip()
+            raise RequestFailed(f"the request to {model} failed: {cause:.400}") from None
+
+
+def _without_key(text: str) -> str:
+    """A server may quote it. One too short to be a secret, such as "x", would spoil replies."""
+    key = os.environ.get(KEY, "").strip()
+    return text.replace(key, "[the key]") if len(key) >= 8 else text
