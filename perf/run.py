@@ -13,6 +13,7 @@ from pathlib import Path
 SCRIPTS = (
     "building",
     "goals",
+    "rewrite",
     "forking",
     "generation",
     "faults",
