@@ -100,7 +100,7 @@ def _run(expected: Expectation, verdict: Verdict) -> str:
     )
     if verdict is not Verdict.WRONG_RESULT:
         return f"{inputs}\nrun(inputs)\n"
-    exact, allowed, *_ = expected.bounds()
+    exact, allowed, _ = expected.bounds()
     with np.errstate(over="ignore"):
         wanted = [exact[value.id].astype(value.dtype) for value in graph.outputs]
     bounds = (_simplified(allowed[value.id]) for value in graph.outputs)

@@ -126,7 +126,7 @@ class Expectation:
                 yield index, f"has the type {found}, not {value.type}"
                 continue
             for runs in range(1, _RUNS + 1, NOISY_RUNS):
-                exact, allowed, *_ = self.bounds(runs)
+                exact, allowed, _ = self.bounds(runs)
                 pieces = _pieces(got, exact[value.id], allowed[value.id])
                 wrong = np.concatenate([~_within(*piece) for piece in pieces])
                 if not wrong.any():

@@ -50,13 +50,12 @@ class Tolerances(NamedTuple):
 
     exact: Mapping[int, Array]
     allowed: Mapping[int, Array]
-    unused: dict[int, Array]
     hazardous: bool
     """Whether an index or an integer divisor is undefined, so that a run may even crash."""
 
     def widened(self, other: Tolerances) -> Tolerances:
         allowed = {id_: np.maximum(a, other.allowed[id_]) for id_, a in self.allowed.items()}
-        return Tolerances(self.exact, allowed, {}, self.hazardous or other.hazardous)
+        return Tolerances(self.exact, allowed, self.hazardous or other.hazardous)
 
 
 class _Tensor(NamedTuple):
@@ -109,7 +108,7 @@ def error_bounds(
         id_: np.broadcast_to(coarse.get(id_, _except(x.far, x.radius)), x.exact.shape)
         for id_, x in outputs.items()
     }
-    return Tolerances({id_: x.exact for id_, x in outputs.items()}, allowed, {}, hazardous)
+    return Tolerances({id_: x.exact for id_, x in outputs.items()}, allowed, hazardous)
 
 
 def halved(dtype: str) -> str:
