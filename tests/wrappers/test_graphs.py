@@ -13,6 +13,7 @@ CASES = {
     "GraphBuild-v0": {},
     "GraphBuild-v1": {"reward": "success"},
     "Optimize-v0": {"benchmark": "benchmark://kernels-v0/resnet18-shortcut-14", "threads": 1},
+    "Rewrite-v0": {},
     "Layout-v0": {},
     "Layout-v1": {"sample": 16},
 }
