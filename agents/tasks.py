@@ -145,6 +145,7 @@ _declare(
 _declare(
     "Rewrite-v0",
     env="rewrite:RewriteEnv",
+    text="rewrite.replies:TEXT",
     recipe="rewriting.learning:RECIPE",
     heuristic="rewriting.players:heuristic",
     search="rewriting.players:search",
@@ -152,6 +153,7 @@ _declare(
 _declare(
     "Optimize-v0",
     env="optimize:OptimizeEnv",
+    text="optimize.replies:TEXT",
     recipe="tuning.schedule_network:RECIPE",
     dataset="benchmark://kernels-v0",
     heuristic="baselines:advised",
@@ -160,6 +162,7 @@ _declare(
 _declare(
     "Optimize-v1",
     env="optimize:TiledOptimizeEnv",
+    text="optimize.replies:TEXT",
     recipe="tuning.tile_network:RECIPE",
     dataset="benchmark://kernels-v1",
     heuristic="tuning.players:heuristic",

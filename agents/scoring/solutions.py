@@ -16,6 +16,7 @@ from relay_gym.agents.scoring.summary import Episode
 from relay_gym.agents.tasks import get_task
 from relay_gym.core.errors import UsageError
 from relay_gym.core.storage import PathLike
+from relay_gym.envs.answers import MAX_REPLY
 
 
 def write_solutions(
@@ -52,7 +53,7 @@ def write_solutions(
                 prompt = form.prompt(start.rollout(made).env.unwrapped)
                 [episode] = play_all(made, player, [start], None, here=True)
                 said = {"user": prompt, "assistant": form.answer(made.unwrapped)}
-                if episode.success is not False:
+                if episode.success is not False and len(said["assistant"]) <= MAX_REPLY:
                     messages = [{"role": role, "content": text} for role, text in said.items()]
                     page.add(episode._replace(messages=messages))
     return [page.episodes[start.seed] for start in starts if start.seed in page.episodes]

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import collections
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -105,18 +105,20 @@ class State:
         return self._with(self.space.by_rules(self.kernel, self.values))
 
     def describe(self) -> str:
-        """The choices so far, a line for each kernel."""
+        """The choices so far, a line for each kernel. Optimize's text form reads it back."""
         plan, schedules, space = self.plan, dict(self.plan.schedules), self.space
         lines = [f"passes: {', '.join(plan.passes) or 'none'}"]
         if space.uses:
             lines.append(f"uses: {', '.join(n for n in space.uses if n in plan.uses) or 'none'}")
-        layouts = collections.Counter(Action("channels", value) for _, value in plan.layouts)
-        lines += [f"{'' if plan.channels else f'{n} x '}{action}" for action, n in layouts.items()]
+        chosen = {key: Action("channels", value) for key, value in plan.layouts}
+        images = space.images(plan) if chosen else ()
+        layouts = [chosen.get(image.key if image else ALL_IMAGES, KEEP) for image in images]
+        for action, run in itertools.groupby(layouts):
+            lines.append(f"{'' if plan.channels else f'{len([*run])} x '}{action}")
         for kernel in () if self.phase == "channels" else self.kernels[: self.position + 1]:
             values = self.values if kernel is self.kernel else schedules.get(kernel.key, ())
             choices = " ".join(map(str, map(Action, space.decisions.names, values)))
-            name = f"{kernel.calls} x {kernel.name} [{kernel.sizes}]"
-            lines.append(f"{name}: {choices or 'unscheduled'}")
+            lines.append(f"{kernel.calls} x {label(kernel)}: {choices or 'unscheduled'}")
         return "\n".join(lines)
 
     def _is_forced(self) -> bool:
@@ -158,3 +160,7 @@ class State:
     def _with(self, schedule: Any) -> Plan:
         entries = ((self.key, schedule),) if schedule else ()
         return self.plan._replace(schedules=self.plan.schedules + entries)
+
+
+def label(kernel: Any) -> str:
+    return f"{kernel.name} [{kernel.sizes}]"
