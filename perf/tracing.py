@@ -14,6 +14,7 @@ import relay_gym
 from relay_gym.benchmarks import get_dataset
 from relay_gym.benchmarks.suites import models
 from relay_gym.compilers.backends.plans import Plan
+from relay_gym.compilers.tuning.loop_space import LoopSpace
 from relay_gym.compilers.tuning.measurer import find_machine, get_measurer
 
 
@@ -58,7 +59,7 @@ def kernels(quick: bool) -> None:
     machine = find_machine("llvm", 1)
     benchmarks = list(get_dataset("kernels-v0"))[:: 16 if quick else 1]
     times = [
-        get_measurer(benchmark.graph, "relax", machine).measure(Plan()).seconds * 1e3
+        get_measurer(LoopSpace, benchmark.graph, "relax", machine, ()).measure(Plan()).seconds * 1e3
         for benchmark in benchmarks
     ]
     report(
