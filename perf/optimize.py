@@ -26,18 +26,19 @@ from optimize_peers import THREADS, side_by_side
 from peers import report, run_parts
 
 import relay_gym
-from relay_gym.agents import tuning as v0
 from relay_gym.agents.scoring import score
-from relay_gym.agents.tiles import tuning
-from relay_gym.agents.tiles.model import Model, shipped
-from relay_gym.agents.tiles.players import player
-from relay_gym.agents.tiles.ranker import Ranker
+from relay_gym.agents.tuning import tune
+from relay_gym.agents.tuning.model import Model, shipped
+from relay_gym.agents.tuning.players import player
+from relay_gym.agents.tuning.ranker import Ranker
+from relay_gym.agents.tuning.search import guide_of
 from relay_gym.benchmarks import Benchmark, get_dataset
 from relay_gym.compilers.runtime.pool import LocalPool, use_pool
+from relay_gym.compilers.tuning.loop_space import LoopSpace
 from relay_gym.compilers.tuning.measurer import Measurer
+from relay_gym.compilers.tuning.state import State
 from relay_gym.compilers.tuning.tiled import rules
-from relay_gym.compilers.tuning.tiled.measurer import DesignMeasurer
-from relay_gym.compilers.tuning.tiled.state import by_heuristic
+from relay_gym.compilers.tuning.tiled.space import TiledSpace
 from relay_gym.envs.optimize import OptimizeEnv, TiledOptimizeEnv
 
 mean = statistics.geometric_mean
@@ -61,6 +62,10 @@ def started(kind: Any, benchmark: Any, **options: Any) -> Any:
 def program_of(draft: Any) -> runtimes.Starter:
     assert draft.measurer.check(draft.plan).verdict == "ok"
     return runtimes.library(draft.measurer.library(draft.plan), draft.measurer.arguments)
+
+
+def plan_of(env: Any, agent: Any) -> Any:
+    return env.draft.follow(guide_of(agent, env)).plan
 
 
 def milliseconds(times: Mapping[str, float], *names: str) -> str:
@@ -110,7 +115,7 @@ def models(quick: bool) -> None:
         programs = {
             "searched": runtimes.library(made[seconds][0], arguments),
             "pretrained": runtimes.library(made[0][0], arguments),
-            "heuristic": program_of(by_heuristic(env.draft)),
+            "heuristic": program_of(env.draft.follow(State.heuristic)),
             "ONNX Runtime": runtimes.onnx_runtime(path, feed),
             "OpenVINO": runtimes.openvino(path, feed),
         }
@@ -168,8 +173,8 @@ def waiting(quick: bool) -> None:
 def agents(quick: bool) -> None:
     """The held-out kernels of `kernels-v1`, with no measurement.
 
-    `pretrained` is the policy's drafts with the ranker's pick. Neither was trained on vectors as
-    narrow as SSE's. All three targets run on this CPU.
+    `pretrained` is the ranker's pick among the policy's candidates. Neither was trained on vectors
+    as narrow as SSE's. All three targets run on this CPU.
     """
     model = shipped()
     players = {
@@ -181,11 +186,11 @@ def agents(quick: bool) -> None:
         gains: dict[str, list[float]] = {}
         for benchmark in kernels(quick):
             env = started(TiledOptimizeEnv, benchmark, target=target)
-            designs = [tuning.design_of(env, agent) for agent in players.values()]
-            measurer, distinct = env.draft.measurer, list(dict.fromkeys(designs))
-            assert all(measurer.check(design).verdict == "ok" for design in distinct)
+            plans = [plan_of(env, agent) for agent in players.values()]
+            measurer, distinct = env.draft.measurer, list(dict.fromkeys(plans))
+            assert all(measurer.check(plan).verdict == "ok" for plan in distinct)
             fastest = np.min([measurer.time_plans(distinct) for _ in range(6)], 0)
-            times = [fastest[distinct.index(design)] for design in designs]
+            times = [fastest[distinct.index(plan)] for plan in plans]
             gains[benchmark.uri.rpartition("/")[2]] = [times[0] / each for each in times[1:]]
         both, alone = (mean(column) for column in zip(*gains.values(), strict=True))
         order = sorted(gains, key=gains.__getitem__)
@@ -227,8 +232,8 @@ def counting() -> Iterator[list[object]]:
 
     with (
         counted(Measurer, "time_plans", 1),
-        counted(Measurer, "time_schedules", 2),
-        counted(DesignMeasurer, "time_tilings", 2),
+        counted(LoopSpace, "time_kernel", 2),
+        counted(TiledSpace, "time_kernel", 2),
     ):
         yield timed
 
@@ -242,13 +247,13 @@ def measurements(quick: bool) -> None:
     gains = []
     for benchmark in kernels(quick)[::4]:
         with empty_cache(), counting() as timed:
-            old = v0.tune(started(OptimizeEnv, benchmark), 2 if quick else 20)
+            old = tune(started(OptimizeEnv, benchmark), 2 if quick else 20)
             programs, counts = {"v0": program_of(old.draft)}, {"v0": len(timed)}
         for name, model, share in ("v1", shipped(), 4), ("rules", Unlearned(), 1):
             with empty_cache(), counting() as timed:
                 env = started(TiledOptimizeEnv, benchmark, baseline="heuristic")
                 most = counts["v0"] / share - 10  # A race and the last comparison still follow.
-                best = tuning.tune(env, 600, model, stop=functools.partial(_has, timed, most))
+                best = tune(env, 600, model=model, stop=functools.partial(_has, timed, most))
                 programs[name], counts[name] = program_of(best.draft), len(timed)
         times = side_by_side(programs, rounds=4)
         gains.append([times[name] / times["v1"] for name in ("v0", "rules")])
@@ -277,8 +282,8 @@ def metaschedule(quick: bool) -> None:
         uri, script = f"benchmark://kernels-v1/{name}", "optimize_metaschedule.py"
         ours, _ = command(uri, "--seconds", seconds)
         with empty_cache() as folder:
-            draft = v0.tune(started(OptimizeEnv, uri), 0).draft
-            options = uri, trials, THREADS, draft.measurer.machine.target, folder / "theirs.so"
+            draft = tune(started(OptimizeEnv, uri), 0).draft
+            options = uri, trials, THREADS, draft.space.machine.target, folder / "theirs.so"
             words = sys.executable, Path(__file__).with_name(script), *options, *draft.plan.passes
             start = time.monotonic()
             done = subprocess.check_output([*map(str, words)], text=True).splitlines()[-1]
@@ -305,9 +310,9 @@ def noise(quick: bool) -> None:
     rewards = []
     for benchmark in kernels(quick):
         env = started(TiledOptimizeEnv, benchmark)
-        designs = [tuning.design_of(env, player(f)) for f in (shipped().tiling, rules.by_rules)]
-        if quick or designs[0] != designs[1]:
-            own, baseline = np.log2([env.draft.measurer.time_plans(designs) for _ in range(10)]).T
+        plans = [plan_of(env, player(f)) for f in (shipped().tiling, rules.by_rules)]
+        if quick or plans[0] != plans[1]:
+            own, baseline = np.log2([env.draft.measurer.time_plans(plans) for _ in range(10)]).T
             rewards += list(baseline - own - np.median(baseline - own))
     low, high = np.quantile(rewards, [0.05, 0.95])
     spread = f"{low:.2f} to {high:.2f} in nine of ten; deviation {np.std(rewards):.2f}"

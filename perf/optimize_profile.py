@@ -14,10 +14,10 @@ import optimize_peers as runtimes
 from optimize_peers import THREADS
 from peers import report, run_parts
 
-from relay_gym.agents.tiles.tuning import tune
+from relay_gym.agents.tuning import tune
 from relay_gym.benchmarks.suites.layers import graph_of
 from relay_gym.compilers.runtime.worker.timing import with_threads
-from relay_gym.compilers.tuning.tiled.state import Job
+from relay_gym.compilers.tuning.tiled.space import Job
 from relay_gym.envs.optimize import TiledOptimizeEnv
 from relay_gym.graph.ir import Node
 
@@ -52,11 +52,11 @@ def _timed(benchmark: object) -> list[tuple[Job, float, list[Key]]]:
     env = TiledOptimizeEnv(benchmark, baseline="heuristic", threads=THREADS)
     env.reset()
     draft = tune(env, 0).draft
-    measurer, tilings, rows = draft.measurer, dict(draft.plan.tilings), []
-    groups = measurer.partition(draft.plan).groups
-    chains = {call.kernel: groups[id_] for id_, call in measurer.calls(draft.plan).items()}
+    space, tilings, rows = draft.space, dict(draft.plan.schedules), []
+    groups = space.partition(draft.plan).groups
+    chains = {call.kernel: groups[id_] for id_, call in space.calls(draft.plan).items()}
     for job in draft.kernels:
-        seconds = min(measurer.time_tilings(job.kernel, [tilings[job.key]])[0] for _ in range(20))
+        seconds = min(space.time_kernel(job, [tilings[job.key]])[0] for _ in range(20))
         anchors = (chain.anchor for chain in chains[job.kernel] if chain.anchor)
         rows.append((job, seconds, [_our_key(n) for n in anchors if "pool" not in n.op]))
     return rows

@@ -19,8 +19,7 @@ from relay_gym.compilers.oracle.arguments import choose_arguments
 from relay_gym.compilers.oracle.comparison import Expectation
 from relay_gym.compilers.runtime.pool import usable_cores
 from relay_gym.compilers.runtime.tasks import Outcome, Task, Verdict
-from relay_gym.compilers.tuning.space import LIMITS, Space
-from relay_gym.graph.costs import check_comparison
+from relay_gym.compilers.tuning.space import Space
 from relay_gym.graph.ir import Array, Graph, Value
 
 NATIVE = "native"
@@ -96,7 +95,6 @@ def get_measurer(kind: type[Space[Any]], graph: Graph, *others: Any) -> Measurer
 
 @functools.lru_cache(maxsize=64)
 def _measurer(content_hash: str, kind: type[Space[Any]], graph: Graph, *others: Any) -> Measurer:
-    check_comparison(graph, LIMITS.megabytes)
     return Measurer(kind(graph, *others))
 
 

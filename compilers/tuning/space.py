@@ -14,6 +14,7 @@ from relay_gym.compilers.backends.plans import Machine, Plan
 from relay_gym.compilers.backends.running import run_task
 from relay_gym.compilers.runtime.tasks import Limits, Outcome
 from relay_gym.compilers.tuning.decisions import KEEP, Action, Decisions, Values
+from relay_gym.graph.costs import check_comparison
 from relay_gym.graph.ir import Graph
 from relay_gym.graph.sizes import static
 
@@ -49,6 +50,7 @@ class Space(abc.ABC, Generic[K]):
         passes: tuple[str, ...],
         exact: bool = False,
     ) -> None:
+        check_comparison(graph, LIMITS.megabytes)
         self.graph, self.backend, self.machine = graph, get_backend(backend), machine
         self.passes, self.exact = passes, exact
         parameters = enumerate(graph.parameters, len(graph.inputs))

@@ -24,6 +24,7 @@ from relay_gym.compilers.tuning.measurer import (
     DEFAULT,
     NATIVE,
     Measurement,
+    Measurer,
     find_machine,
     get_measurer,
 )
@@ -167,7 +168,8 @@ class Optimize(MaskedEnv):
             raise UsageError(f"{self.env_id.removeprefix('relay_gym/')} needs a benchmark")
         machine = find_machine(self.settings["target"], self.settings["threads"])
         facts = self.benchmark.graph, self.backend, machine, self.passes, self.exact
-        self._draft = State(get_measurer(self.version.space, *facts))
+        kind = self.version.space  # A scored episode gains nothing from what others have asked.
+        self._draft = State(Measurer(kind(*facts)) if self.sealed else get_measurer(kind, *facts))
         self._paid = 0.0
         return {}
 

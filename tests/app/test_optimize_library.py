@@ -2,6 +2,7 @@
 
 import json
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -122,6 +123,20 @@ def test_a_missing_feature_and_a_damaged_folder_are_named(optimize, tmp_path):
             relay_gym.load_library(path.parent)
 
 
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the features are those of x86")
+def test_native_goes_by_the_features_that_a_virtual_machine_shows(monkeypatch, tmp_path):
+    from relay_gym.compilers.backends.relax.worker.kernels import find_machine
+    from relay_gym.compilers.backends.worker import targets
+
+    (info := tmp_path / "cpuinfo").write_text("flags\t: ssse3 sse4_1 sse4_2 avx avx2 fma f16c\n")
+    monkeypatch.setattr(targets, "_CPU_INFO", info)
+    monkeypatch.setattr(targets, "host_cpu", lambda: "skylake-avx512")
+    monkeypatch.setattr("relay_gym.compilers.backends.relax.worker.kernels.stage", str)
+    machine = find_machine(None, 1)
+    assert machine.vector_bytes == 32 and not targets.missing_features(json.loads(machine.target))
+    assert "avx512f" in targets.missing_features({"kind": "llvm", "mcpu": "skylake-avx512"})
+
+
 @pytest.mark.parametrize("version", ["Optimize-v0", "Optimize-v1"])
 def test_a_token_past_the_table_raises(library, version):
     net = graphs.Network()
@@ -132,6 +147,16 @@ def test_a_token_past_the_table_raises(library, version):
     for bad in 10, -1, 1 << 40:
         with pytest.raises(ValueError, match="out of range"):
             model(ids=[0, bad, 0])
+
+
+def test_a_traced_embedding_raises_past_its_table(library):
+    import torch
+
+    ids = torch.tensor([[1, 9]])
+    model = library(relay_gym.trace(table := torch.nn.Embedding(10, 4), ids))
+    np.testing.assert_array_equal(model(ids.numpy())[0], table(ids).detach())
+    with pytest.raises(ValueError, match="out of range"):
+        model([[1, 10]])
 
 
 def test_other_bad_indices_and_a_zero_divisor_raise(library):

@@ -10,7 +10,9 @@ from sb3_contrib import MaskablePPO
 import relay_gym
 from relay_gym.benchmarks import get_dataset
 from relay_gym.benchmarks.suites import kernels_v1
+from relay_gym.compilers.runtime.calls import counted_calls
 from relay_gym.compilers.tuning.tiled import rules
+from relay_gym.envs.base import all_sealed
 from relay_gym.envs.optimize import TiledOptimizeEnv
 from relay_gym.envs.optimize.tiled_observation import observe, read
 from relay_gym.graph.builder import GraphBuilder
@@ -88,6 +90,17 @@ def test_the_default_return_is_log2_of_the_speedup():
     assert sum(rewards) > 1
 
 
+def test_a_scored_episode_pays_for_what_an_earlier_one_has_asked():
+    env, counts = TiledOptimizeEnv(graphs.dense(), reward="kernels", threads=1), []
+    env.reset()
+    for _ in range(2):
+        with all_sealed(), counted_calls() as calls:
+            env.reset()
+            graphs.play(env, graphs.advised)
+        counts.append(calls.count)
+    assert counts[0] == counts[1] > 0
+
+
 def test_a_reward_may_be_a_function():
     env, _ = started(graphs.dense(), reward={lambda measured: -measured.kernels: 3})
     assert sum(graphs.play(env, graphs.advised)[0]) == -3
@@ -125,7 +138,12 @@ def test_the_observation_holds_the_cpu_and_nothing_of_the_rules(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("options", "message"), [({"baseline": "best"}, "heuristic"), ({"backend": "relay"}, "backend")]
+    ("options", "message"),
+    [
+        ({"baseline": "best"}, "heuristic"),
+        ({"backend": "relay"}, "backend"),
+        ({"patience": 1, "reward": "kernels"}, "speedup alone"),
+    ],
 )
 def test_bad_settings_are_named(options, message):
     with pytest.raises(relay_gym.Error, match=message):

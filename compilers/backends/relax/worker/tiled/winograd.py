@@ -73,8 +73,13 @@ class Winograd:
                 left = Tensor(data.buffer, data.view.transposed((1, 0, 2))).at(product)
                 multiply(code, left, panel, span, self.tiling, keep, exact=True)
             with code.loop("row", span.first, span.last) as row:
-                is_tame = read(excess, row - span.first) <= 0.0  # A NaN is not.
-                self._finish(row, results.at(row).bound(code), tile, is_tame)
+                self._finish(row, tile, functools.partial(self._transform_back, results.at(row)))
+        # This has loops of its own, since a branch in those above would cost a tenth of the speed.
+        with code.loop("row", span.first, span.last) as row:
+            with code.when(read(excess, row - span.first) <= 0.0):  # A NaN is not.
+                pass
+            with code.otherwise(), code.loop("panel", *tiles) as tile:
+                self._finish(row, tile, functools.partial(self._sum_directly, row, tile))
 
     def _panel(self, number: Expr) -> Panel:
         filters = self.context.buffers[self.stage.right.argument]
@@ -139,10 +144,10 @@ class Winograd:
         last = window.before + self.source.view.shape[1 + axis] - 1 + max(window.after - 2, 0)
         return [self.code.let(least(start + i, last)) for i in range(2, 2 + self.size // 2)]
 
-    def _sum_directly(self, corner: list[Expr], tile: Expr, vector: Expr, pixels: Any) -> None:
+    def _sum_directly(self, row: Expr, tile: Expr, vector: Expr, pixels: Any) -> None:
         """With the filters as they were given, whose panels follow the transformed ones."""
         code, size, lanes = self.code, self.size, self.columns.lanes
-        number, top, left = corner
+        number, top, left = self._corner(row)
         with code.loop("y", 0, size) as y:
             for x in range(size):
                 code.store(pixels, y * size + x, splat(0.0, lanes))
@@ -154,23 +159,24 @@ class Winograd:
                     value = splat(self._fetch(number, *at, channel, 1), lanes)
                     code.store(pixels, y * size + x, value * weight + read(pixels, y * size + x))
 
-    def _finish(self, row: Expr, results: Tensor, tile: Expr, is_tame: Expr) -> None:
+    def _transform_back(self, results: Tensor, vector: Expr, pixels: Any) -> None:
+        code, lanes, results = self.code, self.columns.lanes, results.bound(self.code)
+
+        def products(x: Expr) -> list[Expr]:
+            places = (results.at(y * self.span + x) for y in range(self.span))
+            return [code.let(place.load(vector * lanes, lanes)) for place in places]
+
+        def keep(y: Expr, x: int, value: Expr) -> None:
+            code.store(pixels, y * self.size + x, value)
+
+        _both_ways(code, transforms(self.size).result, products, keep, lanes)
+
+    def _finish(self, row: Expr, tile: Expr, fill: Callable[[Expr, Any], None]) -> None:
+        """`fill` puts the sums of one vector of columns into a buffer of the tile's pixels."""
         code, size, image, lanes = self.code, self.size, self.image, self.columns.lanes
-        number, top, left = corner = self._corner(row)
+        number, top, left = self._corner(row)
         with code.loop("vector", 0, self.columns.vectors) as vector:
-            pixels = code.buffer("pixels", size * size, lanes)
-
-            def products(x: Expr) -> list[Expr]:
-                places = (results.at(y * self.span + x) for y in range(self.span))
-                return [code.let(place.load(vector * lanes, lanes)) for place in places]
-
-            def keep(y: Expr, x: int, value: Expr) -> None:
-                code.store(pixels, y * size + x, value)
-
-            with code.when(is_tame):
-                _both_ways(code, transforms(size).result, products, keep, lanes)
-            with code.otherwise():
-                self._sum_directly(corner, tile, vector, pixels)
+            fill(vector, pixels := code.buffer("pixels", size * size, lanes))
             column = code.let(column_start(self.columns, tile, vector), "column")
             with (
                 code.loop("y", 0, least(image.height - top, size)) as y,
