@@ -1,4 +1,4 @@
-"""Models that nobody here wrote. Run with `pytest -m download`."""
+"""Models that nobody here wrote. Run `pip install --no-deps timm`, then `pytest -m download`."""
 
 import sys
 from unittest import mock
