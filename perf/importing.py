@@ -73,8 +73,9 @@ def outcome(case: Any, path: Path) -> tuple[str, str]:
         return REFUSED, str(error).replace(f"{path}: ", "")
     if agrees(case, outputs := relay_gym.evaluate(graph, inputs)):
         return AGREES, ""
-    if agrees(case, outputs, least_tolerance=1e-15):
-        return ROUNDED, "within 1e-15"
+    tolerance = 1e-3 if any(value.dtype == "float16" for value in graph.values) else 1e-15
+    if agrees(case, outputs, tolerance):
+        return ROUNDED, f"within {tolerance}"
     if agrees(case, relay_gym.run(graph, inputs)):
         return ROUNDED, "the reference breaks a tie in float64; the compiled graph agrees"
     return WRONG, ""

@@ -42,6 +42,7 @@ Shapes = Mapping[str, Sequence[int | str]]
 _PLAIN = set("Add Concat Conv Gather Gemm MatMul Mul Relu Reshape Sub Transpose".split())  # noqa: SIM905
 """The importer is trusted with these where a trial would be costly."""
 _COSTLY_ELEMENTS = 1 << 16
+_SLICE = onnx.helper.make_node("Slice", ["x", "starts", "ends", "axes"], ["y"])
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
 _SEQUENCES = ("SequenceConstruct", "SequenceEmpty", "SequenceErase", "SequenceInsert", "SplitTo")
 
@@ -190,6 +191,15 @@ class _Reader:
                 return [np.array(operands[0].size, "int64")]
             case "CastLike":
                 operands = [operands[0], np.zeros((), operands[1].dtype)]
+            case "Split" if isinstance(lengths := operands[-1], np.ndarray) and 0 in lengths:
+                if operands[1:]:  # An empty part has to become a constant, as that of a slice does.
+                    axis, ends = attrs["axis"].i if "axis" in attrs else 0, lengths.cumsum()
+                    cuts = np.transpose([ends - lengths, ends, [axis] * len(ends)])[..., None]
+                    return [
+                        self._results(_SLICE, [operands[0], *cut], _SLICE.output)[0]
+                        for name, cut in zip(node.output, cuts, strict=True)
+                        if name in used
+                    ]
             case "If" if isinstance(operands[0], Value):
                 raise Unsupported("it branches on the data, and a graph has no control flow")
             case "If":
@@ -204,7 +214,7 @@ class _Reader:
             stage(f"import of {case.label}")
             self.solved[case.key] = self._solution(case)
         if isinstance(found := self.solved[case.key], Graph):
-            made = self.to.inline(found, [x for x in flat(operands) if isinstance(x, Value)])
+            made = self.to.builder.extend(found, [x for x in flat(operands) if isinstance(x, Value)])
             results = [value.data if value.kind == "constant" else value for value in made]
         else:
             results = list(found)

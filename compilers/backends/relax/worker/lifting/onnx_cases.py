@@ -84,14 +84,17 @@ class Case:
             items = [self._declare(f"{name}_{i}", item) for i, item in enumerate(operand)]
             op = "SequenceConstruct" if items else "SequenceEmpty"
             graph.node.append(helper.make_node(op, items, [name]))
-        elif isinstance(operand, Value):
-            self.inputs[name] = operand.type
-            element = helper.np_dtype_to_tensor_dtype(np.dtype(operand.dtype))
-            graph.input.append(helper.make_tensor_value_info(name, element, operand.shape))
         elif operand is None:
             return ""
         else:
-            graph.initializer.append(onnx.numpy_helper.from_array(operand, name))
+            element = helper.np_dtype_to_tensor_dtype(np.dtype(operand.dtype))
+            declared = helper.make_tensor_value_info(name, element, operand.shape)
+            if isinstance(operand, Value):
+                self.inputs[name] = operand.type
+                graph.input.append(declared)
+            else:
+                graph.value_info.append(declared)  # ONNX's inliner looks for the type there.
+                graph.initializer.append(onnx.numpy_helper.from_array(operand, name))
         return name
 
     def answers(self, *runners: Runner) -> Iterator[tuple[Arrays, list[Array]]]:

@@ -44,20 +44,7 @@ def with_unknown_sizes(lifted: Callable[[Sizes], Graph], sizes: Sizes, symbols: 
     found = keeping(sizes)
     if found is None and 1 < len(sizes) <= _MOST_TRIED_ALONE:
         found = keeping([name for name in sizes if keeping([name])])
-    if found is None and len(shared := set((tied := _tied(sizes, symbols)).values())) < len(sizes):
-        return with_unknown_sizes(
-            lambda at: lifted({name: at[tied[name]] for name in sizes}),
-            {name: size for name, size in sizes.items() if name in shared},
-            {name: [tied.get(symbol, "") for symbol in each] for name, each in symbols.items()},
-        )
     return found or graph
-
-
-def _tied(sizes: Sizes, symbols: Symbols) -> dict[str, str]:
-    """For each name, the first with its size and axis. Two inputs often share an unnamed batch."""
-    axes = {name: axis for each in symbols.values() for axis, name in enumerate(each)}
-    first: dict[object, str] = {}
-    return {name: first.setdefault((axes.get(name, name), n), name) for name, n in sizes.items()}
 
 
 def _common(graph: Graph, other: Graph, moved: Sizes, symbols: Symbols) -> Graph | None:

@@ -87,11 +87,6 @@ class Writer:
             return shape
         return [int(size) for size in self.known(shape, "a shape").ravel()]
 
-    def inline(self, graph: Graph, inputs: Sequence[Value]) -> list[Value]:
-        """The outputs of another graph, applied to values of this one."""
-        given = {old.id: new for old, new in zip(graph.inputs, inputs, strict=True)}
-        return _copy(self.builder, given, graph.nodes, graph.outputs)
-
     def finish(self, outputs: Sequence[Value]) -> Graph:
         """The graph with all its arguments. Dead code stays, unless `folding`."""
         arguments = [value for value in self.builder.values if value.name]
@@ -116,13 +111,6 @@ class Writer:
 def _rebuilt(arguments: list[Value], nodes: Sequence[Node], outputs: Sequence[Value]) -> Graph:
     builder = GraphBuilder()
     new = {value.id: builder.adopt(value) for value in arguments}
-    return builder.build(_copy(builder, new, nodes, outputs))
-
-
-def _copy(
-    builder: GraphBuilder, new: dict[int, Value], nodes: Sequence[Node], outputs: Sequence[Value]
-) -> list[Value]:
-    """Append the nodes. `new` has, by their old ids, the values that the builder has already."""
 
     def translated(value: Value) -> Value:
         if value.id not in new:
@@ -133,7 +121,7 @@ def _copy(
         operands, types = [*map(translated, node.inputs)], [value.type for value in node.outputs]
         results = builder.append(node.op, operands, node.attrs, types)
         new.update(zip((value.id for value in node.outputs), results, strict=True))
-    return [*map(translated, outputs)]
+    return builder.build(map(translated, outputs))
 
 
 def twin(op: str, **renamed: str) -> Rule:
