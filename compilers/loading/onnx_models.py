@@ -56,12 +56,11 @@ class Model(Source):
         checked = ask("from_onnx:check", self.limits, model=self.content)
         if checked.verdict is not Verdict.OK:  # It also refuses models that run, so it comes last.
             raise FormatError(f"{self.path} is not a valid ONNX model: {checked.message:.500}")
-        is_declared = outcome.verdict is Verdict.UNSUPPORTED
-        if not is_declared and not guessed:
+        if outcome.verdict is not Verdict.UNSUPPORTED and not guessed:
             raise CompilerError(outcome)
-        why = f"{outcome.message if is_declared else CompilerError(outcome)!s:.1000}"
+        why = f"{outcome.stage}: {outcome.message:.1000}"
         advice = f". Its unknown sizes were {DEFAULT_SIZE}: {how_to_give(guessed)}" * bool(guessed)
-        raise UnsupportedConstruct(f"{self.path}: {why}{advice}")
+        raise UnsupportedConstruct(f"{self.path}, in the {why}{advice}")
 
     def execution(self, graph: Graph) -> Task:
         given = {value.name for value in graph.parameters}

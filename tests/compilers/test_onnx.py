@@ -181,6 +181,23 @@ def test_each_unnamed_size_is_its_own_and_a_guess_is_known(tmp_path):
         loading.source_of(path, {"x:0_0": 1}).read().require_sizes()
 
 
+def test_a_size_that_matters_only_when_it_is_large_is_fixed(tmp_path):
+    text = """g (float[n] x) => (float[n] y) <int64[1] least = {100}> {
+      shape = Shape(x)  most = Max(shape, least)  scale = Cast <to = 1> (most)  y = Div(x, scale)
+    }"""
+    assert relay_gym.load(write(tmp_path / "m.onnx", text)).dims == {}
+
+
+def test_a_node_that_the_importer_lacks_is_read_by_its_definition(tmp_path):
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["": 23]>
+    g (float[1, 2, 3, 4] x, float[1, 3, 2] cos, float[1, 3, 2] sin) => (float[1, 2, 3, 4] y)
+    <bool[3, 3] mask = {1, 0, 0, 1, 1, 0, 1, 0, 1}> {
+      q = RotaryEmbedding(x, cos, sin)  y = Attention(q, q, x, mask)
+    }""")
+    onnx.save(model, path := tmp_path / "m.onnx")
+    assert_agrees_with_onnx_runtime(relay_gym.load(path), path)
+
+
 def test_an_initializer_that_is_also_an_input_can_be_given(tmp_path):
     text = """g (float[2, 3] x, float[3] bias, int64[1] flat) => (float[6] y) {
       a = Add(x, bias)  y = Reshape(a, flat)
@@ -197,6 +214,20 @@ def test_a_negative_index_counts_from_the_end(tmp_path):
     path = write(tmp_path / "m.onnx", text, table=np.arange(20, dtype="f").reshape(5, 4))
     inputs = {"ids": np.array([-1, -5, 4])}
     assert_agrees_with_onnx_runtime(relay_gym.load(path), path, inputs, relay_gym.run)
+
+
+@pytest.mark.slow
+def test_a_library_needs_its_sizes_and_refuses_a_token_id_past_its_table(tmp_path):
+    table, out = np.arange(20, dtype="f").reshape(5, 4), tmp_path / "best"
+    text = "g (int64[n] ids) => (float[n, 4] y) { y = Gather(table, ids) }"
+    command = ["optimize", write(tmp_path / "m.onnx", text, table=table), "--seconds", 0]
+    assert "--dim n=N" in cli(*command, status=2).stderr
+    cli(*command, "--dim", "n=3", "--threads", 1, "--out", out)
+    model = relay_gym.load_library(out)
+    np.testing.assert_array_equal(model(ids=np.array([-1, -5, 4]))[0], table[[-1, -5, 4]])
+    for bad in (5, -6):
+        with pytest.raises(ValueError, match="out of range"):
+            model(ids=np.array([0, bad, 1]))
 
 
 def test_a_model_of_too_many_operators_is_refused(tmp_path):
@@ -247,6 +278,11 @@ def test_a_model_with_functions_of_its_own_is_read(tmp_path):
     ("text", "kind", "cause"),
     [
         ("g (float[2, 2] x) => (float y) { y = Det(x) }", UnsupportedConstruct, "Det"),
+        (
+            "g (float[2] x, int32 axis) => (float[2] y) { [total] y = CumSum(x, axis) }",
+            UnsupportedConstruct,
+            "CumSum node 'total'",
+        ),
         ("g (bfloat16[2] x) => (bfloat16[2] y) { y = Neg(x) }", UnsupportedConstruct, "bfloat16"),
         ("g (float[2] x) => (int64[1, n] y) { y = NonZero(x) }", UnsupportedConstruct, "nonzero"),
         ("g (float x) => (int64[0] y) { y = Shape(x) }", UnsupportedConstruct, "without elements"),
@@ -369,4 +405,5 @@ def test_minilm_is_checked_and_optimised():
     }
     assert_agrees_with_onnx_runtime(graph, path, inputs, relay_gym.run)
     assert cli_json("check", path)[0]["verdict"] == "ok"
-    assert cli_json("optimize", path, "--seconds", 0)[0]["verdict"] == "ok"
+    sizes = ["--dim", "batch_size=1", "--dim", "sequence_length=5"]
+    assert cli_json("optimize", path, "--seconds", 0, *sizes)[0]["verdict"] == "ok"

@@ -78,11 +78,10 @@ def misread(
     for case in reader.doubtful:
         with contextlib.suppress(Exception):
             run = as_tvm_runs(case.model)
-            trials = (
-                [case.is_right(run(probe), answer) for probe, answer in case.answers(runner)]
-                for runner in (onnx_runtime, onnx_reference)
-            )
-            agreements = [all(trial) for trial in trials if trial]
+            agreements = []
+            for runner in (onnx_runtime, onnx_reference):
+                if not any(agreements) and (answers := list(case.answers(runner))):
+                    agreements.append(all(case.is_right(run(x), y) for x, y in answers))
             if agreements and not any(agreements):
                 return case.op, case.label
     return None
@@ -152,8 +151,9 @@ class _Reader:
             if names := [name for name in node.output if name in used]:
                 try:
                     results = self._node(node, [self.known[name] for name in node.input], used)
-                except (Unsupported, Error) as error:
-                    raise Unsupported(f"{label(node)}: {error}") from None
+                except Exception as error:
+                    stage(f"import of {label(node)}")
+                    raise Unsupported(error) if isinstance(error, Error) else error from None
                 self.known.update(zip(names, results, strict=True))
         return [self.known[output.name] for output in graph.output]
 
@@ -206,7 +206,7 @@ class _Reader:
                 results = self._walk(attrs["then_branch" if operands[0] else "else_branch"].g)
                 return [x for name, x in zip(node.output, results, strict=True) if name in used]
             case _ if any(each.HasField("g") for each in node.attribute):
-                raise Unsupported("it is a loop, and a graph has no control flow")
+                raise Unsupported("it has a subgraph, and a graph has no control flow")
             case op if op.startswith(_RANDOM):
                 raise Unsupported("a graph draws no random numbers")
         case = Case(node, operands, used, self.model.opset_import)
@@ -214,7 +214,9 @@ class _Reader:
             stage(f"import of {case.label}")
             self.solved[case.key] = self._solution(case)
         if isinstance(found := self.solved[case.key], Graph):
-            made = self.to.builder.extend(found, [x for x in flat(operands) if isinstance(x, Value)])
+            made = self.to.builder.extend(
+                found, [x for x in flat(operands) if isinstance(x, Value)]
+            )
             results = [value.data if value.kind == "constant" else value for value in made]
         else:
             results = list(found)
@@ -252,10 +254,7 @@ class _Reader:
 
     def _graph_of(self, case: Case, model: onnx.ModelProto) -> Graph:
         shapes = {name: type_.shape for name, type_ in case.inputs.items()}
-        try:
-            return _Reader(model, self.trying).read(shapes, {}, {})
-        finally:
-            stage(f"import of {case.label}")
+        return _Reader(model, self.trying).read(shapes, {}, {})
 
     def _tried(self, case: Case, graph: Graph) -> Graph:
         """The graph, if it computes what ONNX says."""

@@ -92,7 +92,7 @@ def _standardized(case: Case, attrs: dict[str, Any]) -> Nodes:
     steps = f"""m = {mean.format("x0")}; c = Sub(x0, m); q = Mul(c, c); v = {mean.format("q")};
         s = Sqrt(v); d = Add(s, tiny); y0 = Div(c, d)"""
     nodes = map(onnx.parser.parse_node, steps.split(";"))
-    tiny = np.array(1e-9, case.operands[0].dtype)
+    tiny = np.array(attrs.get("epsilon", 1e-9), case.operands[0].dtype)
     return [_constant("axes", axes), _constant("tiny", tiny), *nodes]
 
 

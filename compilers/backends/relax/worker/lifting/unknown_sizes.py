@@ -1,6 +1,6 @@
 """Keep a program's unknown sizes unknown in its graph, wherever the graph can.
 
-Lifting works with numbers. A size stays unknown if the program, lifted again at two other sizes,
+Lifting works with numbers. A size stays unknown if the program, lifted again at other sizes,
 gives the same graph. Otherwise the graph has baked it in, and holds for that one size.
 """
 
@@ -19,6 +19,7 @@ Symbols = Mapping[str, Sequence[str]]
 """For an input: the name of each unknown dimension, and "" for each of the others."""
 
 _MOST_TRIED_ALONE = 4
+_FAR = 1 << 12
 
 
 def with_unknown_sizes(lifted: Callable[[Sizes], Graph], sizes: Sizes, symbols: Symbols) -> Graph:
@@ -36,10 +37,12 @@ def with_unknown_sizes(lifted: Callable[[Sizes], Graph], sizes: Sizes, symbols: 
         moved = {name: sizes[name] * factor for factor, name in enumerate(names, 2)}
         if not (other := at(moved)) or not (found := _common(graph, other, moved, symbols)):
             return None
-        # A multiple hides what depends on a remainder, as the padding of a strided window does.
-        beside = {name: size + 1 for name, size in moved.items()}
-        third = at(beside)
-        return found if not third or _common(graph, third, beside, symbols) == found else None
+        # Small multiples hide what depends on a remainder, as padding does, or on a threshold.
+        for factor, step in ((1, 1), (_FAR, 0)):
+            further = {name: size * factor + step for name, size in moved.items()}
+            if (third := at(further)) and _common(graph, third, further, symbols) != found:
+                return None
+        return found
 
     found = keeping(sizes)
     if found is None and 1 < len(sizes) <= _MOST_TRIED_ALONE:

@@ -121,7 +121,7 @@ def _rebuilt(arguments: list[Value], nodes: Sequence[Node], outputs: Sequence[Va
         operands, types = [*map(translated, node.inputs)], [value.type for value in node.outputs]
         results = builder.append(node.op, operands, node.attrs, types)
         new.update(zip((value.id for value in node.outputs), results, strict=True))
-    return builder.build(map(translated, outputs))
+    return builder.build([*map(translated, outputs)])
 
 
 def twin(op: str, **renamed: str) -> Rule:
