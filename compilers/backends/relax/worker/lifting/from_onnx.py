@@ -78,7 +78,7 @@ def misread(
     for case in reader.doubtful:
         with contextlib.suppress(Exception):
             run = as_tvm_runs(case.model)
-            agreements = []
+            agreements: list[bool] = []
             for runner in (onnx_runtime, onnx_reference):
                 if not any(agreements) and (answers := list(case.answers(runner))):
                     agreements.append(all(case.is_right(run(x), y) for x, y in answers))
