@@ -326,6 +326,8 @@ def _summary(best: Optimize, record: dict[str, Any]) -> str:
         lines.append(f"after    {record['best_ms']:.3f} ms, {gain}threads: {record['threads']}")
     lines.append(f"verdict  {record['verdict']} {record['message']}".rstrip())
     if not math.isnan(record["largest_error"]):
-        lines.append(f"error    up to {record['largest_error']:.2g} on the inputs that were checked")
+        lines.append(
+            f"error    up to {record['largest_error']:.2g} on the inputs that were checked"
+        )
     lines += [f"{name:8} {record[name]}" for name in ("library", "actions") if name in record]
     return "\n".join(lines)
