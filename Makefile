@@ -27,11 +27,8 @@ train: install ## Train an agent on GraphBuild-v1, and score it beside the basel
 	$(BIN)/relay-gym train --env GraphBuild-v1 --out $(RUN)
 
 weights: install ## Train the shipped agent of GraphBuild-v1 again; it resumes if it is stopped
-	$(BIN)/relay-gym train --env GraphBuild-v1 --steps 1600000 --out runs/weights
-	$(BIN)/python -c "from relay_gym.agents.goals.pretrained import export; \
-		export('runs/weights', 'agents/goals/weights.npz')"
-	$(BIN)/python -c "from relay_gym.agents.goals.pretrained import export_predictor; \
-		export_predictor('runs/predictor', 'agents/goals/weights.npz', 'agents/goals/predictor.npz')"
+	$(BIN)/relay-gym train --env GraphBuild-v1 --pretrained --out runs/weights
+	cp runs/weights/weights.npz agents/goals/
 
 tilings: install ## Record the table of Optimize-v1 into runs/, on an idle machine; it resumes
 	mkdir -p runs
@@ -51,8 +48,7 @@ rewrite-weights: install ## Train the shipped agent of Rewrite-v0 again; it resu
 	cp runs/rewrite-weights/weights.npz agents/rewriting/
 
 witnesses: install ## Mine the witnesses of GraphBuild-v1 into runs/; it resumes too
-	$(BIN)/python -c "from relay_gym.envs.build.mining import mine; \
-		mine('runs/witnesses.json.xz', 4000)"
+	$(BIN)/python -m relay_gym.agents.goals.mining runs/witnesses
 
 test: $(VENV)/.dev install relay ## Run the tests, except the slow ones
 	$(PYTEST) -m 'not slow and not download'

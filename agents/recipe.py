@@ -55,6 +55,9 @@ class Recipe:
     come from a teacher or a search and not from plain rollouts."""
     greedy: bool = False
     """Whether the trained agent takes its best action, and not a sample."""
+    player: Callable[[Any, int, Any], Any] | None = None
+    """From an environment, a seed and the trained network, an agent that does more than follow the
+    network's logits, or None where it cannot."""
     episodes: int = 100
     """How many episodes an evaluation plays with each agent."""
     rivals: Sequence[str] = ("heuristic",)

@@ -219,6 +219,9 @@ def load_checkpoint(folder: PathLike, policy: ScoringPolicy) -> Progress:
             state = {kind: torch.zeros_like(weight) for kind in ("exp_avg", "exp_avg_sq")}
             policy.optimizer.state[weight] = state = {"step": torch.zeros(()), **state}
             tensors |= {f"{kind}/{name}": tensor for kind, tensor in state.items()}
+    part = f".{getattr(policy.network, 'optional', '')}."  # It may be newer than the checkpoint.
+    if not any(part in name for name in saved):
+        tensors = {name: tensor for name, tensor in tensors.items() if part not in name}
     saved.restore(tensors, ". If passes were registered when it was trained, register them again")
     return _progress(saved)
 

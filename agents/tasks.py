@@ -141,6 +141,7 @@ _declare(
     heuristic="goals.baselines:Heuristic",
     search="goals.baselines:BestFirst",
     pretrained="goals.pretrained:agent",
+    policy="goals.pretrained:policy",
 )
 _declare(
     "Rewrite-v0",

@@ -37,7 +37,10 @@ def from_run(env: Env, seed: int, folder: Path) -> Agent:
             raise UsageError(f"{folder} was trained with other actions: {flags or 'the defaults'}")
     if flags:
         warnings.warn(f"{folder} was trained with {flags}", Notice, stacklevel=1)
-    agent = NetworkAgent(load_policy(folder).network, seed, 0 if settings.recipe.greedy else 1)
+    network, recipe = load_policy(folder).network, settings.recipe
+    if recipe.player and (player := recipe.player(env, seed, network)):
+        return player  # type: ignore[no-any-return]
+    agent = NetworkAgent(network, seed, 0 if recipe.greedy else 1)
     if is_plain(space := env.observation_space):
         return agent
 

@@ -46,6 +46,7 @@ def training(quick: bool) -> None:
     for seed in range(1 if quick else 3):
         with tempfile.TemporaryDirectory() as folder:
             command = [sys.executable, "-m", "relay_gym.cli", "train", "--out", folder, "--json"]
+            command += ["--env", "GraphBuild-v0"]
             command += ["--seed", str(seed), *(["--steps", "8000", "--episodes", "20"] * quick)]
             began = time.perf_counter()
             run = json.loads(subprocess.check_output(command, stderr=subprocess.DEVNULL))

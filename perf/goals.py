@@ -2,137 +2,117 @@
 
 from __future__ import annotations
 
-import functools
+import contextlib
 import itertools
 import json
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
-import zlib
 from collections import Counter
+from pathlib import Path
 from typing import Any
 
 import gymnasium
 import numpy as np
+import psutil
 from peers import report, run_parts
 from sb3_contrib import MaskablePPO
 
 import relay_gym
-from relay_gym.agents import load_agent
-from relay_gym.agents.goals import pretrained
-from relay_gym.agents.goals.rivals import rivals
-from relay_gym.agents.goals.rollouts import best_action
 from relay_gym.agents.goals.triggering import trigger
-from relay_gym.agents.policy import one_torch_thread
-from relay_gym.agents.scoring import Score, held_out, score
-from relay_gym.agents.threaded import ThreadedVecEnv, Threads
+from relay_gym.agents.learning.networks import one_torch_thread
+from relay_gym.agents.learning.rollouts import side_by_side
+from relay_gym.agents.scoring import Score, score
 from relay_gym.benchmarks import get_dataset
 from relay_gym.compilers.runtime.tasks import CompilerError
-from relay_gym.envs.build.witnesses import shipped
 from relay_gym.graph.ir import Graph
+from relay_gym.wrappers import make_vec_env
+
+ROOT = Path(__file__).resolve().parents[1]
+sys.path.append(str(ROOT / "tests"))
+from goal_rivals import rivals  # noqa: E402
 
 ID = "relay_gym/GraphBuild-v1"
 CEILINGS = {"random": 0.05, "best fixed script": 0.1, "every motif": 0.1, "blind heuristic": 0.1}
+LEVELS, AGENTS, EPISODES = (4, 8, 16, 32), ("heuristic", "search", "pretrained"), 40
 
 
 def told(each: Score) -> str:
-    returns = f"return {each.mean_return:.3f} ({each.low:.3f} to {each.high:.3f})"
-    return f"{each.success_rate:.1%} solved; {returns}; {each.compiler_calls:.1f} calls of TVM"
+    solved = f"{each.success_rate:.0%} solved ({each.success_low:.0%} to {each.success_high:.0%})"
+    cost = f"{each.compiler_calls:.1f} calls of TVM; {each.seconds:.2f} s"
+    return f"{solved}; {each.share_met:.0%} of effects met; {cost}"
+
+
+def run_command(*arguments: object) -> list[Any]:
+    command = [sys.executable, "-m", "relay_gym.cli", *map(str, arguments), "--json"]
+    return [*map(json.loads, subprocess.check_output(command).splitlines())]
 
 
 def agents(quick: bool) -> None:
-    """All play the same 500 test goals at the default level, once, with 95% intervals.
+    """All play the same 200 test goals at the default level, with 95% intervals over witnesses.
 
-    The goals come from 384 witnesses, so the intervals are somewhat too narrow. `heuristic` and
-    `pretrained` must guess what TVM will do, and cannot take an operation back. `search` tries its
-    guesses on forks. Training the shipped agent took 58 min for the policy, on a Zen 5, and 29 min
-    for the predictor, on a Zen 3. Four times the thinking gives `heuristic` nothing on valid goals.
+    `heuristic` and `policy` must guess what TVM will do, and cannot take an operation back.
+    `search` and `pretrained` ask TVM about their plans.
     """
-    episodes = 10 if quick else 500
-    named = {name: name for name in ("heuristic", "pretrained", "search")}
+    episodes = 10 if quick else 200
+    named = {name: name for name in ("heuristic", "policy", "search", "pretrained")}
     for each in score(ID, {"random": "random", **rivals(lessons=4 * episodes), **named}, episodes):
         most = CEILINGS.get(each.agent)
         target = (f"at most {most:.0%}", each.success_rate <= most) if most else ("", None)
         report(each.agent, told(each), *target)
 
 
-def unseen(quick: bool) -> None:
-    """A combination is unseen if no training witness ever has all of its wanted effects."""
-    env: Any = gymnasium.make(ID, split="test")
-    agent, solved = load_agent("pretrained", env), {False: [], True: []}
-    known = [effects for witness in shipped("train").witnesses for effects in witness.effects]
-    for start in held_out("test", 20 if quick else 500):
-        observation, info = env.reset(seed=start.seed)
-        while env.choice:
-            observation, *_, info = env.step(agent(observation, env.action_masks()))
-        wanted = frozenset(env.goal.wanted)
-        solved[any(wanted <= effects for effects in known)].append(info["success"])
-    for was_seen, results in solved.items():
-        name = f"`pretrained` on the {len(results)} test goals that training"
-        name += " could draw" if was_seen else " could not draw"
-        report(name, f"{statistics.fmean(results):.1%}", "", None)
-
-
-def network(quick: bool) -> None:
-    """The shipped policy without its lookahead, and then blind: shown a training goal instead.
-
-    The goals are those of `agents`. Alone it loses to `heuristic`, whose rules are learned too.
-    """
-    other: Any = gymnasium.make(ID)
-    alone = functools.partial(best_action, pretrained.network())
-
-    def blind(seen: Any, mask: Any) -> int:
-        shown, _ = other.reset(seed=zlib.crc32(seen["goal"][:, :3].tobytes()))
-        return alone(seen | {"goal": shown["goal"]}, mask)
-
-    for ours in score(ID, {"alone": alone, "blind": blind}, 20 if quick else 500):
-        report(f"The network, {ours.agent}", told(ours), "", None)
-
-
 def levels(quick: bool) -> None:
-    """The share solved of 100 test goals. A witness has too few operations for a harder level."""
-    cases = {"at the level `hard`": {"level": "hard"}, "sparse reward": {"reward": "success"}}
-    for said, options in cases.items():
-        [ours] = score(ID, ["pretrained"], 20 if quick else 100, options=options)
-        is_hard = options.get("level") == "hard"
-        met = ours.success_rate <= 0.5 if is_hard else None
-        report(f"`pretrained`, {said}", f"{ours.success_rate:.1%}", "50% at most" * is_hard, met)
+    """40 test goals at each level, with at most 64 calls of TVM in an episode.
+
+    The same command draws docs/levels.png.
+    """
+    flags = ["--env", ID, "--max-calls", 64, "--episodes", 2 if quick else EPISODES]
+    flags += ["--sweep", f"level={','.join(map(str, LEVELS))}"]
+    flags += [] if quick else ["--plot", ROOT / "docs/levels.png"]
+    rows = run_command("score", *flags, *(f"--agent={name}" for name in AGENTS))
+    for (level, name), row in zip(itertools.product(LEVELS, AGENTS), rows, strict=True):
+        each = Score(**{field: row[field] for field in Score._fields})
+        target: tuple[str, bool | None] = "", None
+        if level == 32 or (level == 16 and name != "pretrained"):
+            most = 0.3 if level == 32 else 0.4
+            target = f"at most {most:.0%}", each.success_rate <= most
+        elif level == 16:
+            target = "50%, in under 2 s", each.success_rate >= 0.5 and each.seconds < 2
+        report(f"Level {level}, `{name}`", told(each), *target)
 
 
 def training(quick: bool) -> None:
-    """The command of `make train`. The share solved is from its own table, of 100 test goals."""
-    for seed in range(1 if quick else 3):
-        with tempfile.TemporaryDirectory() as folder:
-            command = [sys.executable, "-m", "relay_gym.cli", "train", "--env", ID, "--json"]
-            command += ["--out", folder, "--seed", str(seed), *["--steps", "20000"] * quick]
-            began = time.perf_counter()
-            run = json.loads(subprocess.check_output(command, stderr=subprocess.DEVNULL))
-            minutes = (time.perf_counter() - began) / 60
-        met = run["success_rate"] >= 0.3 and minutes <= 10
-        measured = f"{run['success_rate']:.0%} in {minutes:.1f} min"
-        report(f"`make train`, seed {seed}", measured, "30% in 10 min", met)
+    """The command of `make train`. The shares solved are from its own table, of 100 test goals."""
+    with tempfile.TemporaryDirectory() as folder:
+        began = time.perf_counter()
+        [run] = run_command("train", "--env", ID, "--out", folder, *["--steps", 20_000] * quick)
+        minutes = (time.perf_counter() - began) / 60
+    ours, theirs = run["success_rate"], run["scores"][1]["success_rate"]
+    target = "ahead of `heuristic` in 10 min", ours > theirs and minutes <= 10
+    report("`make train`", f"{ours:.0%} in {minutes:.1f} min", *target, f"heuristic {theirs:.0%}")
 
 
 def stock(quick: bool) -> None:
     """SB3's MaskablePPO and policy as they come, on 8 environments with 256 steps each.
 
-    The share solved is of 200 test goals.
+    PyTorch has one thread. The share solved is of 200 test goals.
     """
-    envs = ThreadedVecEnv([lambda: gymnasium.make(ID, level="easy")] * 8)
+    envs = make_vec_env(ID, 8, seed=0, env_kwargs={"level": "easy"})
     model, began = MaskablePPO("MultiInputPolicy", envs, n_steps=256, seed=0), time.perf_counter()
     with one_torch_thread():
-        while time.perf_counter() - began < (10 if quick else 300):
+        while (seconds := time.perf_counter() - began) < (10 if quick else 80):
             model.learn(2048, reset_num_timesteps=False)
+    rate = model.num_timesteps / seconds
+    report("Stock MaskablePPO on `easy`", f"{rate:.0f} steps a second", "500", rate >= 500)
     players = {
         "random": "random",
         "stock": lambda seen, mask: model.predict(seen, action_masks=mask, deterministic=True)[0],
     }
     random, ours = score(ID, players, 20 if quick else 200, options={"level": "easy"})
-    name = f"Stock MaskablePPO on `easy`, {model.num_timesteps} steps in 5 min"
-    peer = f"random {random.success_rate:.1%}"
-    report(name, f"{ours.success_rate:.1%}", "it learns", ours.low > random.high, peer)
+    name, peer = f"After {model.num_timesteps} steps", f"random {random.success_rate:.1%}"
+    report(name, f"{ours.success_rate:.1%} solved", "it learns", ours.low > random.high, peer)
 
 
 def triggering(quick: bool) -> None:
@@ -140,11 +120,7 @@ def triggering(quick: bool) -> None:
 
     Its share of firing graphs comes from one larger sample, and counts at least one.
     """
-    count, dataset, threads = (
-        40 if quick else 400,
-        get_dataset("generator://constrained-v1"),
-        Threads(),
-    )
+    count, dataset = 40 if quick else 400, get_dataset("generator://constrained-v1")
 
     def fired(graph: Graph, passes: list[str] | None = None) -> set[str]:
         try:
@@ -153,12 +129,12 @@ def triggering(quick: bool) -> None:
             return set()
 
     graphs = [dataset[index].graph for index in range(count)]
-    counts = Counter(itertools.chain(*threads.map(fired, graphs)))
+    counts = Counter(itertools.chain(*side_by_side(fired, graphs)))
     next(trigger(["FuseOps"]))  # It loads the weights and the witnesses.
     for name in gymnasium.make(ID).goal_passes:
         if counts[name] < 0.05 * count:
             began, sample = time.perf_counter(), range(count, count + 40)
-            threads.map(lambda index, name=name: fired(dataset[index].graph, [name]), sample)
+            side_by_side(lambda index, name=name: fired(dataset[index].graph, [name]), sample)
             theirs = max(counts[name], 1) / count * len(sample) / (time.perf_counter() - began)
             began = time.perf_counter()
             found = list(itertools.islice(trigger([name]), count // 2))
@@ -169,27 +145,32 @@ def triggering(quick: bool) -> None:
 
 
 def step(quick: bool) -> None:
-    """CPU time of `step` and `action_masks` in uniform play, where the reward asks TVM nothing."""
-    envs = [
-        gymnasium.make(f"relay_gym/GraphBuild-{version}", reward="diversity", max_ops=8)
-        for version in ("v0", "v1")
-    ]
-    seconds, steps = Counter[Any](), Counter[Any]()
-    for seed, env in itertools.product(range(50 if quick else 1000), envs):
-        env.reset(seed=seed)
-        rng, mask = np.random.default_rng(seed), env.action_masks()
-        while env.choice:
-            action = 1 + int(rng.choice(np.flatnonzero(mask[1:])))
-            began = time.thread_time()
-            env.step(action)
-            mask = env.action_masks()
-            seconds[env] += time.thread_time() - began
-            steps[env] += 1
-    old, new = (1e6 * seconds[env] / steps[env] for env in envs)
-    measured = f"{new:.0f} µs, {new / old:.2f} times"
-    report("A step of v1", measured, "1.5 times", new <= 1.5 * old, f"v0 {old:.0f} µs")
+    """Uniform play with the default level and reward. Resets and TVM's workers count."""
+
+    def cpu_seconds() -> float:
+        total = 0.0
+        for process in (own := psutil.Process(), *own.children(recursive=True)):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                total += sum(process.cpu_times()[:4])
+        return total
+
+    def play(seeds: range) -> int:
+        steps = 0
+        for seed in seeds:
+            env.reset(seed=seed)
+            while env.choice:
+                env.step(rng.choice(np.flatnonzero(env.action_masks())))
+                steps += 1
+        return steps
+
+    env: Any = gymnasium.make(ID)
+    rng = np.random.default_rng(0)
+    play(range(60))
+    began = cpu_seconds()
+    rate = play(range(60, 160 if quick else 1060)) / (cpu_seconds() - began)
+    report("Steps for a second of CPU", f"{rate:,.0f}", "2,000", rate >= 2000)
 
 
 if __name__ == "__main__":
-    parts = (agents, unseen, network, levels, training, stock, triggering, step)
+    parts = (levels, agents, training, stock, triggering, step)
     run_parts(__doc__, {part.__name__: part for part in parts})

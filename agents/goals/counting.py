@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from relay_gym.agents.goals.motifs import Draft, Fitter, draw_motif
-from relay_gym.agents.goals.rules import FED, Forecast, Traits, Tree, replay, save_trees
+from relay_gym.agents.goals.rules import FED, Forecast, Traits, Tree, hiding, replay, save_trees
 from relay_gym.compilers.backends.relax.passes import EFFECT_PASSES
 from relay_gym.compilers.backends.running import effects
 from relay_gym.compilers.runtime.tasks import CompilerError
@@ -23,7 +23,7 @@ from relay_gym.envs.build.actions import Actions
 from relay_gym.envs.build.goals import Effect
 from relay_gym.envs.build.witnesses import Witness, shipped
 from relay_gym.graph.construction import Construction, get_vocabulary
-from relay_gym.graph.ir import Array, Attrs, Node
+from relay_gym.graph.ir import Array, Node
 
 TRIALS = 4000
 _LEAST_GAIN, _LEAST_CASES = 1.5, 3
@@ -53,7 +53,7 @@ def tried(count: int) -> Iterator[Case]:
     for seed in range(count):
         env.reset(seed=seed)
         draft = Draft(Construction(vocabulary, 6, env.graph))
-        for effect in rng.sample(env.goal.wanted, 2):
+        for effect in rng.sample(env.goal.wanted, min(2, len(env.goal.wanted))):
             draft = fitter.fit(draft, draw_motif(effect, rng))
         with contextlib.suppress(CompilerError):
             found = effects(draft.construction.graph(), passes=env.goal.passes)
@@ -74,11 +74,6 @@ def count_trees(cases: Sequence[Case]) -> dict[str, Tree]:
         labels = np.array([name in case.rewriting for case in cases], float)[known]
         trees[name] = _grow(table[:, known], labels, [*values, [0, 1]], float(labels.mean()))
     return trees
-
-
-def hiding(count: int, nodes: Sequence[Node]) -> list[Node]:
-    """The first lose their attributes, as an observation does not show those of a start."""
-    return [node._replace(attrs=Attrs()) if at < count else node for at, node in enumerate(nodes)]
 
 
 def _cases(nodes: Sequence[Node], passes: tuple[str, ...], found: Collection[Effect]) -> list[Case]:

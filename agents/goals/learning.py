@@ -1,8 +1,9 @@
 """How the agent of GraphBuild-v1 learns: by imitation in hindsight, and then by search and PPO.
 
 A witness is a random graph, and so a perfect demonstration for the effects that it happens to
-have. The agent first imitates those. Then it plays, and where it fails it tries again on forks.
-PPO moves it towards the better tries, and where none succeeds it is shown the witness.
+have. The policy first imitates those. Then it plays, and where it fails it tries again on forks.
+PPO moves it towards the better tries, and where none succeeds it is shown the witness. All along,
+the predictor learns the witnesses' effects.
 """
 
 from __future__ import annotations
@@ -16,7 +17,10 @@ import numpy as np
 from torch import nn
 
 from relay_gym.agents.build import SHOWCASE_FILES, showcase
-from relay_gym.agents.goals.network import GoalNetwork
+from relay_gym.agents.goals import pretrained
+from relay_gym.agents.goals.cases import draw_cases, teach, training_witnesses
+from relay_gym.agents.goals.lookahead import Lookahead
+from relay_gym.agents.goals.network import PlanningNetwork
 from relay_gym.agents.learning.networks import sampler
 from relay_gym.agents.learning.ppo import Example, update
 from relay_gym.agents.learning.rollouts import Move, Rollout, play
@@ -30,6 +34,8 @@ IMITATION_SHARE, MOST_IMITATION = 0.7, 1_000_000
 """Imitation takes this share of a run's steps, up to so many. It has then learned what it can."""
 IMITATION_RATE, PPO_RATE = 2e-3, 3e-4
 DEMONSTRATIONS = 256
+LEAST_LESSONS, LESSONS = 20_000, 240_000
+"""The predictor sees a graph for each step, up to so many. With fewer it is of no use."""
 TRIES = 6
 WITNESS_WEIGHT = 0.3
 _PPO = PPO(batch_size=512, ent_coef=0.003, vf_coef=0.1, max_grad_norm=1.0)
@@ -45,7 +51,8 @@ _VARIANTS: Sequence[dict[str, Any]] = [
 
 def learn(settings: Settings, policy: ScoringPolicy, steps: int) -> Iterator[Round]:
     """Go on from `steps`. Each round's randomness depends only on the seed and the steps."""
-    network, goals = policy.network, _Goals(settings)
+    network: Any = policy.network
+    goals = _Goals(settings)
     imitation = min(IMITATION_SHARE * settings.steps, MOST_IMITATION)
     while steps < settings.steps:
         rng = np.random.default_rng([settings.seed, steps])
@@ -61,8 +68,20 @@ def learn(settings: Settings, policy: ScoringPolicy, steps: int) -> Iterator[Rou
             rate, epochs = PPO_RATE * (1.05 - done), 2
         ppo = dataclasses.replace(_PPO, learning_rate=rate, n_epochs=epochs)
         update(network, policy.optimizer, examples, ppo, rng)
+        if steps < LESSONS:
+            span = (each / min(settings.steps, LESSONS) for each in (steps, steps + taken))
+            cases = draw_cases(training_witnesses(), taken, rng)
+            teach(network.predictor, cases, rng, policy.optimizer, (*span,))
         steps += taken
         yield Round(steps, [rollout.total for rollout in played])
+
+
+def player(env: Any, seed: int, network: PlanningNetwork) -> Lookahead | None:
+    """A run plans with its predictor, and never asks TVM. Plans aim at the goal, and no further."""
+    options = env.unwrapped.settings
+    has_aim = options["reward"] in ("progress", "success") and not options["max_passes"]
+    is_ready = network.predictor.lessons >= LEAST_LESSONS and options["type_masks"]
+    return Lookahead(env, seed, network) if has_aim and is_ready else None
 
 
 class _Goals:
@@ -112,11 +131,13 @@ def _explore(
 
 
 RECIPE = Recipe(
-    network=GoalNetwork,
-    steps=200_000,
+    network=PlanningNetwork,
+    steps=120_000,
     n_envs=128,
     greedy=True,
     learner=learn,
+    player=player,
+    pretrain=pretrained.pretrain,
     product=lambda env: env.graph.structural_hash,
     showcase=showcase,
     showcase_files=SHOWCASE_FILES,

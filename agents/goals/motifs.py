@@ -41,10 +41,21 @@ class Draft(NamedTuple):
     construction: Construction
     steps: tuple[tuple[int, ...], ...] = ()
     parent: Draft | None = None
+    answers: Sequence[tuple[str, Any]] = ()
+    """The choices within its last operation."""
 
     @property
     def nodes(self) -> list[Node]:
         return self.construction.builder.nodes
+
+
+def lineage(draft: Draft, start: Draft) -> list[Draft]:
+    """The drafts that lead from `start` to this one, which is the last."""
+    found = []
+    while len(draft.steps) > len(start.steps) and draft.parent:
+        found.append(draft)
+        draft = draft.parent
+    return found[::-1]
 
 
 def draw_motif(effect: Effect, rng: random.Random) -> Motif:
@@ -117,17 +128,42 @@ class Fitter:
                 if longer is None:
                     break
                 draft, node = longer, longer.nodes[-1]
-            if part.node:
-                for kind in ("inputs", "outputs"):
-                    pairs = zip(getattr(part.node, kind), getattr(node, kind), strict=False)
-                    ours.update((theirs.id, value) for theirs, value in pairs)
+            ours |= _matched(part, node)
+        return draft
+
+    def vary(self, draft: Draft, start: Draft) -> Draft:
+        """The draft again, with one of its operations made in another way, or at another place."""
+        path, rng = [start, *lineage(draft, start)], self._rng
+        first = rng.randrange(len(path) - 1)
+        draft, parts = path[first], [Part(d.nodes[-1].op, d.nodes[-1], d.answers) for d in path[1:]]
+        parts, ours = (
+            parts[first:],
+            {value.id: value for value in draft.construction.builder.values},
+        )
+        odd = parts[0]
+        if rng.random() < 0.4:  # It comes sooner, or else later.
+            odd = parts.pop(rng.randrange(len(parts)) if rng.random() < 0.5 else 0)
+            parts.insert(0 if rng.random() < 0.5 else rng.randint(0, len(parts)), odd)
+        for part in parts:
+            assert part.node is not None
+            is_odd, before = part is odd, (node[:3] for node in path[-1].nodes)
+            if not is_odd and sum(part.node[:3] == other for other in before) > 1:
+                longer = self.twin(draft, part.operator) or self._add(draft, part, ours, 1)
+            else:
+                kept = {} if is_odd and rng.random() < 0.6 else ours
+                longer = self._add(draft, part, kept, rng.choice((1, 0.8, 0.4)) if is_odd else 1)
+            if longer is not None:
+                draft, node = longer, longer.nodes[-1]
+                ours = _matched(part, node) | ours
+                if is_odd and node.inputs and rng.random() < 0.5:  # The others go through it.
+                    ours[node.inputs[0].id] = node.outputs[0]
         return draft
 
     def twin(self, draft: Draft, operator: str) -> Draft | None:
         """The latest operation with this operator, once more."""
         old = draft.construction
         node = next((node for node in reversed(draft.nodes) if node.op == operator), None)
-        if node is None or not _offers(draft, operator):
+        if node is None or not offers(draft, operator):
             return None
         builder = old.builder.copy()
         builder.append(operator, node.inputs, node.attrs, [value.type for value in node.outputs])
@@ -146,7 +182,7 @@ class Fitter:
 
     def _link(self, draft: Draft, part: Part, ours: dict[int, Value]) -> Draft | None:
         """The part, with the operands that it has in the motif if they can be had."""
-        if not _offers(draft, part.operator):
+        if not offers(draft, part.operator):
             draft = self.adapt(draft, part.operator) or draft
         for _ in range(_TRIES):
             longer = self._add(draft, part, ours)
@@ -154,14 +190,17 @@ class Fitter:
                 break
         return longer
 
-    def _add(self, draft: Draft, part: Part, ours: dict[int, Value]) -> Draft | None:
-        if not _offers(draft, part.operator):
+    def _add(
+        self, draft: Draft, part: Part, ours: dict[int, Value], fidelity: float | None = None
+    ) -> Draft | None:
+        """Each choice is that of the part with the chance `fidelity`, if it is offered."""
+        if not offers(draft, part.operator):
             return None
         construction = draft.construction.copy()
         number = construction.vocabulary.index[part.operator]
         operator, actions = construction.vocabulary.operators[number], [1 + number]
         hints: dict[str, list[Any]] = defaultdict(list)
-        fidelity = self._rng.choice((1, 1, 0.8, 0.5))
+        fidelity, answers = fidelity or self._rng.choice((1, 1, 0.8, 0.5)), []
         for name, option in part.answers:
             hints[name].append(option if self._rng.random() < fidelity else None)
         if part.node and part.node.inputs:
@@ -175,15 +214,16 @@ class Fitter:
             assert choice is not None
             option = self._option(choice, hints[choice.name].pop(0) if hints[choice.name] else None)
             actions.append(self._layout.action(choice, option))
+            answers.append((choice.name, option))
             done = construction.take(option)
-        return Draft(construction, (*draft.steps, tuple(actions)), draft)
+        return Draft(construction, (*draft.steps, tuple(actions)), draft, answers)
 
     def _option(self, choice: Choice, hint: Any) -> Any:
         options, chance = choice.options, self._rng.random()
         if hint is not None and hint in options:
             return options[options.index(hint)]  # Another operator's True equals this one's 1.
-        if choice.name == "main" and chance < 0.35:
-            return options[-1]
+        if choice.name == "main" and chance < 0.6:
+            return options[-1] if chance < 0.4 else self._rng.choice(options[-4:])
         if choice.name == "operand" and chance < 0.4:
             return self._rng.choice(options[-3:])
         return "float32" if "float32" in options and chance < 0.5 else self._rng.choice(options)
@@ -192,12 +232,20 @@ class Fitter:
 _NEW = {kind.value: kind for kind in New}
 
 
-def _offers(draft: Draft, operator: str) -> bool:
+def offers(draft: Draft, operator: str) -> bool:
     construction = draft.construction
     number = construction.vocabulary.index.get(operator)
     return (
         number is not None and construction.ops_left > 0 and construction.possible >> number & 1 > 0
     )
+
+
+def _matched(part: Part, node: Node) -> dict[int, Value]:
+    """The operands and results of `node`, by the ids of those of the part."""
+    sides = (
+        [(part.node.inputs, node.inputs), (part.node.outputs, node.outputs)] if part.node else []
+    )
+    return {theirs.id: ours for side in sides for theirs, ours in zip(*side, strict=False)}
 
 
 def _is_linked(node: Node, part: Part, ours: dict[int, Value]) -> bool:

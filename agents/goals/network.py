@@ -9,6 +9,7 @@ from gymnasium import spaces
 from torch import Tensor, nn
 from torch.nn.functional import one_hot, pad
 
+from relay_gym.agents.goals.predictor import Predictor
 from relay_gym.agents.learning.graphs import Edges, GraphLayer, Rows, sums
 from relay_gym.envs.build.goal_observation import AVOID, PRESENT, SCALE, WANTED, WHOLE
 from relay_gym.envs.build.observation import CHOICES, DIMS, KINDS, OPTION_FEATURES, VALUE_FEATURES
@@ -103,6 +104,17 @@ class GoalNetwork(nn.Module):
         first_option = first_value + WINDOW + len(New)
         margins = first_option, logits.shape[1] - first_option - MAX_OPTIONS
         return logits + pad(options[..., 0], margins), self.critic(context)[:, 0]
+
+
+class PlanningNetwork(GoalNetwork):
+    """The policy, and beside it the predictor with which the agent plans."""
+
+    optional = "predictor"
+    """The first runs were stored without it."""
+
+    def __init__(self, observation_space: spaces.Dict, actions: int) -> None:
+        super().__init__(observation_space, actions)
+        self.predictor = Predictor()
 
 
 class _Block(nn.Sequential):

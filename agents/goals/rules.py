@@ -17,7 +17,7 @@ from relay_gym.envs.build.actions import Actions
 from relay_gym.envs.build.goals import Effect
 from relay_gym.envs.build.witnesses import Witness
 from relay_gym.graph.construction import Construction, get_vocabulary
-from relay_gym.graph.ir import Node, Value
+from relay_gym.graph.ir import Attrs, Node, Value
 
 SHIPPED = Path(__file__).with_name("rules.json.xz")
 VERSION = 1
@@ -186,6 +186,12 @@ def replay(witness: Witness, length: int) -> list[tuple[Node, Answers]]:
             construction.take(answers[-1][1])
         made.append((construction.builder.nodes[-1], answers))
     return made
+
+
+def hiding(count: int, nodes: Sequence[Node]) -> list[Node]:
+    """The first and their repeats lose their attributes, which an observation does not show."""
+    hidden = [node[:3] for node in nodes[:count]]
+    return [node._replace(attrs=Attrs()) if node[:3] in hidden else node for node in nodes]
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""Graphs for a campaign, from an agent that is asked for what the campaign has seen least."""
+"""Graphs that a policy builds for goals. A campaign asks it for what it has seen least."""
 
 from __future__ import annotations
 
@@ -7,15 +7,18 @@ import itertools
 import math
 import threading
 from collections import Counter
+from collections.abc import Sequence
 
 import numpy as np
 from torch import nn
 
-from relay_gym.agents.goals.rollouts import build
+from relay_gym.agents.learning.networks import sampler
+from relay_gym.agents.learning.rollouts import Rollout, play
 from relay_gym.compilers.backends import get_backend
 from relay_gym.compilers.backends.running import effects
 from relay_gym.compilers.oracle.probing import probe
 from relay_gym.compilers.runtime.tasks import CompilerError
+from relay_gym.envs.build import GoalBuildEnv
 from relay_gym.envs.build.goals import Effect, Goal, pick
 from relay_gym.envs.build.witnesses import shipped
 from relay_gym.graph.ir import Graph
@@ -27,6 +30,23 @@ _TEMPERATURES = 1, 2
 """Passes fail on the odd forms of their patterns, which the agent's best try seldom has."""
 _FIXED_COST = 4
 """TVM takes as long for any graph as for so many more operators."""
+
+
+def build(
+    network: nn.Module,
+    goals: Sequence[Goal],
+    starts: Sequence[Graph | None],
+    rng: np.random.Generator,
+    temperature: float = 1,
+) -> list[Graph]:
+    """A sampled try at each goal, with no call of TVM. With no start, it gets a witness's."""
+    budget = 1 + 2 * max(len(goal.passes) for goal in goals)
+    env, rollouts = GoalBuildEnv(reward="validity", max_ops=budget), []
+    for goal, start in zip(goals, starts, strict=True):
+        seed = int(rng.integers(1 << 31))
+        rollouts.append(Rollout.start(env, seed, benchmark=start, goal=goal).fork())
+    play(sampler(network, rng, temperature), rollouts)
+    return [rollout.env.graph for rollout in rollouts]
 
 
 class GoalSampler:

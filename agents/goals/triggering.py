@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from relay_gym.agents.goals import pretrained
-from relay_gym.agents.goals.rollouts import build
+from relay_gym.agents.goals.sampling import build
 from relay_gym.agents.learning.rollouts import side_by_side
 from relay_gym.compilers.backends import EffectReporter, Pipeline, get_backend
 from relay_gym.compilers.backends.running import effects

@@ -20,7 +20,7 @@ Effect = tuple[str, str]
 """A pass, and an operator that it rewrites."""
 
 MAX_LEVEL = 32
-MAX_EFFECTS = MAX_LEVEL + 4
+MAX_EFFECTS = MAX_LEVEL + MAX_LEVEL // 2
 """A goal holds at most this many, wanted and avoided together."""
 
 PARTIAL_CREDIT = 0.1
@@ -131,7 +131,7 @@ def get_level(level: object) -> Level:
     """A named level, or the one that wants so many effects."""
     if not isinstance(level, str):
         count = whole_number("a numbered level", level, 1, MAX_LEVEL)
-        wanted, avoid = range(count, count + 1), 1 + (count - 1) // 8
+        wanted, avoid = range(count, count + 1), (count + 1) // 2
         return Level(range(1, count + 1), 0, wanted, avoid, (), MAX_EFFECTS, MAX_LEVEL)
     if level not in LEVELS:
         raise unknown("level", level, [*LEVELS, f"a number from 1 to {MAX_LEVEL}"])

@@ -154,8 +154,8 @@ class Grower:
     def sketched(self, sprout: Sprout, sketch: Sequence[str]) -> Sprout | None:
         """One try at operations after the sketch."""
         self._constants = self._one((0.1, 0.3, 1.0))
-        first = self._one(sketch[0].split("|"))
-        if first not in ("*", ">*", "=", *self._offered(sprout)) and self._rng.random() < 0.5:
+        first = self._one(sketch[0].lstrip(">&+").split("|"))
+        if first not in ("*", "=", *self._offered(sprout)) and self._rng.random() < 0.5:
             sketch = ["|".join(_ADAPTERS), f">{first}", *sketch[1:]]
         for word in sketch:
             if sprout.construction.choice is None:

@@ -53,7 +53,9 @@ class Openings:
                     "a numbered level has goals only for the default opset and bounds, with no"
                     " benchmark: choose a named level, or give a benchmark and a goal"
                 )
-            return shipped(split, TIGHT).draw_tight(rng, level, unseen=split != "train")
+            if found := shipped(split, TIGHT).draw_tight(rng, level, unseen=split != "train"):
+                return found
+            raise UsageError(f"no goal of the level {level.wanted[0]} fits so small a max_ops")
         if is_shipped and (found := shipped(split).draw(rng, level)):
             return found if found.goal.wanted else self._regrown(found, rng)
         level = level._replace(wanted=range(1, level.wanted.stop), operators=())

@@ -32,8 +32,7 @@ TIGHT = SHORT.with_name("tight-witnesses.json.xz")
 VERSION = 2
 
 _LEAST_RISK = 0.1
-_ATTEMPTS = 200
-_LONGEST_START = 6
+_ATTEMPTS, _TIGHT_ATTEMPTS = 200, 2000
 
 
 class Witness(NamedTuple):
@@ -118,15 +117,16 @@ class Witnesses:
                     return known._without_bystanders(rng, Episode(witness, start, end, goal))
         return None
 
-    def draw_tight(self, rng: np.random.Generator, level: Level, unseen: bool) -> Episode:
+    def draw_tight(self, rng: np.random.Generator, level: Level, unseen: bool) -> Episode | None:
         """An episode of a numbered level. Its goal names each operator that the witness adds.
 
-        With `unseen`, it wants two effects that no training witness has together.
+        With `unseen`, no training witness has all the effects that it wants.
         """
         known, count = shipped("train"), level.wanted[0]
-        while True:
+        longest = max(6, 14 - count)  # A short goal may begin later in its witness.
+        for _ in range(_TIGHT_ATTEMPTS):
             witness = self.witnesses[rng.integers(len(self.witnesses))]
-            start = int(rng.integers(1, _LONGEST_START + 1))
+            start = 1 + int(rng.integers(min(longest, len(witness.actions))))
             before = witness.effects[start]
             ends = (n for n, each in enumerate(witness.effects) if len(each - before) >= count)
             end = next((n for n in ends if n > start), start)
@@ -135,12 +135,26 @@ class Witnesses:
                 pick(rng, {e: weight for e, weight in gained.items() if e[1] == name}, 1)
                 for name in dict.fromkeys(witness.operators[start:end])
             ]
-            if 0 < len(named) <= count and all(named):
+            if end - start in level.operations and all(named):
                 wanted = draw_wanted(rng, count, [effect for [effect] in named], gained)
-                if not unseen or count == 1 or _has_unseen_pair(wanted):
-                    risks = known._risks_of(witness.operators[:end], before | witness.effects[end])
-                    goal = draw_goal(rng, level, wanted, risks)
-                    return known._without_bystanders(rng, Episode(witness, start, end, goal))
+                if not unseen or count == 1 or _is_unseen(wanted):
+                    risks = known._near_misses(witness, start, end)
+                    avoid = tuple(sorted(pick(rng, risks, level.avoid)))
+                    return Episode(witness, start, end, Goal(tuple(sorted(wanted)), avoid))
+        return None
+
+    def _near_misses(self, witness: Witness, start: int, end: int) -> dict[Effect, float]:
+        """Effects that the witness lacks, weighted by how easily its operators would bring them.
+
+        Most telling is a pass that must rewrite some operators, and spare others.
+        """
+        had = witness.effects[start] | witness.effects[end]
+        passes, added = {name for name, _ in had}, witness.operators[start:end]
+        return {
+            e: risk**2 * (1 if e[0] in passes else 0.02) * (1 if e[1] in added else 0.3)
+            for e, risk in self._risks_of(witness.operators[:end], had).items()
+            if self.counts[e]
+        }
 
     def _without_bystanders(self, rng: np.random.Generator, episode: Episode) -> Episode:
         """Its goal with real effects of the witness in place of those that are only touched."""
@@ -188,9 +202,8 @@ def _shipped(path: Path) -> list[Witness]:
     return load_witnesses(path)
 
 
-def _has_unseen_pair(wanted: Sequence[Effect]) -> bool:
-    holders = _training_holders()
-    return any(not holders[a] & holders[b] for a, b in itertools.combinations(wanted, 2))
+def _is_unseen(wanted: Sequence[Effect]) -> bool:
+    return not functools.reduce(operator.and_, map(_training_holders().__getitem__, wanted))
 
 
 @functools.cache

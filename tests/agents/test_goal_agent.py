@@ -8,6 +8,7 @@ import pytest
 import relay_gym
 from relay_gym.agents import load_agent
 from relay_gym.agents.goals import pretrained, triggering
+from relay_gym.agents.goals.lookahead import Lookahead
 from relay_gym.agents.goals.sampling import GoalSampler
 from relay_gym.agents.learning.networks import NetworkAgent
 from relay_gym.agents.runs import Settings, load_policy
@@ -26,7 +27,13 @@ def test_the_pretrained_agent_solves_most_goals_with_either_reward():
     [dense] = score(ID, ["pretrained"], 30, split="valid")
     [sparse] = score(ID, ["pretrained"], 15, split="valid", options={"reward": "success"})
     assert dense.success_rate >= 0.85 and sparse.success_rate >= 0.75
-    assert pretrained.WEIGHTS.stat().st_size + pretrained.PREDICTOR.stat().st_size < 3e6
+    assert pretrained.WEIGHTS.stat().st_size < 3e6
+
+
+def test_the_pretrained_agent_meets_long_goals_within_its_calls():
+    [row] = score(ID, ["pretrained"], 4, split="valid", options={"level": 8})
+    assert row.success_rate >= 0.5 and row.share_met > 0.85
+    assert row.compiler_calls <= pretrained.CALLS + 8
 
 
 def test_the_network_fails_when_it_is_shown_another_goal():
@@ -65,12 +72,20 @@ def test_training_learns_resumes_and_ends_with_the_table(tmp_path):
     assert results["success_rate"] >= max(0.6, random["success_rate"] + 0.3)
     states = (tmp_path / "run/episodes.jsonl").read_text().splitlines()
     assert json.loads(states[0])["settings"]["split"] == "test"
+    assert isinstance(load_agent(tmp_path / "run", gymnasium.make(ID, level="easy")), Lookahead)
+    assert ours["compiler_calls"] <= 1
 
-    pretrained.export(tmp_path / "run", tmp_path / "weights.npz")
-    with np.load(tmp_path / "weights.npz") as saved:
-        for name, weight in load_policy(tmp_path / "run").named_parameters():
-            kept = saved[name.removeprefix("features_extractor.network.")]
-            np.testing.assert_allclose(kept, weight.detach(), rtol=1e-3, atol=1e-6)
+
+@pytest.mark.slow
+def test_pretraining_makes_a_folder_that_plays(tmp_path):
+    pretrained.pretrain(tmp_path, lambda done, line: None, steps=14_000)
+    with np.load(tmp_path / "weights.npz") as saved, np.load(pretrained.WEIGHTS) as shipped:
+        assert {*saved} == {*shipped}
+        for name, weight in load_policy(tmp_path / "run").network.named_parameters():
+            if not name.startswith("predictor"):
+                np.testing.assert_allclose(saved[name], weight.detach(), rtol=1e-3, atol=1e-6)
+    [row] = score(ID, [tmp_path], 4, split="valid", options={"level": "easy"})
+    assert row.success_rate >= 0.75
 
 
 def test_generate_writes_distinct_programs_on_which_the_passes_fire(tmp_path):

@@ -3,6 +3,7 @@ import random
 import gymnasium
 import numpy as np
 import pytest
+from goal_rivals import rivals
 
 import relay_gym
 from relay_gym.agents import load_agent
@@ -10,11 +11,10 @@ from relay_gym.agents.baselines import SEARCH_CALLS
 from relay_gym.agents.goals.counting import count_trees, tried, witnessed
 from relay_gym.agents.goals.motifs import Draft, Fitter, Part
 from relay_gym.agents.goals.reading import read_goal, read_graph
-from relay_gym.agents.goals.rivals import rivals
 from relay_gym.agents.goals.rules import Forecast, replay
 from relay_gym.agents.scoring import score
 from relay_gym.compilers.backends.relax import BACKEND, register_pass
-from relay_gym.compilers.runtime.pool import counted_tasks
+from relay_gym.compilers.runtime.calls import counted_calls
 from relay_gym.envs.build.actions import Actions
 from relay_gym.envs.build.witnesses import shipped
 from relay_gym.graph.construction import Construction, get_vocabulary
@@ -25,7 +25,7 @@ ID = "relay_gym/GraphBuild-v1"
 def play(env, agent, **start):
     """The last info, and the compiler calls."""
     observation, _ = env.reset(**start)
-    with counted_tasks() as calls:
+    with counted_calls() as calls:
         done = False
         while not done:
             mask = env.action_masks()
@@ -64,6 +64,14 @@ def test_search_solves_goals_and_keeps_to_its_calls(reward):
     hopeless = {"wanted": [["DispatchSortScan", "add"]]}
     info, calls = play(env, load_agent("search", env), seed=0, options={"goal": hopeless})
     assert not info["success"] and SEARCH_CALLS / 2 < calls <= SEARCH_CALLS
+
+
+@pytest.mark.parametrize("agent", ["search", "pretrained"])
+@pytest.mark.parametrize("limit", [0, 5])
+def test_an_agent_that_asks_tvm_keeps_enough_calls_to_play(agent, limit):
+    options = {"level": 4, "reward": "success"}
+    [row] = score(ID, [agent], 2, split="valid", options=options, max_calls=limit + 1)
+    assert row.out_of_calls == 0 and row.share_met > 0.4
 
 
 def drop_double_negation(module):

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 import relay_gym
 from relay_gym.envs.build import goal_observation as shown
-from relay_gym.envs.build.goals import LEVELS, PARTIAL_CREDIT
+from relay_gym.envs.build.goals import LEVELS, MAX_LEVEL, PARTIAL_CREDIT, Goal
 from relay_gym.envs.build.growing import grow
-from relay_gym.envs.build.witnesses import shipped
+from relay_gym.envs.build.witnesses import TIGHT, shipped
 from relay_gym.envs.replay import replay
 from relay_gym.envs.state import EnvState
 from relay_gym.graph.construction import get_vocabulary
@@ -68,6 +68,49 @@ def test_starts_budgets_and_observations_stay_as_they_were_released(level, diges
     assert found.hexdigest()[:12] == digest
 
 
+@pytest.mark.parametrize("split", ["train", "valid", "test"])
+def test_a_numbered_level_wants_so_many_effects_within_a_tight_budget(split):
+    for level in range(1, MAX_LEVEL + 1):
+        env = make(level=level, split=split, reward="validity")
+        starts = [env.reset(seed=seed) for seed in range(5)]
+        for seen, info in starts:
+            wanted, avoid = pairs(info["goal"]["wanted"]), pairs(info["goal"]["avoid"])
+            assert len(wanted) == level and wanted.isdisjoint(avoid) and info["group"]
+            assert env.observation_space.contains(seen)
+            assert level < 8 or (avoid and info["budget"] < level)
+        assert level < 12 or sum(info["budget"] for _, info in starts) < 0.6 * 5 * level
+
+
+@pytest.mark.parametrize("level", [1, 5, 16, 32])
+def test_the_witness_of_a_numbered_level_meets_its_goal_with_the_whole_budget(level):
+    env = make(level=level, split="test", reward="success")
+    for seed in range(3):
+        _, info = env.reset(seed=seed)
+        start = env.graph
+        assert relay_gym.effects(start).isdisjoint(env.goal.wanted + env.goal.avoid)
+        *_, end = solve(env)
+        assert end["success"] and end["share_met"] == 1
+        assert len(env.graph.nodes) == len(start.nodes) + info["budget"]
+    assert replay(EnvState.from_json(env.state.to_json())).reproduced
+
+
+@pytest.mark.parametrize("level", [2, 4, 16])
+def test_a_test_goal_wants_a_combination_that_no_training_witness_has(level):
+    witnesses = shipped("train").witnesses + shipped("train", TIGHT).witnesses
+    known = [frozenset().union(*each.effects) for each in witnesses]
+    env = make(level=level, split="test", reward="validity")
+    for seed in range(10):
+        wanted = pairs(env.reset(seed=seed)[1]["goal"]["wanted"])
+        assert not any(wanted <= effects for effects in known)
+
+
+def test_the_share_met_says_how_near_a_failure_came():
+    a, b, c, d = (("FuseOps", name) for name in ("exp", "tanh", "erf", "add"))
+    goal = Goal((a, b, c), (d,))
+    found = [(), (a,), (a, b, c, d), (a, b, c)]
+    assert [goal.share_met(frozenset(each)) for each in found] == [0, 1 / 3, 3 / 4, 1]
+
+
 def test_no_goal_wants_a_bystander():
     """A pass that matches a pattern rewrites only the operators that can lower to a part of it."""
     products = {"matmul", "nn.matmul", "nn.dense", "nn.batch_matmul"}
@@ -82,7 +125,7 @@ def test_no_goal_wants_a_bystander():
         "ReorderPermuteDimsAfterConcat": {"transpose", "concatenate"},
         "ReorderTakeAfterMatmul": {*products, "take"},
     }
-    for level, split in itertools.product(("default", "hard"), ("train", "test")):
+    for level, split in itertools.product(("default", "hard", 16), ("train", "test")):
         env = make(level=level, split=split, reward="validity")
         for seed in range(150):
             goal = env.reset(seed=seed)[1]["goal"]
@@ -170,7 +213,7 @@ def test_the_observation_shows_the_goal_and_what_is_met():
 
 def test_no_starting_graph_is_in_two_splits_and_every_pass_matters():
     first = {
-        split: {witness.actions[0] for witness in shipped(split).witnesses}
+        split: {w.actions[0] for w in shipped(split).witnesses + shipped(split, TIGHT).witnesses}
         for split in ("train", "valid", "test")
     }
     assert all(a.isdisjoint(b) for a, b in itertools.combinations(first.values(), 2))
@@ -232,6 +275,11 @@ def test_the_shipped_witnesses_are_those_that_grow():
     ("options", "goal", "message"),
     [
         ({"level": "medium"}, None, "unknown level"),
+        ({"level": 0}, None, "numbered level"),
+        ({"level": 33}, None, "numbered level"),
+        ({"level": 2.5}, None, "numbered level"),
+        ({"level": 4, "opset": "common"}, None, "choose a named level"),
+        ({"level": 16, "max_ops": 1}, None, "max_ops"),
         ({"split": "dev"}, None, "unknown split"),
         ({}, {"wanted": []}, "at least one wanted"),
         ({}, {"wanted": ["FuseOps"]}, "a goal is like"),

@@ -41,7 +41,7 @@ def rewritten_nodes(program: Program, passes: Sequence[str]) -> dict[str, list[i
 
     A pass that raises has rewritten nothing.
     """
-    found = {}
+    found: dict[str, list[int]] = {}
     for label, are_users in (_label, False), (_name, True):
         if names := [name for name in passes if (name in program.passes) == are_users]:
             found |= _Comparison(program, label).nodes(names, _Comparison.rewritten)
