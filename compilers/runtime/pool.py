@@ -173,30 +173,6 @@ def use_pool(pool: Pool) -> Iterator[Pool]:
         pool.close()
 
 
-class CountingPool:
-    """Passes tasks on to another pool, which it leaves open, and counts them."""
-
-    def __init__(self, pool: Pool) -> None:
-        self.size, self.count = pool.size, 0
-        self._pool, self._lock = pool, threading.Lock()
-
-    def run(self, task: Task) -> Outcome:
-        with self._lock:
-            self.count += 1
-        return self._pool.run(task)
-
-    def close(self) -> None:
-        pass
-
-
-@contextlib.contextmanager
-def counted_tasks() -> Iterator[CountingPool]:
-    """Count the tasks of all threads."""
-    counter = CountingPool(current_pool())
-    with use_pool(counter):
-        yield counter
-
-
 def _start_afresh() -> None:
     """A forked child must not talk to its parent's workers."""
     _pools[:] = [LocalPool()]
