@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from relay_gym.graph.tracing import trace as trace
     from relay_gym.wrappers import fork as fork
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Each public name is imported on first use, so that the command line starts quickly.
 _HOMES = {

@@ -87,7 +87,8 @@ def _read(
     text = without_thoughts(text, _START.search)
     if not (starts := [found.start() for found in _START.finditer(text)]):
         raise UsageError("the reply holds no plan that begins with the line passes:")
-    lists, layouts = collections.defaultdict(list), []
+    lists: dict[str, list[str]] = collections.defaultdict(list)
+    layouts: list[str] = []
     schedules: dict[str, Any] = collections.defaultdict(collections.deque)
     for line in filter(None, map(str.strip, text[starts[-1] :].splitlines())):
         if found := _LIST.fullmatch(line):
