@@ -150,6 +150,7 @@ _declare(
     recipe="rewriting.learning:RECIPE",
     heuristic="rewriting.players:heuristic",
     search="rewriting.players:search",
+    pretrained="rewriting.pretrained:agent",
 )
 _declare(
     "Optimize-v0",

@@ -23,6 +23,7 @@ SCRIPTS = (
     "importing",
     "optimize",
     "optimize_profile",
+    "rewrite",
     "layout",
     "layout_planted",
     "scaling",

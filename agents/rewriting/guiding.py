@@ -16,8 +16,6 @@ from relay_gym.envs.rewrite.observation import Observer
 from relay_gym.graph.rules.patterns import MOST_MOVES, Move
 from relay_gym.graph.rules.trail import Trail
 
-ROLLOUTS, LONGEST = 8, 8
-"""A try samples so many rollouts side by side, each of at most so many moves."""
 _PAGE = 128
 
 
@@ -62,16 +60,18 @@ class Watched(Trail):
         return self.program.moves(self._observer.ids[slot])[place]
 
 
-def guided_try(network: nn.Module, start: Watched, rng: random.Random) -> Watched:
-    """Each rollout begins anywhere, and goes on among the nodes that it has changed.
+def guided_try(
+    network: nn.Module, width: int, longest: int, start: Watched, rng: random.Random
+) -> Watched:
+    """Sample `width` rollouts side by side, each of at most `longest` moves.
 
-    All stop when one has gained. The result is the cheapest after a descent, unless that is back
-    at the start.
+    Each begins anywhere, and goes on among the nodes that it has changed. All stop when one has
+    gained. The result is the cheapest after a descent, unless that is back at the start.
     """
     noise, first = np.random.default_rng(rng.getrandbits(32)), start.look()
-    changed: dict[Watched, list[int]] = {start.copy(): [] for _ in range(ROLLOUTS)}
+    changed: dict[Watched, list[int]] = {start.copy(): [] for _ in range(width)}
     views = dict.fromkeys(changed, (first, start.allowed(first, start.program.nodes)))
-    for _ in range(LONGEST):
+    for _ in range(longest):
         if not (views := {trial: view for trial, view in views.items() if view[1].any()}):
             break
         observations, masks = zip(*views.values(), strict=True)

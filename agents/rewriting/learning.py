@@ -30,14 +30,17 @@ from relay_gym.benchmarks.rewriting.generated import LEVELS, scramble, undone
 from relay_gym.core.ownership import claim_folder
 from relay_gym.graph.rules.trail import Trail
 
-ROUNDS, IMITATION_ROUNDS = 70, 6
+ROUNDS, IMITATION_ROUNDS = 25, 6
 PROGRAMS = 10
 """In each round of search. One of imitation takes four times as many."""
 _SHORT_SCRAMBLE = 40
 """Further from the optimised program, a move backwards is little more than noise."""
+_ROLLOUTS, _LONGEST = 8, 8
 _PATIENCE = 4
 """A search ends after so many tries in a row that gain nothing."""
-_REMEMBERED, _REPLAYED, _RATE = 20_000, 3072, 2e-3
+_REMEMBERED, _REPLAYED = 20_000, 3072
+_RATE, _HORIZON = 2e-3, 70
+"""The learning rate, and the round at which it would have fallen to almost nothing."""
 
 
 @one_torch_thread()
@@ -58,7 +61,7 @@ def pretrain(folder: Path, listener: Listener) -> None:
             for _ in range(4 * PROGRAMS if imitates else PROGRAMS):
                 program = 10 * rng.getrandbits(32) + rng.randrange(8)  # One of the train split.
                 memory += _backwards(program) if imitates else _escapes(network, program, rng)
-            ppo = PPO(batch_size=64, n_epochs=1, learning_rate=_RATE * (1.03 - number / ROUNDS))
+            ppo = PPO(batch_size=64, n_epochs=1, learning_rate=_RATE * (1.03 - number / _HORIZON))
             examples = rng.sample(list(memory), min(len(memory), _REPLAYED))
             update(network, optimizer, examples, ppo, np.random.default_rng(number))
             save_weights(path, network.state_dict() | {"rounds": number + 1}, small=True)
@@ -82,7 +85,7 @@ def _escapes(network: nn.Module, number: int, rng: random.Random) -> Iterator[Ex
     (start := Trail(program)).descend(program.operations())
     trail, failures = Watched(start), 0
     while failures < _PATIENCE and trail.program.cost > origin.cost:
-        trial, failures = guided_try(network, trail, rng), failures + 1
+        trial, failures = guided_try(network, _ROLLOUTS, _LONGEST, trail, rng), failures + 1
         if trial.beats(trail):
             gain = math.log(trail.program.cost / trial.program.cost)
             weight = min(0.3 + 4 * math.sqrt(gain), 2) / math.sqrt(len(trial.chosen))

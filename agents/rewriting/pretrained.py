@@ -20,16 +20,18 @@ from relay_gym.graph.rules.trail import Trail
 from relay_gym.wrappers.forking import Env
 
 WEIGHTS = Path(__file__).with_name("weights.npz")
-TRIES = 20
+TRIES, ROLLOUTS, LONGEST = 12, 4, 16
+"""A try samples so many rollouts, each of at most so many moves."""
 
 
 def agent(env: Env, seed: int, folder: Path = WEIGHTS.parent) -> Agent:
     return Player(env, seed, functools.partial(guided, network(folder / WEIGHTS.name)))
 
 
-def guided(network: nn.Module, start: Trail, rng: random.Random, tries: int = TRIES) -> Trail:
+def guided(network: nn.Module, start: Trail, rng: random.Random) -> Trail:
     """As `search`, but with the network's moves, and far fewer tries."""
-    return annealed(Watched(optimized(start)), tries, rng, functools.partial(guided_try, network))
+    attempt = functools.partial(guided_try, network, ROLLOUTS, LONGEST)
+    return annealed(Watched(optimized(start)), TRIES, rng, attempt)
 
 
 def network(path: Path = WEIGHTS) -> MoveNetwork:

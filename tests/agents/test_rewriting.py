@@ -3,16 +3,22 @@
 import functools
 import itertools
 import random
+import statistics
 
 import gymnasium
 import numpy as np
 import pytest
+import torch
 
 import relay_gym
 from relay_gym.agents.learning.networks import opinions
+from relay_gym.agents.learning.weights import Weights
 from relay_gym.agents.loading import load_agent
+from relay_gym.agents.rewriting import learning, pretrained
 from relay_gym.agents.rewriting.heuristic import optimized
-from relay_gym.agents.rewriting.network import RewriteNetwork
+from relay_gym.agents.rewriting.network import MoveNetwork, RewriteNetwork
+from relay_gym.agents.scoring import score
+from relay_gym.benchmarks.rewriting.generated import scramble
 from relay_gym.graph.rules.converting import to_graph, to_program
 from relay_gym.graph.rules.trail import Trail
 from support import cli, cli_json
@@ -49,7 +55,7 @@ def test_the_heuristic_collects_like_terms_that_lie_far_apart():
     assert sum("matmul" in node.op for node in better.nodes) == 1
 
 
-@pytest.mark.parametrize("name", ["heuristic", "search"])
+@pytest.mark.parametrize("name", ["heuristic", "search", "pretrained"])
 @pytest.mark.parametrize("options", [{}, {"rows": 3}, {"max_moves": 3}])
 def test_an_agent_plays_allowed_actions_from_wherever_it_is_asked(name, options):
     env = gymnasium.make("relay_gym/Rewrite-v0", benchmark=PROGRAM, **options)
@@ -62,6 +68,24 @@ def test_an_agent_plays_allowed_actions_from_wherever_it_is_asked(name, options)
     assert env.episode_reward > (2 if "max_moves" in options else 4)
 
 
+def test_the_scoreboard_shows_the_gap_to_the_best_known():
+    agents = {name: name for name in ("random", "heuristic")}
+    chance, heuristic = score("rewrite", agents, 2, split="test")
+    assert chance.gap > heuristic.gap >= 0 and heuristic.records == 0
+
+
+@pytest.mark.slow
+def test_the_shipped_network_gains_more_than_an_untrained_one():
+    starts = [optimized(Trail([*scramble("default", n)][-1][0])) for n in range(8, 100, 10)]
+
+    def reached(network):
+        found = (pretrained.guided(network, start, random.Random(0)) for start in starts)
+        return statistics.geometric_mean(each.program.cost for each in found)
+
+    torch.manual_seed(0)
+    assert reached(pretrained.network()) < reached(MoveNetwork()) / 1.04
+
+
 def test_the_network_gives_a_node_the_chance_of_its_moves_and_needs_none():
     env = gymnasium.make("relay_gym/Rewrite-v0")
     graphs = PROGRAM, traced(np.tanh, (2,))
@@ -70,6 +94,19 @@ def test_the_network_gives_a_node_the_chance_of_its_moves_and_needs_none():
     chances = opinions(network, *zip(*seen, strict=True))[0].exp().detach().numpy()
     assert (chances[0][seen[0][1]] > 0.01).all() and chances[1][0] == 1
     assert opinions(network, *zip(seen[1], strict=True))[0][0, 0] == 0
+
+
+@pytest.mark.slow
+def test_pretraining_resumes_and_its_folder_plays(tmp_path, monkeypatch):
+    monkeypatch.setattr(learning, "PROGRAMS", 1)
+    monkeypatch.setattr(learning, "IMITATION_ROUNDS", 1)
+    heard = []
+    for rounds in (1, 2):
+        monkeypatch.setattr(learning, "ROUNDS", rounds)
+        learning.pretrain(tmp_path, lambda done, status: heard.append(done))
+    assert heard == [1, 1] and Weights(tmp_path / "weights.npz")["rounds"] == 2
+    [row] = score("rewrite", {"mine": tmp_path}, 1, options={"benchmark": PROGRAM})
+    assert row.mean_return > 4
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """Rewrite-v0: its programs, masks, rewards and observations."""
 
+import itertools
 import math
 import pickle
 
@@ -11,11 +12,13 @@ from gymnasium.utils.env_checker import check_env, data_equivalence
 import relay_gym
 from relay_gym import wrappers
 from relay_gym.benchmarks import get_dataset
+from relay_gym.benchmarks.rewriting import best_costs
 from relay_gym.benchmarks.rewriting.generated import scramble
 from relay_gym.benchmarks.rewriting.natural import FAMILIES
 from relay_gym.core.errors import UsageError
 from relay_gym.envs.base import all_sealed
 from relay_gym.envs.replay import replay
+from relay_gym.envs.rewrite.env import TEST_PROGRAMS
 from relay_gym.envs.state import EnvState
 from relay_gym.graph.rules import RULES, op, register_rule, tensor
 
@@ -158,6 +161,14 @@ def test_families_do_not_cross_splits():
 def test_each_family_survives_rewriting(family):
     graph = get_dataset("rewrite://natural-v0").benchmark(f"{family}-1").graph
     assert_equivalent(relay_gym.rewrite(graph, seconds=0.3), graph)
+
+
+@pytest.mark.parametrize("level", ["natural", "default", "hard"])
+def test_each_test_program_has_a_best_known_cost(level):
+    programs = get_dataset(f"rewrite://{level}-v0/test")
+    assert {*itertools.islice(programs.benchmark_uris(), TEST_PROGRAMS)} <= best_costs().keys()
+    _, info = make(level=level, split="test").reset(seed=0)
+    assert info["best_known"] == math.log2(info["cost"] / best_costs()[info["program"]]) > 0
 
 
 @pytest.mark.parametrize(("level", "cost"), [("default", 1150526464), ("hard", 3472353548)])
