@@ -14,7 +14,7 @@ from relay_gym.graph.rules.terms import COMMUTATIVE, Arithmetic, Mismatch, Op, T
 Bindings = dict[str, Any]
 
 MOST_MOVES = 12
-"""At one node. The built-in rules stay below it, and a user's come first."""
+"""At one node. Any more are left out, and those of a user's rules come first."""
 
 
 @dataclass(frozen=True)

@@ -148,7 +148,7 @@ def instances(way, seed):
         if way.takes_sibling:
             outputs.append(root.op(root.src[0], instance.leaf(root.src[1].dims, "parameter")))
         elif rng.random() < 0.2:
-            outputs.append(root.src[0])
+            outputs += root.src[:1]
         yield Program(current_table(), instance.arguments).finish(outputs)
 
 
