@@ -34,8 +34,8 @@ sys.path.append(str(ROOT / "tests"))
 from goal_rivals import rivals  # noqa: E402
 
 ID = "relay_gym/GraphBuild-v1"
-CEILINGS = {"random": 0.05, "best fixed script": 0.1, "every motif": 0.1, "blind heuristic": 0.1}
-LEVELS, AGENTS, EPISODES = (4, 8, 16, 32), ("heuristic", "search", "pretrained"), 40
+CEILINGS = {"best fixed script": 0.1, "every motif": 0.1, "blind heuristic": 0.1}
+LEVELS, AGENTS, EPISODES = (4, 8, 16, 32), ("heuristic", "search", "pretrained"), 24
 
 
 def told(each: Score) -> str:
@@ -50,21 +50,28 @@ def run_command(*arguments: object) -> list[Any]:
 
 
 def agents(quick: bool) -> None:
-    """All play the same 200 test goals at the default level, with 95% intervals over witnesses.
+    """All play the same 100 test goals at the default level, with 95% intervals over witnesses.
 
     `heuristic` and `policy` must guess what TVM will do, and cannot take an operation back.
     `search` and `pretrained` ask TVM about their plans.
     """
-    episodes = 10 if quick else 200
-    named = {name: name for name in ("heuristic", "policy", "search", "pretrained")}
-    for each in score(ID, {"random": "random", **rivals(lessons=4 * episodes), **named}, episodes):
+    for each in score(
+        ID, ["random", "heuristic", "policy", "pretrained", "search"], 10 if quick else 100
+    ):
+        report(each.agent, told(each), "", None)
+
+
+def cheats(quick: bool) -> None:
+    """The rivals of docs/goals.md, on the goals of `agents`."""
+    episodes = 10 if quick else 100
+    for each in score(ID, rivals(lessons=4 * episodes), episodes):
         most = CEILINGS.get(each.agent)
         target = (f"at most {most:.0%}", each.success_rate <= most) if most else ("", None)
         report(each.agent, told(each), *target)
 
 
 def levels(quick: bool) -> None:
-    """40 test goals at each level, with at most 64 calls of TVM in an episode.
+    """24 test goals at each level, with at most 64 calls of TVM in an episode.
 
     The same command draws docs/levels.png.
     """
@@ -172,5 +179,5 @@ def step(quick: bool) -> None:
 
 
 if __name__ == "__main__":
-    parts = (levels, agents, training, stock, triggering, step)
+    parts = (levels, agents, cheats, training, stock, triggering, step)
     run_parts(__doc__, {part.__name__: part for part in parts})

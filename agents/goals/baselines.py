@@ -133,12 +133,8 @@ class BestFirst(Planner):
 
     def _play(self, before: _Tried, step: Sequence[int]) -> _Tried:
         """A fork after one more operation."""
-        env, seen, actions, pending = (
-            fork(before.env),
-            before.observation,
-            before.actions,
-            iter(step),
-        )
+        env, pending = fork(before.env), iter(step)
+        seen, actions = before.observation, before.actions
         while not before.over:
             actions += (follow(pending, seen, env.get_wrapper_attr("action_masks")(), self._rng),)
             seen, _, over, _, info = env.step(actions[-1])

@@ -137,7 +137,8 @@ class Witnesses:
             ]
             if end - start in level.operations and all(named):
                 wanted = draw_wanted(rng, count, [effect for [effect] in named], gained)
-                if not unseen or count == 1 or _is_unseen(wanted):
+                holders = (_training_holders()[effect] for effect in wanted)
+                if not unseen or count == 1 or not functools.reduce(operator.and_, holders):
                     risks = known._near_misses(witness, start, end)
                     avoid = tuple(sorted(pick(rng, risks, level.avoid)))
                     return Episode(witness, start, end, Goal(tuple(sorted(wanted)), avoid))
@@ -200,10 +201,6 @@ def shipped(split: str, path: Path = SHORT) -> Witnesses:
 @functools.cache
 def _shipped(path: Path) -> list[Witness]:
     return load_witnesses(path)
-
-
-def _is_unseen(wanted: Sequence[Effect]) -> bool:
-    return not functools.reduce(operator.and_, map(_training_holders().__getitem__, wanted))
 
 
 @functools.cache
