@@ -19,7 +19,7 @@ from relay_gym.compilers.backends.running import effects
 from relay_gym.compilers.oracle.probing import probe
 from relay_gym.compilers.runtime.tasks import CompilerError
 from relay_gym.envs.build import GoalBuildEnv
-from relay_gym.envs.build.goals import Effect, Goal, pick
+from relay_gym.envs.build.goals import Effect, Goal, pick, to_notes
 from relay_gym.envs.build.witnesses import shipped
 from relay_gym.graph.ir import Graph
 
@@ -43,8 +43,8 @@ def build(
     budget = 1 + 2 * max(len(goal.passes) for goal in goals)
     env, rollouts = GoalBuildEnv(reward="validity", max_ops=budget), []
     for goal, start in zip(goals, starts, strict=True):
-        seed = int(rng.integers(1 << 31))
-        rollouts.append(Rollout.start(env, seed, benchmark=start, goal=goal).fork())
+        seed = int(rng.integers(1 << 31))  # As a memory, a goal that is met already is no error.
+        rollouts.append(Rollout.start(env, seed, benchmark=start, memory=to_notes(goal)).fork())
     play(sampler(network, rng, temperature), rollouts)
     return [rollout.env.graph for rollout in rollouts]
 
