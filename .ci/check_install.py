@@ -14,7 +14,7 @@ import venv
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-SHIPPED = ("GraphBuild-v1", "Optimize-v1", "Layout-v1")
+SHIPPED = ("GraphBuild-v1", "Rewrite-v0", "Optimize-v1", "Layout-v1")
 
 EPISODES = """
 import gymnasium, numpy, relay_gym
