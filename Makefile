@@ -15,7 +15,7 @@ FILES := $(shell find -L $(LAYERS) -type f -not -name '*.pyc' | sort | cksum | c
 # CompilerGym has no wheel for other processors, such as aarch64. Its tests are skipped there.
 HAS_COMPILERGYM := $(filter x86_64,$(shell uname -m))
 
-.PHONY: tilings tiling-weights rewrite-weights
+.PHONY: docs tilings tiling-weights rewrite-weights
 .PHONY: help install train weights layout-weights witnesses test test-slow lint perf results compilergym relay check-install constraints
 
 help: ## List the targets
@@ -66,7 +66,10 @@ perf: $(VENV)/.dev install relay ## Measure every target beside its peer; ARGS=-
 	$(INSTALL) --requirement perf/requirements.txt
 	$(BIN)/python perf/run.py $(ARGS)
 
-results: install ## Make docs/results.md from the stored measurements
+docs: $(VENV)/.dev install ## Build the manual as a site in site/
+	$(BIN)/mkdocs build --quiet
+
+results: install ## Make docs/reference/results.md from the stored measurements
 	$(BIN)/python perf/page.py
 
 check-install: $(VENV)/.dev ## Install a wheel (or FROM=git) outside the checkout, and use it

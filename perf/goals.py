@@ -62,7 +62,7 @@ def agents(quick: bool) -> None:
 
 
 def cheats(quick: bool) -> None:
-    """The rivals of docs/goals.md, on the goals of `agents`."""
+    """The rivals of docs/tasks/graph-build.md, on the goals of `agents`."""
     episodes = 10 if quick else 100
     for each in score(ID, rivals(lessons=4 * episodes), episodes):
         most = CEILINGS.get(each.agent)
@@ -73,11 +73,11 @@ def cheats(quick: bool) -> None:
 def levels(quick: bool) -> None:
     """24 test goals at each level, with at most 64 calls of TVM in an episode.
 
-    The same command draws docs/levels.png.
+    The same command draws docs/images/levels.png.
     """
     flags = ["--env", ID, "--max-calls", 64, "--episodes", 2 if quick else EPISODES]
     flags += ["--sweep", f"level={','.join(map(str, LEVELS))}"]
-    flags += [] if quick else ["--plot", ROOT / "docs/levels.png"]
+    flags += [] if quick else ["--plot", ROOT / "docs/images/levels.png"]
     rows = run_command("score", *flags, *(f"--agent={name}" for name in AGENTS))
     for (level, name), row in zip(itertools.product(LEVELS, AGENTS), rows, strict=True):
         each = Score(**{field: row[field] for field in Score._fields})

@@ -1,4 +1,4 @@
-"""Make docs/results.md from the stored rows, with the scripts' docstrings as their methods."""
+"""Make the page of results from the stored rows, with the scripts' docstrings as their methods."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from peers import FORMAT, RESULTS
 
 from relay_gym.core.storage import read_record, write_file
 
-PAGE = Path(__file__).parents[1] / "docs" / "results.md"
-FIRST = ("goals", "optimize", "layout", "campaigns")
+PAGE = Path(__file__).parents[1] / "docs" / "reference" / "results.md"
+FIRST = ("goals", "rewrite", "optimize", "layout", "campaigns")
 
 HEAD = """# Results
 

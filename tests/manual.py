@@ -7,7 +7,7 @@ import sys
 
 
 def pages(root):
-    return [root / "README.md", *sorted(root.glob("docs/*.md"))]
+    return sorted([*root.glob("*.md"), *root.glob("docs/**/*.md")])
 
 
 def examples(page):
@@ -23,8 +23,9 @@ def run_examples(program, folder):
 
 
 def public_names(root):
-    """Each module and name that docs/api.md lists."""
-    rows = re.findall(r"^\| `(\S+)` \| (.*?) \|", (root / "docs/api.md").read_text(), re.M)
+    """Each module and name that docs/reference/api.md lists."""
+    [page] = root.glob("docs/**/api.md")
+    rows = re.findall(r"^\| `(\S+)` \| (.*?) \|", page.read_text(), re.M)
     for path, cell in rows:
         module = importlib.import_module(path)
         for name in module.__all__ if "__all__" in cell else re.findall(r"`(\w+)`", cell):

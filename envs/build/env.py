@@ -86,7 +86,7 @@ V1 = BuildVersion(
 class BuildEnv(MaskedEnv):
     """The agent adds operations to a starting graph, one small choice at a time.
 
-    docs/build.md lists the options. In a version with goals, each episode brings a starting graph,
+    The manual lists the options. In a version with goals, each episode brings a starting graph,
     a goal and a budget, and `reset(options={"goal": ...})` sets a goal for one episode.
     """
 

@@ -39,7 +39,7 @@ _PROGRAMS = 1 << 40
 class RewriteEnv(MaskedEnv):
     """The agent picks a node, and then one of the moves that the rules offer there.
 
-    docs/rewrite.md lists the options. Without a benchmark, the seed picks a program of the level.
+    The manual lists the options. Without a benchmark, the seed picks a program of the level.
     """
 
     version = Version(

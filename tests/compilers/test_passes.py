@@ -20,7 +20,7 @@ from relay_gym.compilers.runtime.tasks import Limits
 from relay_gym.fuzz.explorer import Explorer
 from relay_gym.fuzz.pipelines import widened
 
-MANUAL = (Path(__file__).parents[2] / "docs/passes.md").read_text()
+MANUAL = (Path(__file__).parents[2] / "docs/reference/passes.md").read_text()
 PACKAGES = {
     "relax": {"relax": "", "tirx": "tir.", "s_tir": "tir."},
     "relay": {"relay": "", "relay.qnn": "qnn."},

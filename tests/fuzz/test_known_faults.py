@@ -15,7 +15,7 @@ from relay_gym.graph.text import load
 from support import ROOT
 
 ROWS = re.findall(
-    r"^\| \[([\w-]+)\]\S+ \|([^|]*)\|", (ROOT / "docs" / "known-faults.md").read_text(), re.M
+    r"^\| \[([\w-]+)\]\S+ \|([^|]*)\|", (ROOT / "docs/reference/known-faults.md").read_text(), re.M
 )
 
 RUN_SCRIPTS = """
@@ -49,7 +49,7 @@ def test_the_page_counts_the_causes_as_a_campaign_would():
     ]
     values = sum(any(r.signature.endswith(": values") for r in cause) for cause in causes)
     counted = f"{len(paths)} reproducers have {len(causes)} distinct causes, {values} of them"
-    assert counted in (ROOT / "docs" / "known-faults.md").read_text()
+    assert counted in (ROOT / "docs/reference/known-faults.md").read_text()
 
 
 @pytest.mark.parametrize(("name", "passes"), ROWS)

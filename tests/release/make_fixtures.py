@@ -117,7 +117,7 @@ def mentioned_words(checkout):
 
 
 def public_names(checkout):
-    """A description of each name of docs/api.md."""
+    """A description of each name of docs/reference/api.md."""
     public = {pair: look_up(*pair) for pair in manual.public_names(checkout)}
     mentioned, entries = mentioned_words(checkout), {}
     for (path, name), thing in public.items():
@@ -216,7 +216,7 @@ def episodes(checkout):
 
 
 def stored(checkout):
-    """One of each format in docs/formats.md, and what the release reads from it."""
+    """One of each format in docs/reference/formats.md, and what the release reads from it."""
     with tempfile.TemporaryDirectory() as name, contextlib.chdir(name):
         folder = Path(name).resolve()
         shutil.copytree(STORED / "graphs", "graphs")

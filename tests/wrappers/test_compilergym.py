@@ -213,4 +213,4 @@ def test_a_missing_install_names_the_documented_command():
     assert compilergym.INSTALL_COMMAND in subprocess.check_output(
         [sys.executable, "-c", code], text=True
     )
-    assert compilergym.INSTALL_COMMAND in (ROOT / "docs/compilergym.md").read_text()
+    assert compilergym.INSTALL_COMMAND in (ROOT / "docs/guides/compilergym.md").read_text()
