@@ -67,7 +67,7 @@ perf: $(VENV)/.dev install relay ## Measure every target beside its peer; ARGS=-
 	$(BIN)/python perf/run.py $(ARGS)
 
 docs: $(VENV)/.dev install ## Build the manual as a site in site/
-	$(BIN)/mkdocs build --quiet
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
 
 results: install ## Make docs/reference/results.md from the stored measurements
 	$(BIN)/python perf/page.py
