@@ -115,7 +115,7 @@ def optimize(
             "verdict": result.verdict,
             "message": result.message,
             "largest_error": result.error,
-            "default_verdict": default.verdict,
+            "default_verdict": "inconclusive" if default.is_cut_off else default.verdict,
             "baseline_cut_off": default.is_cut_off,
             "spread": result.spread,
             "threads": env.settings["threads"],

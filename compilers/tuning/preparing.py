@@ -98,10 +98,16 @@ class _Writer(GraphBuilder):
                 self._demand(message, self.call("equal", index, operands[position]))
         divisor = operands[-1]
         divides = "divide" in node.op or "mod" in node.op
-        if divides and divisor.dtype in INTEGERS and not np.all(_fixed(divisor)):
-            is_safe = self.call("not_equal", divisor, self.constant(0, divisor.dtype))
-            operands[-1] = self.call("where", is_safe, divisor, self.constant(1, divisor.dtype))
+        if not (divides and (dtype := divisor.dtype) in INTEGERS):
+            return
+        if not np.all(data := _fixed(divisor)):
+            is_safe = self.call("not_equal", divisor, self.constant(0, dtype))
+            operands[-1] = self.call("where", is_safe, divisor, self.constant(1, dtype))
             self._demand(f"{node.op} divides an integer by zero", is_safe)
+        if dtype.startswith("int") and (data is None or np.any(data == -1)):
+            # The CPU traps on the least integer over -1, so both operands change their sign.
+            flips = self.call("equal", divisor, self.constant(-1, dtype))
+            operands[:] = [self.call("where", flips, self.call("negative", x), x) for x in operands]
 
     def _demand(self, message: str, truths: Value) -> None:
         self.demands.append((message, self.call("reshape", truths, newshape=(-1,))))

@@ -14,6 +14,7 @@ import pytest
 
 import relay_gym
 from relay_gym.compilers.tuning.measurer import usable_threads
+from relay_gym.core.storage import cache_dir
 from relay_gym.envs.optimize import TiledOptimizeEnv
 from relay_gym.envs.state import load_states
 from relay_gym.graph.operators import get_operator
@@ -173,6 +174,14 @@ def test_other_bad_indices_and_a_zero_divisor_raise(library):
             model(*arguments)
 
 
+def test_the_least_integer_over_minus_one_wraps(library):
+    model = library("""(%x: Tensor[(2, 2), int32], %y: Tensor[(2), int32], %z: Tensor[(2), int64]) {
+        (divide(%x, %y), floor_mod(%x, %y), floor_divide(%z, cast(%y, dtype="int64"))) }""")
+    results = model([[-(2**31), -(2**31)], [5, 7]], [-1, 2], [-(2**63), -7])
+    expected = [[-(2**31), -(2**30)], [-5, 3]], [[0, 0], [0, 1]], [-(2**63), -4]
+    assert tuple(each.tolist() for each in results) == expected
+
+
 def test_float16_is_summed_in_float32(library):
     model = library("""(%x: Tensor[(8, 4096), float16], %y: Tensor[(4096, 64), float16]) {
         (nn.matmul(%x, %y), sum(%x, axis=1)) }""")
@@ -259,3 +268,6 @@ def test_a_slow_default_program_is_cut_off(tmp_path):
     (tmp_path / "a.relay").write_text(f"def @main({types}) {{ nn.matmul(%x, %y) }}")
     said = cli("optimize", "a.relay", "--seconds=0", "--threads=1", cwd=tmp_path)
     assert "before   more than 1000.000 ms" in said.stdout and "notice: TVM" not in said.stderr
+    (record,) = cli_json("optimize", "a.relay", "--seconds=0", "--threads=1", cwd=tmp_path)
+    assert record["baseline_cut_off"] and record["default_verdict"] == "inconclusive"
+    assert not list(cache_dir().glob("faults/timeout-*"))
