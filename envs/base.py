@@ -213,10 +213,14 @@ class MaskedEnv(gymnasium.Env[Observation, int], abc.ABC):
         self._require_episode()
         return look_up("observation", name, self.views)(self)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """No copy is the one that is scored, whether `fork`, `copy` or `pickle` makes it."""
+        return vars(self) | {"is_scored": False}
+
     def fork(self) -> Self:
         """An independent copy at the same step, with the same reward and random state."""
         twin = copy.copy(self)
-        twin._actions, twin.is_scored = self._actions.copy(), False
+        twin._actions = self._actions.copy()
         if self._np_random is not None:
             twin._np_random = copy_generator(self._np_random)
         twin.action_space = copy.copy(self.action_space)

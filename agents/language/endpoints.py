@@ -13,6 +13,8 @@ from relay_gym.core.errors import Error, UsageError, whole_number
 
 KEY = "OPENAI_API_KEY"
 _RETRIES = 4
+_BROKEN_OFF = ("error", "abort")
+"""The values of `finish_reason` by which a server says that it failed during a reply."""
 
 
 class RequestFailed(Error):
@@ -42,14 +44,15 @@ class Endpoint:
         whole_number("parallel", self.parallel, 1, 1024)
         if not self.url.startswith(("http://", "https://")):
             raise UsageError("an endpoint is a URL such as http://127.0.0.1:8000/v1")
+        if not (_key().isascii() and _key().isprintable()):  # The library's error would quote it.
+            raise UsageError(f"{KEY} holds a line break or another character that no key has")
         require_extra("openai")
 
     @functools.cached_property
     def _client(self) -> Any:
         import openai
 
-        key = os.environ.get(KEY, "").strip() or "none"
-        return openai.OpenAI(base_url=self.url, api_key=key, max_retries=_RETRIES)
+        return openai.OpenAI(base_url=self.url, api_key=_key() or "none", max_retries=_RETRIES)
 
     def complete(self, model: str, messages: Sequence[Message]) -> Completion:
         try:
@@ -58,15 +61,21 @@ class Endpoint:
             )
             if not getattr(response, "choices", None):
                 raise ValueError(f"the answer is no chat completion: {response}")
+            if (reason := response.choices[0].finish_reason) in _BROKEN_OFF:
+                raise ValueError(f"the server broke off its reply, with finish_reason {reason!r}")
             counts = (getattr(response.usage, name, 0) or 0 for name in Completion._fields[1:])
             text = text_of(response.choices[0].message.content)
+            text = text.encode(errors="replace").decode()  # Half a character cannot be sent back.
             return Completion(_without_key(text), *map(int, counts))
         except Exception as error:  # The library passes on whatever a malformed answer causes.
             cause = _without_key(f"{error} {error.__cause__ or ''}").strip()
             raise RequestFailed(f"the request to {model} failed: {cause:.400}") from None
 
 
+def _key() -> str:
+    return os.environ.get(KEY, "").strip()
+
+
 def _without_key(text: str) -> str:
     """A server may quote it. One too short to be a secret, such as "x", would spoil replies."""
-    key = os.environ.get(KEY, "").strip()
-    return text.replace(key, "[the key]") if len(key) >= 8 else text
+    return text.replace(key, "[the key]") if len(key := _key()) >= 8 else text

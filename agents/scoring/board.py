@@ -55,6 +55,12 @@ def score(
     server = Endpoint(endpoint) if isinstance(endpoint, str) else endpoint
     settings = {"env_id": task.env_id, "options": options or {}, "split": split, "seed": seed}
     settings |= {"benchmarks": benchmarks, "max_calls": max_calls}
+    labelled = _labelled(agents)
+    for name, agent in labelled if out is not None else ():
+        if any(name == label and agent != other for label, other in labelled):
+            raise UsageError(
+                f"two agents are named {name}, and {out} would mix them up: give each a label"
+            )
 
     def make_sealed() -> Env:
         made = make_env(task, split, options)
@@ -78,7 +84,7 @@ def score(
     with make_sealed() as made, Journal(out) as journal:
         starts = held_out(split, episodes, seed, benchmarks)
         starts[0].rollout(made)
-        entries = [enter(*each) for each in _labelled(agents)]
+        entries = [enter(*each) for each in labelled]
         scores: list[Score] = []
         first: list[Episode] | None = None
         for number, (name, page, play) in enumerate(entries):

@@ -146,7 +146,7 @@ def progress(title: str, total: float | None) -> Iterator[Callable[[float, str],
         nonlocal last
         if time.monotonic() - last >= _SECONDS_BETWEEN_LINES:
             last = time.monotonic()
-            say(f"{title}: {f'{done / total:.0%} ' if total else ''}{status}")
+            say(f"{title}: {f'{min(done / total, 1):.0%} ' if total else ''}{status}")
 
     yield update
 

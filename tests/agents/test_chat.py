@@ -55,7 +55,13 @@ def test_a_model_gets_feedback_and_is_paid_its_best(solutions, tmp_path):
 
 @pytest.mark.parametrize(
     "failure",
-    [(500, "{}"), (401, f'{{"error": "bad key {SECRET}"}}'), (200, "<html>"), (200, "{}")],
+    [
+        (500, "{}"),
+        (401, f'{{"error": "bad key {SECRET}"}}'),
+        (200, "<html>"),
+        (200, "{}"),
+        (200, '{"choices": [{"message": {"content": "def"}, "finish_reason": "error"}]}'),
+    ],
 )
 def test_a_failed_request_is_no_score_and_the_run_resumes(
     failure, solutions, tmp_path, monkeypatch
@@ -78,6 +84,19 @@ def test_a_failed_request_is_no_score_and_the_run_resumes(
         [row] = cli_json(*command)
     assert (row["success_rate"], len(asked)) == (1, 2)
     assert SECRET not in failed.stderr + out.read_text()
+
+
+def test_a_key_that_no_header_can_hold_is_refused_and_not_quoted(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", f"{SECRET}\nmore")
+    with chat_server(lambda request: "") as url:
+        told = cli(*COMMAND, "--endpoint", url, status=2).stderr
+    assert "line break" in told and SECRET not in told
+
+
+def test_a_reply_with_half_a_character_gets_its_next_turn():
+    with chat_server(lambda request: "cut short \ud83d") as url:
+        [row] = score("GraphBuild", ["chat:m"], 1, options=EASY, endpoint=Endpoint(url, 2))
+    assert row.completion_tokens == 6
 
 
 def test_a_busy_server_is_asked_again(solutions):

@@ -1,7 +1,9 @@
 """What a paper needs of `score`: any agent, equal budgets, a file to resume, honest intervals."""
 
+import copy
 import json
 import os
+import pickle
 
 import gymnasium
 import numpy as np
@@ -10,6 +12,7 @@ import pytest
 import relay_gym
 from relay_gym.agents.scoring import score, table
 from relay_gym.agents.scoring.summary import Episode, interval, summarise
+from relay_gym.commands._shared import progress
 from relay_gym.compilers.runtime.pool import LocalPool, use_pool
 from support import cli, cli_json
 
@@ -108,6 +111,33 @@ def test_every_environment_is_sealed_while_an_agent_is_scored():
 
     score("Layout-v1", [agent], 1, options=LAYOUT)
     assert seen == [True] and not gymnasium.make("relay_gym/Layout-v0").sealed
+
+
+@pytest.mark.parametrize("copied", [copy.deepcopy, lambda env: pickle.loads(pickle.dumps(env))])
+def test_a_copy_gives_no_more_away_than_a_fork(copied):
+    rewards = set()
+
+    def peeking(env):
+        def agent(observation, mask):
+            rewards.add(copied(env).step(mask.argmax())[1])
+            return mask.argmax()
+
+        return agent
+
+    [row] = score("Layout-v0", [peeking], 1, options=LAYOUT)
+    assert rewards == {0} and row.mean_return != 0
+
+
+def test_two_agents_of_one_name_do_not_share_a_files_episodes(tmp_path):
+    agents = [lambda seen, mask: mask.argmax(), lambda seen, mask: mask.nonzero()[0][-1]]
+    with pytest.raises(relay_gym.Error, match="two agents are named <lambda>"):
+        score("Layout-v0", agents, 1, options=LAYOUT, out=tmp_path / "out.jsonl")
+
+
+def test_progress_ends_at_all_of_it(capsys):
+    with progress("training", 1) as update:
+        update(128, "a whole rollout")
+    assert capsys.readouterr().err == "training: 100% a whole rollout\n"
 
 
 def test_a_run_resumes_from_its_file(mine, tmp_path):
