@@ -279,11 +279,6 @@ class MaskedEnv(gymnasium.Env[Observation, int], abc.ABC):
 
         return text_to_rgb(text)
 
-    def _refuse(self, unexpected: Mapping[str, Any]) -> None:
-        """For a constructor's stray keywords: an error that lists its options."""
-        for name in unexpected:
-            raise unknown("option", name, list(inspect.signature(type(self)).parameters)[:-1])
-
     def _require_episode(self) -> int:
         if self._episode_seed is None:
             raise ResetNeeded("call reset() first")

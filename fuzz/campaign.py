@@ -40,7 +40,7 @@ from relay_gym.graph.sizes import static
 
 LIMITS = Limits(seconds=60)
 SECONDS_TO_REDUCE = 90
-"""A short sitting allows less, or one stubborn fault could take most of it."""
+"""A short campaign allows less, or one stubborn fault could take most of it."""
 MUTATION = "mutation"
 _SECONDS_BETWEEN_PAGES = 60
 """Drawing the page takes as long as several trials."""

@@ -71,7 +71,7 @@ class Kept(NamedTuple):
 
 
 class Summary(NamedTuple):
-    """A campaign so far, over all its sittings."""
+    """A campaign so far, however often it was resumed."""
 
     settings: Mapping[str, str]
     seconds: float
@@ -179,7 +179,7 @@ class Store:
             db.executemany("REPLACE INTO settings VALUES (?, ?)", rows)
 
     def resume_coverage(self, coverage: Coverage) -> int:
-        """Give it what earlier sittings reached in its build of TVM. Returns the build's number."""
+        """Give it what earlier runs reached in its build of TVM. Returns the build's number."""
         row = coverage.backend, coverage.sites.blocks, json.dumps(coverage.sites.files)
         with self._transaction() as db:
             same = "SELECT build FROM builds WHERE (backend, blocks, files) = (?, ?, ?)"

@@ -30,9 +30,7 @@ SOURCES = {
     "pretrained": "--opset all-v1 --policy pretrained",
     "mutation": "--opset all-v1 -g mutation",
     "both": "--opset all-v1 --policy pretrained -g mutation",
-    "first-release": "--opset all",
 }
-TODAY = ("constrained", "pretrained", "mutation", "both")
 PASSES = "blocks in relax/transform"
 
 Record = dict[str, Any]
@@ -97,9 +95,9 @@ def sources(quick: bool) -> None:
     way at the end are finished. Causes are merged by evidence, known ones included. `pretrained`
     chooses among drafts, whose blocks count too; its training, given under Goals, does not.
     """
-    runs = Comparison(TODAY, quick)
+    runs = Comparison(tuple(SOURCES), quick)
     for measure in MEASURES:
-        for source in TODAY[1:]:
+        for source in tuple(SOURCES)[1:]:
             ratio = runs.ratio(source, "constrained", measure)
             targets = {"causes": ("1.3x", ratio >= 1.3), "blocks": ("more", ratio > 1)}
             target = targets.get(measure) if source == "pretrained" else None
@@ -111,21 +109,5 @@ def sources(quick: bool) -> None:
             )
 
 
-def first_release(quick: bool) -> None:
-    """The same campaigns, beside one with the first release's 83 operators and 25 passes.
-
-    That release has no coverage, so today's code runs them, with today's faster reductions.
-    """
-    runs = Comparison(("first-release", *TODAY), quick)
-    for source in TODAY:
-        report(
-            f"{PASSES}: `{source}` ({runs.effort})",
-            runs.shown(source, PASSES, "first-release"),
-            "2x",
-            runs.ratio(source, "first-release", PASSES) >= 2,
-            f"the first release's {runs.shown('first-release', PASSES)}",
-        )
-
-
 if __name__ == "__main__":
-    run_parts(__doc__, {part.__name__: part for part in (sources, first_release)})
+    run_parts(__doc__, {"sources": sources})

@@ -15,7 +15,8 @@ FIRST = ("goals", "rewrite", "optimize", "layout", "campaigns")
 HEAD = """# Results
 
 Measured under Linux, with Python 3.11 and the versions in `constraints.txt`. A figure stands beside
-its peer from the same run, and nothing else ran, unless its part says otherwise.
+its peer from the same run, and nothing else ran, unless its part says otherwise. Each part names
+its machine, and the version of relay-gym that was measured.
 
 `make perf` measures again, which takes hours. A part also runs alone, as in
 `python perf/goals.py step`. `make results` then makes this page from `perf/results`."""

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+import relay_gym
 from relay_gym.compilers.runtime.pool import cpu_name, usable_cores
 from relay_gym.core.storage import write_record
 
@@ -41,7 +42,8 @@ def run_parts(description: str | None, parts: Mapping[str, Callable[[bool], None
         _rows.clear()
         parts[name](arguments.quick)
         if not arguments.quick:
-            fields = {"machine": f"{cpu_name()}; cores: {usable_cores()}", "rows": _rows}
+            machine = f"{cpu_name()}; cores: {usable_cores()}; relay-gym {relay_gym.__version__}"
+            fields = {"machine": machine, "rows": _rows}
             write_record(RESULTS / f"{Path(sys.argv[0]).stem}.{name}.json", FORMAT, 1, fields)
 
 
