@@ -250,8 +250,17 @@ def _search(
             limits["prior"] = lambda observation, mask: trained.logits([observation])[0]
     with _shared.progress("searching", seconds or None) as update:
         start = time.monotonic()
+
+        def report(status: str) -> None:
+            update(time.monotonic() - start, status)
+
+        def report_and_stop() -> bool:
+            report(f"{search} search")
+            return stop()
+
         if search is Search.GUIDED:
-            return tune(env, report=lambda line: update(time.monotonic() - start, line), **limits)
+            return tune(env, report=report, **limits)
+        limits["stop"] = report_and_stop
         method, (observation, _) = getattr(searches, f"{search}_search"), env.reset(seed=seed)
         best: Optimize = method(env, observation=observation, **limits).env
         return finished(best)
