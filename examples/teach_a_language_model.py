@@ -49,7 +49,8 @@ def reinforce(model: str, out: Path, given: argparse.Namespace) -> Any:
     config = trl.GRPOConfig(
         str(out),
         max_steps=given.steps,
-        per_device_train_batch_size=4,
+        per_device_train_batch_size=1,  # Four at once take over 10 GB.
+        gradient_accumulation_steps=4,
         num_generations=4,
         max_completion_length=LONGEST_REPLY,
         learning_rate=1e-5,
