@@ -102,7 +102,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--examples", type=int, default=100, help="training goals to imitate")
-    parser.add_argument("--steps", type=int, default=4, help="of GRPO")
+    parser.add_argument("--steps", type=int, default=10, help="of GRPO")
     parser.add_argument("--goals", type=int, default=30, help="test goals, after each stage")
     parser.add_argument("--out", type=Path, default=Path("runs/language-model"))
     main(parser.parse_args())
