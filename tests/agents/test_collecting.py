@@ -46,6 +46,7 @@ def test_minari_opens_episodes_that_play_again(name, tmp_path, monkeypatch):
         assert over and len(episode.infos["action_mask"]) == len(episode) + 1
 
 
+@pytest.mark.slow
 def test_a_clone_of_the_data_plays_like_its_teacher(tmp_path):
     options = {"level": "easy"}
     collect("GraphBuild-v1", "heuristic", 60, tmp_path, options=options)

@@ -125,6 +125,7 @@ def test_a_pass_that_never_fires_ends_the_search(request, monkeypatch):
         next(triggering.trigger(["Idle"], max_ops=4))
 
 
+@pytest.mark.slow
 def test_a_campaign_asks_the_agent_for_many_passes(tmp_path):
     sampler, passes = GoalSampler(pretrained.network()), gymnasium.make(ID).goal_passes
     fired = {name for seed in range(48) for name, _ in relay_gym.effects(sampler.sample(seed)[0])}

@@ -118,6 +118,7 @@ def test_a_users_own_script_works(algorithm):
     assert np.isfinite(model.rollout_buffer.returns).all()
 
 
+@pytest.mark.slow
 def test_workers_start_inside_subprocess_environments():
     options = {
         "reward": "passes",

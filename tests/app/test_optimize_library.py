@@ -60,6 +60,7 @@ def in_python(code, folder):
     return subprocess.run(words, cwd=folder, env=variables, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_plain_tvm_refuses_a_transposed_view_and_runs_the_threads_that_are_reported(
     optimize, tmp_path
 ):
@@ -84,6 +85,7 @@ def test_a_loaded_library_checks_its_inputs_and_serves_several_threads(library):
             model(**named)
 
 
+@pytest.mark.slow
 def test_a_loaded_library_uses_the_threads_that_it_was_made_for(optimize, tmp_path):
     said = optimize(graphs.dense(32, 32, 32), "--threads=2")
     code = (

@@ -32,6 +32,7 @@ def unwritable_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("RELAY_GYM_CACHE", str(tmp_path / "file" / "cache"))
 
 
+@pytest.mark.slow
 def test_check_goes_on_without_its_cache(program, unwritable_cache):
     result = cli("check", program)
     assert result.stdout.endswith("ok (100% judged)\n")
@@ -39,6 +40,7 @@ def test_check_goes_on_without_its_cache(program, unwritable_cache):
     assert "RELAY_GYM_CACHE" in result.stderr
 
 
+@pytest.mark.slow
 def test_optimize_blames_its_cache_and_not_tvm(program, unwritable_cache):
     result = cli("optimize", program, "--seconds", 0, status=2)
     assert "error: cannot write" in result.stderr

@@ -1,12 +1,15 @@
 import os
 
+import pytest
+
 from relay_gym.fuzz import run_campaign
 from support import cli_json, require
 
 require(os.uname().machine == "x86_64", "coverage needs x86-64")
 
 
-def test_coverage_can_be_turned_on_later_and_grows_over_sittings(tmp_path):
+@pytest.mark.slow
+def test_coverage_can_be_turned_on_later_and_grows_over_resumed_runs(tmp_path):
     assert run_campaign(tmp_path, graphs=1, opset="exp,add").coverage == []
     [first] = run_campaign(tmp_path, graphs=3, opset="exp,add", coverage=True).coverage
     [record] = cli_json("fuzz", "--out", tmp_path, "--opset=exp,add", "--graphs=4", "--coverage")

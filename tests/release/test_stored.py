@@ -138,6 +138,7 @@ def test_a_layout_recording_reads_the_same_with_and_without_the_old_cache(
     assert pinning.content_digest(file.load(), {}) == EXPECTED["recording"]
 
 
+@pytest.mark.slow
 def test_the_old_caches_of_verdicts_and_kernels_do_no_harm(stored):
     environment = os.environ | {"RELAY_GYM_CACHE": str(stored / "cache")}
     [report] = cli_json("check", "graphs/0.relay", env=environment)
