@@ -8,7 +8,7 @@ import numpy as np
 
 from relay_gym.agents.layouts.regression import Terms, posterior
 from relay_gym.agents.tasks import Agent
-from relay_gym.benchmarks.tpugraphs.copies import WIDTHS, Copies
+from relay_gym.benchmarks.tpugraphs.copies import CONVOLUTION, DOT, SHAPE, WIDTHS, Copies
 from relay_gym.benchmarks.tpugraphs.preprocess import signed_exp
 from relay_gym.envs.base import Mask, Observation
 from relay_gym.envs.layout.env import FINISH
@@ -17,8 +17,7 @@ from relay_gym.graph.ir import Array
 from relay_gym.wrappers.forking import Env
 
 _TILE_PRODUCTS = slice(7, None, 8)
-_CONVOLUTION, _DOT = 26, 34
-_SHAPE, _FEATURE_AXES = 21, [94, 100, 106]  # Columns of a node: for input, kernel and output.
+_FEATURE_AXES = [94, 100, 106]  # Columns of a node: for input, kernel and output.
 _INNERMOST = [6, 12]  # Columns of a setting: for input and kernel.
 _STRIDE_COST = 0.5  # Of a multiply-add, in copied elements. It was chosen on the valid families.
 
@@ -83,11 +82,11 @@ def _product_costs(sample: Sample, copies: Copies) -> Array:
     """
     nodes = sample.graph.configurable
     opcodes, columns = sample.graph.opcodes[nodes], signed_exp(sample.graph.features[nodes])
-    is_convolution = opcodes == _CONVOLUTION
+    is_convolution = opcodes == CONVOLUTION
     input_axis, kernel_axis, output_axis = np.where(is_convolution, columns[:, _FEATURE_AXES].T, 1)
-    features = columns[np.arange(len(nodes)), _SHAPE + output_axis.clip(0, 5).astype(int)].clip(1)
+    features = columns[:, SHAPE][np.arange(len(nodes)), output_axis.clip(0, 5).astype(int)].clip(1)
     outputs, _, weights = copies.sizes[nodes].T
-    work = (is_convolution | (opcodes == _DOT)) * outputs * weights / features
+    work = (is_convolution | (opcodes == DOT)) * outputs * weights / features
 
     input_inner, kernel_inner = signed_exp(sample.settings[..., _INNERMOST]).transpose(2, 0, 1)
     along_features = (input_inner == input_axis) | (input_inner < 0)

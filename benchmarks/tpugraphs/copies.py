@@ -13,10 +13,13 @@ WIDTHS = (140, 18)
 """Of a layout file whose columns mean what they do upstream."""
 LOG_SIZE_LIMIT = 40
 """No tensor is larger. Beyond it, a predicted time would overflow."""
+SHAPE = slice(21, 27)
+"""The columns of a node that hold its dimensions."""
+CONVOLUTION, DOT = 26, 34
 
-_IS_ROOT, _SHAPE, _SIZE, _LAYOUT = 0, slice(21, 27), 28, slice(134, 136)
+_IS_ROOT, _SIZE, _LAYOUT = 0, 28, slice(134, 136)
 _OUTPUT, _INPUT, _KERNEL = range(3)
-_LEAVES, _CONVOLUTION, _DOT = (24, 63), 26, 34
+_LEAVES = (24, 63)
 _ELEMENTWISE = (1, 2, 17, 20, 25, 27, 32, 37, 50, 52, 54, 57, 58, 59, 60, 66, 81, 83, 94, 95, 96)
 
 
@@ -39,7 +42,7 @@ class Copies(NamedTuple):
     def of(cls, graph: Subgraph, settings: Array) -> Copies:
         """`settings` are (configurations, configurable nodes, 18), in `signed_log`."""
         nodes, set_nodes = np.arange(len(graph.opcodes)), graph.configurable
-        shapes = signed_exp(graph.features[:, _SHAPE]).clip(0, 2**30)
+        shapes = signed_exp(graph.features[:, SHAPE]).clip(0, 2**30)
         written = signed_exp(graph.features[:, _LAYOUT]).clip(0, 5).astype(np.int8)
         consumers, producers = graph.edges[graph.edges[:, 0].argsort(kind="stable")].T
         operand = np.arange(len(consumers)) - consumers.searchsorted(consumers)
@@ -70,8 +73,8 @@ class Copies(NamedTuple):
         needed[roots] |= 1 << as_written[roots, None].astype(np.int64)
         between = np.bitwise_count(needed.T & ~(1 << layouts[..., _OUTPUT].astype(np.int64)))
 
-        is_dot = is_set & (graph.opcodes == _DOT)
-        multiplies = is_dot | (is_set & (graph.opcodes == _CONVOLUTION))
+        is_dot = is_set & (graph.opcodes == DOT)
+        multiplies = is_dot | (is_set & (graph.opcodes == CONVOLUTION))
         within = multiplies & (layouts[..., _OUTPUT] != layouts[..., _INPUT])
         alike = is_dot & (layouts[..., _KERNEL] == layouts[..., _INPUT])
         known = is_set[:, None] | (np.arange(3) == _OUTPUT)

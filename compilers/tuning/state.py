@@ -86,12 +86,15 @@ class State:
             state = state._after(state.options[-1])
         return dataclasses.replace(state, actions=(*self.actions, action))
 
+    def first_choice(self, guide: Guide) -> Action:
+        logits = list(guide(self))
+        return self.options[logits.index(max(logits))]
+
     def follow(self, guide: Guide) -> State:
         """Take the guide's first choices, to the end."""
         state = self
         while state.phase != "done":
-            logits = list(guide(state))
-            state = state.choose(state.options[logits.index(max(logits))])
+            state = state.choose(state.first_choice(guide))
         return state
 
     def heuristic(self) -> list[float]:

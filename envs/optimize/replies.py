@@ -115,12 +115,7 @@ def _next_choice(state: State, choices: dict[str, str] | None) -> Action:
         return KEEP
     if state.decision in choices:
         return _option(state, state.decision, choices[state.decision])
-    return _advice(state)
-
-
-def _advice(state: State) -> Action:
-    logits = state.heuristic()
-    return state.options[logits.index(max(logits))]
+    return state.first_choice(State.heuristic)
 
 
 def _option(state: State, decision: str, value: str) -> Action:
@@ -141,7 +136,7 @@ def _values(actions: Sequence[Action]) -> str:
 def _along_the_rules(state: State) -> Iterator[State]:
     while state.phase != "done":
         yield state
-        state = state.choose(_advice(state))
+        state = state.choose(state.first_choice(State.heuristic))
     yield state
 
 
