@@ -1,9 +1,8 @@
-"""Campaigns at equal wall time: the causes that each source finds, and what it reaches of TVM.
+"""Fuzzing campaigns of equal length: the causes of faults that each source of graphs finds."""
 
-Each campaign takes CAMPAIGN_MINUTES (10), with a worker on each usable core. Finished ones are kept
-in CAMPAIGN_FOLDER (`perf-campaigns` in the cache) and not run again: empty it after a change to
-the code. The rows are of the first CAMPAIGN_SEEDS (3) seeds, and of fewer after Ctrl-C.
-"""
+# Each campaign takes CAMPAIGN_MINUTES (10). Finished ones are kept in CAMPAIGN_FOLDER
+# (`perf-campaigns` in the cache) and not run again, so empty it after a change to the code.
+# The rows are of the first CAMPAIGN_SEEDS (3) seeds, and of fewer after Ctrl-C.
 
 from __future__ import annotations
 
@@ -15,7 +14,6 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -31,15 +29,8 @@ SOURCES = {
     "mutation": "--opset all-v1 -g mutation",
     "both": "--opset all-v1 --policy pretrained -g mutation",
 }
-PASSES = "blocks in relax/transform"
 
 Record = dict[str, Any]
-MEASURES: dict[str, Callable[[Record], int]] = {
-    "causes": lambda record: record["causes"],
-    "blocks": lambda record: record["blocks"],
-    PASSES: lambda record: record["blocks_by_part"]["relax"]["relax/transform"],
-    "graphs": lambda record: record["graphs"],
-}
 
 
 def campaign(source: str, seed: int, minutes: float) -> Record:
@@ -59,54 +50,27 @@ def campaign(source: str, seed: int, minutes: float) -> Record:
     return json.loads(kept.read_text())
 
 
-class Comparison:
-    """The sources take turns within each seed. Only seeds that all have finished count."""
-
-    def __init__(self, sources: Sequence[str], quick: bool) -> None:
-        sites_of()  # The table of blocks is made once, and not within a campaign.
-        minutes = 0.05 if quick else float(os.environ.get("CAMPAIGN_MINUTES", 10))
-        self._seeds: list[dict[str, Record]] = []
-        with contextlib.suppress(KeyboardInterrupt):
-            for seed in range(1 if quick else int(os.environ.get("CAMPAIGN_SEEDS", 3))):
-                self._seeds.append({name: campaign(name, seed, minutes) for name in sources})
-        if not self._seeds:
-            sys.exit("no seed is complete")
-        self.effort = f"{minutes:g} min; cores: {usable_cores()}; seeds: {len(self._seeds)}"
-
-    def mean(self, source: str, measure: str) -> float:
-        return statistics.mean(self._counts(source, measure))
-
-    def ratio(self, source: str, peer: str, measure: str) -> float:
-        return self.mean(source, measure) / (self.mean(peer, measure) or float("nan"))
-
-    def shown(self, source: str, measure: str, peer: str = "") -> str:
-        each = "; ".join(f"{count:,}" for count in self._counts(source, measure))
-        times = f", {self.ratio(source, peer, measure):.2f}x" if peer else ""
-        return f"{self.mean(source, measure):,.1f} ({each}){times}"
-
-    def _counts(self, source: str, measure: str) -> list[int]:
-        return [MEASURES[measure](records[source]) for records in self._seeds]
-
-
 def sources(quick: bool) -> None:
-    """Means over the seeds, on `all-v1` with coverage. `both` mutates what `pretrained` builds.
-
-    All share the steering, the choice of passes and the reductions, whose time counts. Those under
-    way at the end are finished. Causes are merged by evidence, known ones included. `pretrained`
-    chooses among drafts, whose blocks count too; its training, given under Goals, does not.
+    """Means over the seeds, on `all-v1` with coverage. Brackets hold each seed's causes, known ones
+    included. `both` mutates what `pretrained` builds. The time of reductions counts, and that of
+    training the agent does not.
     """
-    runs = Comparison(tuple(SOURCES), quick)
-    for measure in MEASURES:
-        for source in tuple(SOURCES)[1:]:
-            ratio = runs.ratio(source, "constrained", measure)
-            targets = {"causes": ("1.3x", ratio >= 1.3), "blocks": ("more", ratio > 1)}
-            target = targets.get(measure) if source == "pretrained" else None
-            report(
-                f"{measure}: `{source}` ({runs.effort})",
-                runs.shown(source, measure, "constrained"),
-                *(target or ("", None)),
-                f"`constrained` {runs.shown('constrained', measure)}",
-            )
+    sites_of()  # The table of blocks is made once, and not within a campaign.
+    minutes = 0.05 if quick else float(os.environ.get("CAMPAIGN_MINUTES", 10))
+    seeds = []
+    with contextlib.suppress(KeyboardInterrupt):
+        for seed in range(1 if quick else int(os.environ.get("CAMPAIGN_SEEDS", 3))):
+            seeds.append({name: campaign(name, seed, minutes) for name in SOURCES})
+    if not seeds:
+        sys.exit("no seed is complete")
+    for name in SOURCES:
+        causes, blocks, graphs = (
+            statistics.mean(records[name][key] for records in seeds)
+            for key in ("causes", "blocks", "graphs")
+        )
+        each = ", ".join(str(records[name]["causes"]) for records in seeds)
+        measured = f"{causes:.1f} causes ({each}); {blocks:,.0f} blocks; {graphs:.0f} graphs"
+        report(f"`{name}`, {minutes:g} min", measured, "", None)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,4 @@
-"""Fork and step beside CompilerGym, very many forks, and memory over very many episodes.
-
-The peer is the small service of the tests, which does no compiler work: its figures are the cost
-of CompilerGym itself, except that a new service process also imports relay_gym.wrappers.
-Ours are those of GraphBuild in the middle of an episode, under a wrapper.
-"""
+"""Fork and step beside CompilerGym, very many forks, and memory over very many episodes."""
 
 from __future__ import annotations
 
@@ -69,7 +64,10 @@ def measure_peer(quick: bool) -> tuple[float, float, float]:
 
 
 def speed(quick: bool) -> None:
-    """The fair fork is the one that starts no process. The benchmarks have 32 operators."""
+    """GraphBuild-v0 under a wrapper, in the middle of an episode on 32 operators. The peer is a
+    small service that does no compiler work, so its figures are the cost of CompilerGym itself.
+    The second fork is the fair one: the first starts a process, which also imports relay-gym.
+    """
     their_step, their_fork, their_light_fork = measure_peer(quick)
     env = CycleOverBenchmarks(gymnasium.make(ENV_ID), [GRAPHS[index] for index in range(8)])
     rng = np.random.default_rng(0)
@@ -88,10 +86,10 @@ def speed(quick: bool) -> None:
     ):
         report(
             name,
-            f"{ours * 1e6:.0f} us, {theirs / ours:,.1f} times faster",
+            f"{ours * 1e6:.0f} µs, {theirs / ours:,.0f} times faster",
             f"{target:,} times" if target else "",
             theirs / ours >= target if target else None,
-            f"CompilerGym {theirs * 1e3:.3g} ms",
+            f"CompilerGym {theirs * 1e3:,.1f} ms",
         )
 
 

@@ -12,14 +12,23 @@ import logging
 import statistics
 import time
 
-from building import accepted
 from peers import report, run_parts
 
+from relay_gym.compilers.backends.running import infer_types
 from relay_gym.compilers.runtime.pool import current_pool
 from relay_gym.fuzz.survey import Survey
 from relay_gym.graph.diversity import Diversity
 from relay_gym.graph.generators import generate
+from relay_gym.graph.ir import Graph
 from relay_gym.graph.operators import get_opset
+
+
+def accepted(graph: Graph, backend: str) -> bool:
+    """Whether TVM infers the type that we do for every result, inner ones too."""
+    results = tuple(value for node in graph.nodes for value in node.outputs)
+    outcome = infer_types(Graph(graph.values, graph.nodes, results), backend)
+    inferred = [(tuple(shape), dtype) for shape, dtype in outcome.value or ()]
+    return inferred == [value.type for value in results]
 
 
 def validity(quick: bool) -> None:
@@ -65,7 +74,7 @@ def diversity(quick: bool) -> None:
 
 
 def speed(quick: bool) -> None:
-    """NNSmith gets its PyTorch operators, and its CPU times cover generation alone, as ours do."""
+    """NNSmith gets its PyTorch operators. Both times are CPU time, for generation alone."""
     from nnsmith.graph_gen import model_gen
     from nnsmith.materialize import Model
     from nnsmith.narrow_spec import auto_opset

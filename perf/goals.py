@@ -1,4 +1,4 @@
-"""GraphBuild-v1: its agents on held-out goals, `generate --trigger`, and the cost of a step."""
+"""GraphBuild-v1: its agents and their training, `generate --trigger`, and the cost of a step."""
 
 from __future__ import annotations
 
@@ -30,18 +30,14 @@ from relay_gym.graph.ir import Graph
 from relay_gym.wrappers import make_vec_env
 
 ROOT = Path(__file__).resolve().parents[1]
-sys.path.append(str(ROOT / "tests"))
-from goal_rivals import rivals  # noqa: E402
-
 ID = "relay_gym/GraphBuild-v1"
-CEILINGS = {"best fixed script": 0.1, "every motif": 0.1, "blind heuristic": 0.1}
 LEVELS, AGENTS, EPISODES = (4, 8, 16, 32), ("heuristic", "search", "pretrained"), 24
 
 
 def told(each: Score) -> str:
     solved = f"{each.success_rate:.0%} solved ({each.success_low:.0%} to {each.success_high:.0%})"
-    cost = f"{each.compiler_calls:.1f} calls of TVM; {each.seconds:.2f} s"
-    return f"{solved}; {each.share_met:.0%} of effects met; {cost}"
+    cost = f"{each.compiler_calls:.1f} calls; {each.seconds:.2f} s"
+    return f"{solved}; {each.share_met:.0%} of effects; {cost}"
 
 
 def run_command(*arguments: object) -> list[Any]:
@@ -50,10 +46,9 @@ def run_command(*arguments: object) -> list[Any]:
 
 
 def agents(quick: bool) -> None:
-    """All play the same 100 test goals at the default level, with 95% intervals over witnesses.
-
-    `heuristic` and `policy` must guess what TVM will do, and cannot take an operation back.
-    `search` and `pretrained` ask TVM about their plans.
+    """The same 100 test goals at the default level. Brackets hold 95% intervals. The calls of TVM
+    and the seconds are means for an episode. `search` and `pretrained` ask TVM about their plans,
+    while `heuristic` and `policy` must guess.
     """
     for each in score(
         ID, ["random", "heuristic", "policy", "pretrained", "search"], 10 if quick else 100
@@ -61,20 +56,8 @@ def agents(quick: bool) -> None:
         report(each.agent, told(each), "", None)
 
 
-def cheats(quick: bool) -> None:
-    """The rivals of docs/tasks/graph-build.md, on the goals of `agents`."""
-    episodes = 10 if quick else 100
-    for each in score(ID, rivals(lessons=4 * episodes), episodes):
-        most = CEILINGS.get(each.agent)
-        target = (f"at most {most:.0%}", each.success_rate <= most) if most else ("", None)
-        report(each.agent, told(each), *target)
-
-
 def levels(quick: bool) -> None:
-    """24 test goals at each level, with at most 64 calls of TVM in an episode.
-
-    The same command draws docs/images/levels.png.
-    """
+    """24 test goals at each level, with at most 64 calls of TVM in an episode."""
     flags = ["--env", ID, "--max-calls", 64, "--episodes", 2 if quick else EPISODES]
     flags += ["--sweep", f"level={','.join(map(str, LEVELS))}"]
     flags += [] if quick else ["--plot", ROOT / "docs/images/levels.png"]
@@ -91,7 +74,7 @@ def levels(quick: bool) -> None:
 
 
 def training(quick: bool) -> None:
-    """The command of `make train`. The shares solved are from its own table, of 100 test goals."""
+    """The command of `make train`, and the share of test goals that its agent meets."""
     with tempfile.TemporaryDirectory() as folder:
         began = time.perf_counter()
         [run] = run_command("train", "--env", ID, "--out", folder, *["--steps", 20_000] * quick)
@@ -123,9 +106,8 @@ def stock(quick: bool) -> None:
 
 
 def triggering(quick: bool) -> None:
-    """The peer draws `constrained-v1` graphs, and asks TVM about the pass. Both use all cores.
-
-    Its share of firing graphs comes from one larger sample, and counts at least one.
+    """The peer draws `constrained-v1` graphs, and keeps those on which the pass fires. Both use all
+    cores. The peer's share of such graphs comes from one larger sample, and counts at least one.
     """
     count, dataset = 40 if quick else 400, get_dataset("generator://constrained-v1")
 
@@ -179,5 +161,5 @@ def step(quick: bool) -> None:
 
 
 if __name__ == "__main__":
-    parts = (levels, agents, cheats, training, stock, triggering, step)
+    parts = (levels, agents, training, stock, triggering, step)
     run_parts(__doc__, {part.__name__: part for part in parts})

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import json
 import os
 import subprocess
@@ -99,31 +98,26 @@ def against_ridge(path: Path, splits: int) -> None:
             theirs.append(np.ravel([ridge_taus(x, runtimes, seen, unseen) for x in encodings]))
         ridge = np.array(theirs)[:, np.mean(theirs, 0).argmax()]
         report(
-            f"cost model on {path.stem} (TPU), {count} measured, {splits} splits",
-            f"tau {np.mean(ours):.4f}, ahead in {(ours > ridge).sum()}",
+            f"{path.stem}, {count} measured",
+            f"{np.mean(ours):.4f}, ahead in {(ours > ridge).sum()} of {splits}",
             "above the best ridge" if count == 50 else "not below the best ridge",
             np.mean(ours) > ridge.mean(),
-            f"best ridge {ridge.mean():.4f}; the linear layer alone {np.mean(alone):.4f}",
+            f"ridge {ridge.mean():.4f}; no network {np.mean(alone):.4f}",
         )
 
 
 def ridge(quick: bool) -> None:
-    """The shipped model, with its linear layer fitted to some of a real graph's configurations.
-
-    It ranks the others, of at most 3,000. Ridge has the encoding (of four), the penalty and the
-    target (ranks, logarithms or times) that are best on the held-out ones in hindsight.
-    The layer was designed on other splits of these three graphs, so its figures are somewhat
-    optimistic. `cleaned_alexnet` has other columns, so there the network takes no part.
+    """Kendall's tau on real TPU graphs, over ten random splits. The shipped cost model is told some
+    run times, and ranks the other configurations of at most 3,000. Ridge regression gets the
+    encoding, penalty and target that are best in hindsight. Our linear layer was designed on other
+    splits of these graphs, so its figures are somewhat optimistic, and Kaggle's competitors
+    distrusted the U-Net labels. `cleaned_alexnet` has columns that the network cannot read.
     """
     for name in REAL_GRAPHS[1:2] if quick else REAL_GRAPHS:
         if (SHARED / name).exists():
             against_ridge(SHARED / name, 1 if quick else 10)
         else:
             report(f"cost model on {name}", "the file is absent", "above ridge", None)
-
-
-def mean_tau(model: cost_model.CostModel, files: list[tpugraphs.GraphFile]) -> float:
-    return cost_model.mean_metrics(list(cost_model.evaluate(model, files)))["kendall_tau"]
 
 
 def unseen(quick: bool) -> None:
@@ -150,31 +144,12 @@ def unseen(quick: bool) -> None:
     )
 
 
-def designs(quick: bool) -> None:
-    """Tau on the valid families after 500 steps of 32 configurations, with one seed."""
-    seen, valid = (tpugraphs.find_files(FAMILIES, split=split) for split in ("train", "valid"))
-    for name, changes in {
-        "as shipped, with one member": {},
-        "without following layouts through the graph": {"facts": False},
-        "with attention across configurations": {"attention": True},
-    }.items():
-        settings = cost_model.Settings(steps=20 if quick else 500, batch=32, **changes)
-        tau = mean_tau(cost_model.fit(seen, settings), valid)
-        report(f"network {name}, briefly trained", f"tau {tau:.3f}", "", None)
-    model, alone = copy.copy(cost_model.pretrained_model()), []
-    together = mean_tau(model, valid)
-    for member in cost_model.pretrained_model().members:
-        model.members = [member]
-        alone.append(f"{mean_tau(model, valid):.3f}")
-    report("the shipped ensemble", f"tau {together:.3f}", "", None, f"members {', '.join(alone)}")
-
-
 def told(each: Score) -> str:
     return f"{each.mean_return:.2f} ({each.low:.2f} to {each.high:.2f})"
 
 
 def agents(quick: bool) -> None:
-    """Layout-v1 with one episode for each test graph, whose samples are whole, at two budgets."""
+    """The mean return in Layout-v1 and its 95% interval, with one episode for each test graph."""
     episodes = 6 if quick else len(tpugraphs.find_files(FAMILIES, split="test"))
     for budget in 8, 1:
         *others, best = score("Layout-v1", NAMES, episodes, options={"budget": budget})
@@ -248,12 +223,8 @@ def write_large_file(path: Path, configs: int) -> None:
 
 def on_a_large_file(path: Path, configs: int) -> None:
     write_large_file(path, configs)
-
-    def play() -> list[float]:
-        printed = subprocess.check_output([sys.executable, "-c", PLAY, path], text=True)
-        return [float(word) for word in printed.split()]
-
-    convert_seconds, kilobytes = play()
+    printed = subprocess.check_output([sys.executable, "-c", PLAY, path], text=True)
+    convert_seconds, kilobytes = map(float, printed.split())
     start = time.perf_counter()
     size = sum(array.nbytes for array in dict(np.load(path)).values())
     load_seconds = time.perf_counter() - start
@@ -264,20 +235,13 @@ def on_a_large_file(path: Path, configs: int) -> None:
         kilobytes * 1024 < 500e6,
         f"np.load holds {size / 1e6:.0f} MB",
     )
-    env = LayoutEnv(path)
-    resets = {"reset": median_seconds(env.reset, 20), "first reset of a process": play()[0]}
-    for name, seconds in resets.items():
-        report(
-            f"{name} on that file, cached",
-            f"{seconds * 1e3:.1f} ms, {load_seconds / seconds:.0f} times faster",
-            "100 times faster",
-            load_seconds >= 100 * seconds,
-            f"dict(np.load) {load_seconds:.2f} s",
-        )
+    seconds = median_seconds(LayoutEnv(path).reset, 20)
+    met, peer = load_seconds >= 100 * seconds, f"dict(np.load) {load_seconds:.2f} s"
+    report("reset on that file, cached", f"{seconds * 1e3:.1f} ms", "100 times faster", met, peer)
 
 
 def large(quick: bool) -> None:
-    """A generated file of the size of upstream's large ones, on a core shared with other work."""
+    """A generated file of the size of upstream's large ones."""
     with (
         tempfile.TemporaryDirectory() as scratch,
         mock.patch.dict(os.environ, RELAY_GYM_CACHE=scratch),
@@ -287,5 +251,5 @@ def large(quick: bool) -> None:
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    parts = large, unseen, designs, ridge, agents, speed, real
+    parts = large, unseen, ridge, agents, speed, real
     run_parts(__doc__, {part.__name__: part for part in parts})

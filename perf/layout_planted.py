@@ -153,13 +153,10 @@ def estimate(name: str, size: tuple[int, int, int], converting: float, step: flo
 
 
 def planted(quick: bool) -> None:
-    """68 graphs of up to 43,615 nodes, of which one in 20 is configurable, as in `layout-xla`.
-
-    The largest has 10,760 configurations. The others have 500, a twentieth of upstream's: their
-    number decides the time to convert a file, but a step reads only 16. Training is stopped half
-    way, and resumed by another process. Times are CPU time on one core. The hours are scaled from
-    them by nodes and configurations; how many steps the real data need is not known. Each
-    `default` collection has the graphs of the `random` one, with fewer configurations.
+    """Graphs of up to 43,615 nodes, of which one in 20 is configurable, as in `layout-xla`. The
+    largest has 10,760 configurations, and the others 500. Training is stopped half way and resumed.
+    The hours are scaled from its CPU time on one core, by nodes and configurations. How many steps
+    the real data need is not known.
     """
     rng = np.random.default_rng(0)
     sizes = rng.gamma(1.5, 14_105 / 1.5, 8 if quick else 68).clip(372, LARGEST).astype(int)

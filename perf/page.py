@@ -14,16 +14,20 @@ FIRST = ("goals", "rewrite", "optimize", "layout", "campaigns")
 
 HEAD = """# Results
 
-Measured under Linux, with Python 3.11 and the versions in `constraints.txt`. A figure stands beside
-its peer from the same run, and nothing else ran, unless its part says otherwise. Each part names
-its machine, and the version of relay-gym that was measured.
+These figures were measured under Linux, with Python 3.11 and the versions in `constraints.txt`.
+Each stands beside its peer from the same run, and nothing else ran, unless its part says otherwise.
+Each part names its machine and the version of relay-gym that was measured. Do not compare times
+from different machines.
 
-`make perf` measures again, which takes hours. A part also runs alone, as in
+`make perf` measures everything again, which takes hours. One part runs alone, as in
 `python perf/goals.py step`. `make results` then makes this page from `perf/results`."""
 
 
 def section(script: str) -> str:
-    """A table of all of a script's rows, and then the parts' methods and machines."""
+    """A table of all of a script's rows, and then the parts' methods and machines.
+
+    A record may have a `note` on its rows, which goes when they are measured again.
+    """
     source = ast.parse(RESULTS.with_name(f"{script}.py").read_text())
     functions = [node for node in source.body if isinstance(node, ast.FunctionDef)]
     methods = {node.name: ast.get_docstring(node) or "" for node in functions}
@@ -36,7 +40,7 @@ def section(script: str) -> str:
             cells = "" if index else f"`{part}`", row["what"], row["measured"], row["peer"]
             table.append("".join(f"| {cell} " if cell else "| " for cell in cells) + "|")
         machines.setdefault(record["machine"], []).append(f"`{part}`")
-        if method := methods.get(part):
+        if method := f"{methods.get(part, '')} {record.get('note', '')}".strip():
             notes.append(f"- `{part}`: {' '.join(method.split())}")
     for machine, parts in machines.items():
         which = f" of {', '.join(parts)}" if len(machines) > 1 else ""

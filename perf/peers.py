@@ -41,7 +41,7 @@ def run_parts(description: str | None, parts: Mapping[str, Callable[[bool], None
     for name in arguments.parts or parts:
         _rows.clear()
         parts[name](arguments.quick)
-        if not arguments.quick:
+        if _rows and not arguments.quick:
             machine = f"{cpu_name()}; cores: {usable_cores()}; relay-gym {relay_gym.__version__}"
             fields = {"machine": machine, "rows": _rows}
             write_record(RESULTS / f"{Path(sys.argv[0]).stem}.{name}.json", FORMAT, 1, fields)

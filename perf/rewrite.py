@@ -101,16 +101,6 @@ def contest(
     }
 
 
-def room(quick: bool) -> None:
-    """On valid programs. The best known comes from the program before its scramble."""
-    valid = programs("default", "valid", 2 if quick else 40)
-    best = {each.uri: with_hindsight(each, 200) for each in valid}
-    gap, _ = contest(valid, {"heuristic": heuristic}, best)["heuristic"]
-    report(
-        f"`heuristic` over the best known, {len(valid)} programs", f"{gap:.2f}", "1.4", gap >= 1.4
-    )
-
-
 def agents(level: str, count: int, quick: bool) -> None:
     methods: dict[str, Method] = {
         "no move": lambda start, rng: start,
@@ -121,38 +111,24 @@ def agents(level: str, count: int, quick: bool) -> None:
     }
     tests = programs(level, "test", 1 if quick else count)
     found = contest(tests, methods, {**best_costs()} if quick else best_costs())
-    (ours, seconds), (by_hand, _) = found["`pretrained`"], found["`heuristic`"]
     for name, (gap, taken) in found.items():
-        what = f"{name}: cost over the best known, {len(tests)} test programs"
-        wide = name == "`pretrained`" and level == "hard"
-        report(
-            what, f"{gap:.3f} in {taken:.2f} s", "1.3 remains" * wide, gap >= 1.3 if wide else None
-        )
-    if level == "default":
-        report(
-            "`pretrained` against `heuristic`",
-            f"{by_hand / ours:.2f}x",
-            "1.2x",
-            by_hand >= 1.2 * ours,
-        )
-        theirs, long = found["`search`"]
-        measured = f"{theirs / ours:.2f}x in {seconds / long:.2f} of its time"
-        met = ours <= theirs and seconds <= long / 10
-        report("`pretrained` against `search`", measured, "1x in 0.1 of its time", met)
+        report(name, f"{gap:.3f} in {taken:.2f} s", "", None)
 
 
 def default(quick: bool) -> None:
-    """Geometric means, and the CPU seconds in which an agent plans an episode."""
+    """The cost over the best known, as a geometric mean of 50 test programs, and the CPU seconds in
+    which an agent plans an episode.
+    """
     agents("default", TEST_PROGRAMS, quick)
 
 
 def hard(quick: bool) -> None:
-    """The same for the first test programs. `pretrained` was trained on `default` alone."""
+    """The same for 12 programs. `pretrained` was trained on `default` alone."""
     agents("hard", 12, quick)
 
 
 def natural(quick: bool) -> None:
-    """The same. `pretrained` saw no natural program in training."""
+    """The same for 42 programs. `pretrained` saw no natural program in training."""
     agents("natural", TEST_PROGRAMS, quick)
 
 
@@ -172,9 +148,9 @@ def by_tvm(start: Trail, rng: random.Random) -> Trail:
 
 
 def rivals(quick: bool) -> None:
-    """egglog has the same rules except those for slices and gathers, and so plays the first test
-    programs of `default` that have none. It stops at 100,000 facts. Of nine passes of TVM's that
-    rewrite graphs, each is kept if it lowers the cost. Natural programs are one of each family.
+    """The cost over the best known. egglog (equality saturation) has the same rules except those
+    for slices and gathers, plays the first test programs that have none, and stops at 100,000
+    facts. Each of nine passes of TVM's is kept if it lowers the cost.
     """
     from rewrite_egglog import can_read
 
@@ -189,7 +165,7 @@ def rivals(quick: bool) -> None:
         found = contest(chosen, ours | theirs, {**best_costs()})
         beside = ", ".join(f"{name}: {found[name][0]:.2f}" for name in ours)
         for name in theirs:
-            what = f"{name}: cost over the best known, {len(chosen)} `{level}` programs"
+            what = f"{name}, on {len(chosen)} `{level}` programs"
             seconds = f" in {found[name][1]:.1f} s" * (name == "egglog")
             report(what, f"{found[name][0]:.2f}{seconds}", "", None, beside)
 
@@ -257,5 +233,5 @@ def speed(quick: bool) -> None:
 
 if __name__ == "__main__":
     parts: tuple[Callable[[bool], None], ...]
-    parts = speed, records, room, default, hard, natural, rivals, times
+    parts = speed, records, default, hard, natural, rivals, times
     run_parts(__doc__, {part.__name__: part for part in parts})

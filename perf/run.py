@@ -11,19 +11,16 @@ import sys
 from pathlib import Path
 
 SCRIPTS = (
-    "building",
     "goals",
     "rewrite",
     "forking",
     "generation",
-    "faults",
     "campaigns",
-    "false_alarms",
+    "oracle",
     "tracing",
     "importing",
     "optimize",
     "optimize_profile",
-    "rewrite",
     "layout",
     "layout_planted",
     "scaling",

@@ -1,4 +1,4 @@
-"""How cost grows with workers, with Ray and with graph size, and where training's time goes."""
+"""How cost grows with workers, with Ray and with the size of a graph, and two fixed costs."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import concurrent.futures
 import functools
 import importlib
 import itertools
+import os
 import statistics
 import subprocess
 import sys
@@ -15,10 +16,12 @@ from pathlib import Path
 from typing import Any
 
 import gymnasium
-from building import masked_random_graph
+import numpy as np
 from peers import median_seconds, report, run_parts
 
 import relay_gym
+from relay_gym.compilers.backends.relax import register_pass
+from relay_gym.compilers.backends.running import infer_types, rewriting_passes
 from relay_gym.compilers.oracle import check
 from relay_gym.compilers.runtime.pool import LocalPool, Pool, use_pool
 from relay_gym.compilers.runtime.ray_pool import RayPool
@@ -60,6 +63,15 @@ def workers(quick: bool) -> None:
     report("two Ray nodes of one CPU", measured, "under +10%", two / on_ray < 1.1, peer)
 
 
+def masked_random_graph(env: Any, seed: int) -> Graph:
+    """Uniform choices, except that it never finishes early."""
+    rng = np.random.default_rng(seed)
+    env.reset(seed=seed)
+    while env.choice:
+        env.step(1 + int(rng.choice(np.flatnonzero(env.action_masks()[1:]))))
+    return env.graph
+
+
 def size(quick: bool) -> None:
     def jobs(ops: int) -> dict[str, Any]:
         env = gymnasium.make("relay_gym/GraphBuild-v0", max_ops=ops)
@@ -94,6 +106,19 @@ def size(quick: bool) -> None:
         report(f"{name}, for each of 320 operators", measured, "2 times", max(ratios) <= 2, peer)
 
 
+def recovery(quick: bool) -> None:
+    graph = relay_gym.parse("def @main(%x: Tensor[(2), float32]) { nn.relu(%x) }")
+    register_pass("Abort", lambda module: os.abort())
+    waits = []
+    for _ in range(5 if quick else 30):
+        assert rewriting_passes(graph, passes=["Abort"]).verdict == "crash"
+        began = time.perf_counter()
+        infer_types(graph).unwrap()
+        waits.append(time.perf_counter() - began)
+    measured = f"{statistics.median(waits) * 1e3:.0f} ms, at worst {max(waits) * 1e3:.0f} ms"
+    report("from a crash to the next finished job", measured, "300 ms", max(waits) <= 0.3)
+
+
 def start_up(quick: bool) -> None:
     def seconds(*arguments: str) -> float:
         return median_seconds(lambda: subprocess.check_output([sys.executable, *arguments]), 7)
@@ -109,4 +134,4 @@ def start_up(quick: bool) -> None:
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, {part.__name__: part for part in (start_up, size, workers)})
+    run_parts(__doc__, {part.__name__: part for part in (start_up, size, workers, recovery)})

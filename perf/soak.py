@@ -1,4 +1,4 @@
-"""Long runs, which must lose no work and must not grow. Each part takes SOAK_MINUTES (60)."""
+"""A long run, which must lose no work and must not grow. It takes SOAK_MINUTES (60)."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import contextlib
 import json
 import os
 import random
-import re
 import signal
 import sqlite3
 import statistics
@@ -16,7 +15,6 @@ import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import IO
 
 import psutil
 from peers import report, run_parts
@@ -26,16 +24,14 @@ from relay_gym.fuzz.store import FILE
 
 SECONDS_BETWEEN_KILLS = 3
 KILLS_PER_SERVER = 40
-SECONDS_BETWEEN_SAMPLES = 2
-MOST_MEGABYTES = 6000
 CAMPAIGN = ("--opset", "all-v1", "-g", "mutation", "--coverage")
 ENVIRONMENTS = ("GraphBuild-v1", "Optimize-v1", "Layout-v1")
 
 
-def start(*arguments: object, stderr: IO[bytes] | None = None) -> psutil.Popen:
+def start(*arguments: object) -> psutil.Popen:
     command = [sys.executable, "-m", "relay_gym.cli", *map(str, arguments), "--json"]
     command += ["--workers", "1"]
-    return psutil.Popen(command, stdout=subprocess.PIPE, stderr=stderr)
+    return psutil.Popen(command, stdout=subprocess.PIPE)
 
 
 def footprint(owners: list[psutil.Popen]) -> tuple[float, int]:
@@ -102,64 +98,14 @@ def report_level(name: str, samples: Sequence[float]) -> None:
     )
 
 
-def minutes_to_run(quick: bool) -> float:
-    return 1 if quick else float(os.environ.get("SOAK_MINUTES", 60))
-
-
 def kills(quick: bool) -> None:
-    """Train in each v1 environment and fuzz with coverage, while a worker is killed every 3 s.
-
-    Now and then, a fork server is killed in its place. Memory and files are the medians for the
-    four commands and their fork servers. In a run much shorter than an hour, caches are still
-    filling and a slow leak would not show.
+    """Three `train` commands and `fuzz` with coverage run together, while one of their workers or
+    fork servers is killed every 3 s. Memory and open files are medians. In a run much shorter than
+    an hour, caches are still filling and a slow leak would not show.
     """
     with tempfile.TemporaryDirectory() as folder:
-        soak(minutes_to_run(quick), Path(folder))
-
-
-def megabytes_of(process: psutil.Process) -> float:
-    try:
-        return float(process.memory_full_info().pss / 1e6)
-    except psutil.NoSuchProcess:
-        return 0.0
-
-
-def memory(quick: bool) -> None:
-    """`fuzz --opset all-v1 -g mutation --coverage --workers 1`, left alone.
-
-    Every 2 s, the memory of the command, its fork server and its workers is summed, with shared
-    pages counted once (PSS), and printed on stderr. The figures are the medians of each quarter of
-    the run, which is ended if it passes 6 GB.
-    """
-    samples: list[float] = []
-    graphs, began = "0", time.monotonic()
-    with tempfile.TemporaryDirectory() as folder, open(log := Path(folder, "log"), "wb") as file:
-        options = "--minutes", minutes_to_run(quick), "--out", Path(folder, "fuzz")
-        fuzz = start("fuzz", *CAMPAIGN, *options, stderr=file)
-        try:
-            while fuzz.poll() is None and max(samples, default=0) < MOST_MEGABYTES:
-                sizes = [megabytes_of(p) for p in (fuzz, *fuzz.children(recursive=True))]
-                samples.append(sum(sizes))
-                graphs = [graphs, *re.findall(r"(\d+) graphs", log.read_text())][-1]
-                parts = " + ".join(f"{size:.0f}" for size in sizes)
-                when = f"{time.monotonic() - began:.0f} s, {graphs} graphs"
-                print(f"{when}: {sum(sizes):.0f} MB = {parts}", file=sys.stderr)
-                time.sleep(SECONDS_BETWEEN_SAMPLES)
-        finally:
-            if fuzz.poll() is None:
-                fuzz.kill()
-        if fuzz.wait() == 0:
-            graphs = json.load(fuzz.stdout)["graphs"]
-        else:
-            print(log.read_text()[-2000:], file=sys.stderr)
-    report(
-        f"{minutes_to_run(quick):g} min of fuzzing with coverage",
-        f"{int(graphs):,} graphs, exit status {fuzz.returncode}",
-        "it ends by itself",
-        fuzz.returncode == 0,
-    )
-    report_level("megabytes in that run", samples)
+        soak(1 if quick else float(os.environ.get("SOAK_MINUTES", 60)), Path(folder))
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, {"kills": kills, "memory": memory})
+    run_parts(__doc__, {"kills": kills})

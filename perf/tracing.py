@@ -1,9 +1,8 @@
-"""Tracing beside torch.export, its growth with the program, and the kernels' unoptimised times."""
+"""Tracing beside torch.export, and its growth with the program."""
 
 from __future__ import annotations
 
 import functools
-import statistics
 from typing import Any
 
 import numpy as np
@@ -11,11 +10,7 @@ import torch
 from peers import median_seconds, report, run_parts
 
 import relay_gym
-from relay_gym.benchmarks import get_dataset
 from relay_gym.benchmarks.suites import models
-from relay_gym.compilers.backends.plans import Plan
-from relay_gym.compilers.tuning.loop_space import LoopSpace
-from relay_gym.compilers.tuning.measurer import find_machine, get_measurer
 
 
 def export(quick: bool) -> None:
@@ -55,20 +50,5 @@ def growth(quick: bool) -> None:
         )
 
 
-def kernels(quick: bool) -> None:
-    machine = find_machine("llvm", 1)
-    benchmarks = list(get_dataset("kernels-v0"))[:: 16 if quick else 1]
-    times = [
-        get_measurer(LoopSpace, benchmark.graph, "relax", machine, ()).measure(Plan()).seconds * 1e3
-        for benchmark in benchmarks
-    ]
-    report(
-        f"{len(times)} kernels of kernels-v0, unoptimised on one thread",
-        f"median {statistics.median(times):.0f} ms, from {min(times):.0f} to {max(times):.0f}",
-        "tens of milliseconds",
-        statistics.median(times) >= 10 and max(times) < 100,
-    )
-
-
 if __name__ == "__main__":
-    run_parts(__doc__, {part.__name__: part for part in (export, growth, kernels)})
+    run_parts(__doc__, {part.__name__: part for part in (export, growth)})

@@ -1,33 +1,35 @@
-"""The oracle on graphs of `all-v1`: its false alarms, and the wrong outputs that it catches.
-
-An alarm counts as true if its signature is that of a known fault. A wrong result must
-also differ from PyTorch's, which must lie within the oracle's bounds. A type error in the build is
-put down to an operation that, alone, returns the wrong dtype.
-"""
+"""The oracle of `check`: its false alarms, the wrong outputs that it catches, and its speed."""
 
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import json
 import random
 import re
 import sys
+import time
 from collections import Counter
+from pathlib import Path
 from typing import Any
 
-from faults import FAST, torch_disagrees_with_tvm
-from peers import report, run_parts
+import numpy as np
+from peers import median_seconds, report, run_parts
 
 from relay_gym.compilers.backends import Pipeline, get_backend
-from relay_gym.compilers.oracle import Expectation, check
+from relay_gym.compilers.backends.running import execute
+from relay_gym.compilers.oracle import Expectation, check, expectation
 from relay_gym.compilers.oracle.arguments import choose_arguments
 from relay_gym.fuzz import Case
 from relay_gym.fuzz.editing import edited
 from relay_gym.fuzz.suite import KNOWN_FAULTS
 from relay_gym.graph.choices import Bounds
-from relay_gym.graph.generators import generate
+from relay_gym.graph.generators import generate, generate_graph
 from relay_gym.graph.ir import DTYPES, Graph
 
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+
+FAST = Pipeline(opt_level=0)
 GRAPHS = 1000
 SIZES = (3, 4, 6, 8, 12, 16, 32)
 """A campaign's sizes. In large graphs alone, one known fault would hide most of the rest."""
@@ -42,6 +44,21 @@ def trial(index: int) -> tuple[Graph, Pipeline]:
     passes = random.Random(index).sample(backend.all_passes, 3 * (index % 5 == 1))
     passes.sort(key=backend.phase)
     return graph, Pipeline(passes=passes, opt_level=3 * (index % 10 == 0))
+
+
+def torch_disagrees_with_tvm(case: Case) -> bool:
+    """Whether PyTorch's result lies within the oracle's bounds, and TVM's is not the same."""
+    from torch_reference import torch_evaluate
+
+    expected = expectation(case.graph, case.pipeline, case.report.seed)
+    theirs = torch_evaluate(case.graph, expected.arguments)
+    theirs = [x.astype(v.dtype) for x, v in zip(theirs, case.graph.outputs, strict=True)]
+    compiled = execute(case.graph, expected.arguments, case.pipeline).unwrap()
+    same = all(
+        (a.shape, a.dtype) == (b.shape, b.dtype) and np.allclose(a, b, 1e-3, 1e-3, equal_nan=True)
+        for a, b in zip(compiled, theirs, strict=True)
+    )
+    return not same and not expected.judge(theirs).verdict.is_fault
 
 
 def examine(graph: Graph, pipeline: Pipeline) -> dict[str, Any]:
@@ -69,9 +86,9 @@ def is_unexplained(record: dict[str, Any]) -> bool:
 
 
 def alarms(quick: bool) -> None:
-    """Graphs of 3 to 32 operators, on Relax. A fifth get three random passes, and a tenth LLVM's
-    optimiser. The known faults include those that these very graphs brought to light, and the
-    oracle was mended on them, so new graphs may raise alarms that are not explained.
+    """Graphs of 3 to 32 operators, a fifth with three random passes and a tenth with LLVM's
+    optimiser. A known fault explains an alarm, and PyTorch must confirm a wrong result. The oracle
+    and the known faults were developed on these very graphs, so new ones may raise other alarms.
     """
     records = []
     for index in range(20 if quick else GRAPHS):
@@ -90,7 +107,7 @@ def alarms(quick: bool) -> None:
 
 def power(quick: bool) -> None:
     """100 graphs of each dtype, with NumPy at the declared precision as the compiler. One output
-    at a time is zeroed, negated or shuffled, unless that leaves it nearly as it was.
+    at a time is spoilt: zeroed, negated or shuffled, unless that leaves it nearly as it was.
     """
     from spoiling import rounded_at_every_step, spoilt
 
@@ -111,5 +128,39 @@ def power(quick: bool) -> None:
     report("right outputs that are inconclusive", undecided, "", None)
 
 
+def speed(quick: bool) -> None:
+    """One core, on 32-operator graphs that TVM compiles. The three take turns on each graph."""
+    import tvm
+    from tvm import relax
+
+    from relay_gym.compilers.backends.relax.worker.lowering import lower
+
+    def plain(graph):
+        module, arguments = lower(graph), choose_arguments(graph)
+        began = time.perf_counter()
+        main = relax.VirtualMachine(tvm.compile(module, "llvm"), tvm.cpu())["main"]
+        main(*map(tvm.runtime.tensor, arguments.values()))
+        return time.perf_counter() - began
+
+    def checking(graph, pipeline):
+        began = time.perf_counter()
+        check(graph, pipeline, cache=False)
+        return time.perf_counter() - began
+
+    every = (generate_graph("constrained", index) for index in itertools.count())
+    sound = (graph for graph in every if check(graph).verdict in ("ok", "inconclusive"))
+    graphs = list(itertools.islice(sound, 3 if quick else 40))
+    plain(graphs[0])
+    times = [(plain(g), checking(g, FAST), checking(g, Pipeline())) for g in graphs]
+    peer, fast, full = len(graphs) / np.sum(times, axis=0)
+    loop = f"a plain loop of `tvm.compile` and run {peer:.2f}"
+    for level, rate, target in [(0, fast, 2), (3, full, 0.9)]:
+        measured, met = f"{rate:.2f} ({rate / peer:.2f}x)", bool(rate >= target * peer)
+        report(f"checked graphs a second at `opt_level={level}`", measured, f"{target}x", met, loop)
+    check(graphs[0])
+    milliseconds = 1000 * median_seconds(lambda: check(graphs[0]), 50)
+    report("a repeated job", f"{milliseconds:.2f} ms", "under 10 ms", milliseconds < 10)
+
+
 if __name__ == "__main__":
-    run_parts(__doc__, {"power": power, "alarms": alarms})
+    run_parts(__doc__, {"power": power, "alarms": alarms, "speed": speed})
