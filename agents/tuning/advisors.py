@@ -38,7 +38,8 @@ def usual(state: State, model: Model | None = None) -> Sequence[float]:
     if state.phase != "kernels" or not isinstance(space := state.space, TiledSpace):
         return state.heuristic()
     tiling = memory.recall(state.kernel, space.machine)
-    tiling = tiling or (model or shipped()).tiling(state.kernel.profile, space.cpu)
+    if not tiling or tiling[: len(state.values)] != state.values:
+        tiling = (model or shipped()).tiling(state.kernel.profile, space.cpu, state.values)
     return [action == (state.decision, tiling[len(state.values)]) for action in state.options]
 
 

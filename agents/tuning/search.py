@@ -52,12 +52,15 @@ def tune(
     *,
     model: Model | None = None,
     agent: Agent | None = None,
+    advisor: Advisor | None = None,
+    whole_programs: bool = True,
 ) -> E:
     """A fork of `env`, which has just been reset, that has played the best episode found.
 
     The first plan is that of `agent`, or else of `guide`, which gives a logit for each of a state's
     options. That plan is always made and checked, and the `seconds` start after that. `model`
-    replaces the shipped model of tilings.
+    replaces the shipped model of tilings, and `advisor` the usual source of candidates. Without
+    `whole_programs`, only the kernels' schedules may differ from the first plan's.
     """
     began = time.monotonic()
     if agent or guide is usual:
@@ -71,8 +74,8 @@ def tune(
         return math.inf if stop() or budget <= 0 else (time.monotonic() - start + more) / budget
 
     share = _SHARE_FOR_PROGRAMS if search.best.kernels else 1
-    search.settle(lambda: used(another) < share)
-    advisor = advisor_for(env.draft.space, model)
+    search.settle(lambda: whole_programs and used(another) < share)
+    advisor = advisor or advisor_for(env.draft.space, model)
     search.refine(advisor, np.random.default_rng(seed), lambda: used() < 1)
     return played(env, search.best)
 

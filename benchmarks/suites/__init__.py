@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 
 from relay_gym.benchmarks.dataset import SPLITS, Dataset, NamedDataset
-from relay_gym.benchmarks.suites import kernels, kernels_v1
+from relay_gym.benchmarks.suites import kernels, kernels_v1, programs
 from relay_gym.graph.ir import Graph
 
 _MODELS = {
@@ -19,7 +19,7 @@ _MODELS = {
 def datasets() -> list[Dataset]:
     """A benchmark is traced or built when it is loaded."""
     models = [name for names in _MODELS.values() for name in names]
-    splits = kernels_v1.specs()
+    splits, wholes = kernels_v1.specs(), programs.loaders()
     return [
         NamedDataset(
             "benchmark://models-v0",
@@ -38,6 +38,12 @@ def datasets() -> list[Dataset]:
             {n: functools.partial(_layer, s) for each in splits.values() for n, s in each.items()},
             "Generated kernels for training, and held-out ones from published models",
             splits,
+        ),
+        NamedDataset(
+            "benchmark://programs-v0",
+            {name: load for loaders in wholes.values() for name, load in loaders.items()},
+            "Whole programs of 3 to 30 operators: generated ones, and blocks of models",
+            wholes,
         ),
     ]
 
