@@ -24,9 +24,12 @@ class Prepared(NamedTuple):
     """What is wrong with the data, unless that output is true everywhere."""
 
 
-def prepared(graph: Graph) -> Prepared:
-    """The graph itself, if nothing in it needs care."""
-    fixed, writer = static(graph), _Writer()
+def prepared(graph: Graph, centring: bool = True) -> Prepared:
+    """The graph itself, if nothing in it needs care.
+
+    Group and instance norms need no `centring` if their kernels subtract the mean first.
+    """
+    fixed, writer = static(graph), _Writer(centring)
     known = {value.id: writer.leaf(value) for value in fixed.values if value.kind != "result"}
     known = {id_: writer.widened(value) for id_, value in known.items()}
     for node in fixed.nodes:
@@ -41,8 +44,9 @@ def prepared(graph: Graph) -> Prepared:
 class _Writer(GraphBuilder):
     """TVM sums float16 in float16. Here only arguments, outputs and casts have that type."""
 
-    def __init__(self) -> None:
+    def __init__(self, centring: bool) -> None:
         super().__init__()
+        self.centring = centring
         self.demands: list[tuple[str, Value]] = []
 
     def leaf(self, value: Value) -> Value:
@@ -65,7 +69,7 @@ class _Writer(GraphBuilder):
             results = self.append(node.op, given, node.attrs, types)
             return list(map(self.widened, results))
         attrs = {name: _wide(x) if name.endswith("dtype") else x for name, x in node.attrs.items()}
-        if node.op in ("nn.group_norm", "nn.instance_norm"):
+        if self.centring and node.op in ("nn.group_norm", "nn.instance_norm"):
             operands[0] = self._centred(node, operands[0])
         elif "pool_size" in attrs:
             attrs |= _smaller_pool(node)
