@@ -6,8 +6,9 @@ The families of model blocks that `valid` and `test` hold are not in `train`.
 from __future__ import annotations
 
 import functools
+import math
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TypeVar
 
 import numpy as np
@@ -27,23 +28,15 @@ _IMAGES = (14, 128), (16, 96), (20, 64), (28, 48), (32, 48), (40, 32), (56, 24)
 
 def loaders() -> dict[str, dict[str, Callable[[], Graph]]]:
     """For each split, by name. Families take turns, so that any stretch of it is a mix."""
-    found = {}
+    found: dict[str, dict[str, Callable[[], Graph]]] = {}
     for split, families in FAMILIES.items():
-        places = [
-            (i / len(_GENERATED[split]), generated, n) for i, n in enumerate(_GENERATED[split])
-        ]
-        places += [
-            (n / len(_NUMBERS[split]), f, n) for f in families.values() for n in _NUMBERS[split]
-        ]
+        numbers = dict.fromkeys(families.values(), _NUMBERS[split]) | {generated: _GENERATED[split]}
+        places = {(f, n): i / len(each) for f, each in numbers.items() for i, n in enumerate(each)}
         found[split] = {
-            _name(family, number): functools.partial(_graph, family, number)
-            for _, family, number in sorted(places, key=lambda place: place[0])
+            f"{family.__name__.replace('_', '-')}-{n}": functools.partial(_graph, family, n)
+            for family, n in sorted(places, key=places.__getitem__)
         }
     return found
-
-
-def _name(family: Family, number: int) -> str:
-    return f"{family.__name__.replace('_', '-')}-{number}"
 
 
 def _graph(family: Family, number: int) -> Graph:
@@ -143,7 +136,7 @@ def _heads(x: Term) -> Term:
 
 
 def _scores(query: Term, key: Term) -> Term:
-    return call("nn.batch_matmul", query, key, transpose_b=True) * query.shape[-1] ** -0.5
+    return call("nn.batch_matmul", query, key, transpose_b=True) * math.sqrt(1 / query.shape[-1])
 
 
 def _attended(scores: Term, value: Term) -> Term:
@@ -153,7 +146,7 @@ def _attended(scores: Term, value: Term) -> Term:
 # Generated programs: each step takes the latest tensor, and one before it that has its shape.
 
 _Step = Callable[[Draw, Term, Term], Term]
-_ANY: Sequence[_Step] = (
+_ANY: tuple[_Step, ...] = (
     lambda d, x, old: d.act(x) + old,
     lambda d, x, old: old * sigmoid(x),
     lambda d, x, old: d.act(x + d.input(*x.shape)),
@@ -161,7 +154,7 @@ _ANY: Sequence[_Step] = (
     lambda d, x, old: x / call("sqrt", over("mean", x * x, d.pick(1, -1)) + 0.1),
     lambda d, x, old: (y := d.act(x)) * tanh(over("max", y, d.pick(1, -1))),
 )
-_FOR_TOKENS: Sequence[_Step] = (
+_FOR_TOKENS: tuple[_Step, ...] = (
     *[lambda d, x, old: d.act(d.linear(x, d.pick(0, 32, 64, 128, 256, 384)))] * 2,
     lambda d, x, old: d.linear(x) + old,
     lambda d, x, old: d.dense(d.dense(x, d.pick(8, 16, 32)), x.shape[-1]) + old,
@@ -172,7 +165,7 @@ _FOR_TOKENS: Sequence[_Step] = (
     lambda d, x, old: call("matmul", x, call("matmul", _turned(tanh(old)), x) / x.shape[0]),
     lambda d, x, old: _turned(x),
 )
-_FOR_IMAGES: Sequence[_Step] = (
+_FOR_IMAGES: tuple[_Step, ...] = (
     *[lambda d, x, old: d.act(d.batch_norm(d.conv(x, d.pick(0, 32, 64), d.pick(1, 1, 3))))] * 2,
     lambda d, x, old: relu(d.conv(x, 0, d.pick(1, 3)) + old),
     lambda d, x, old: d.act(d.depthwise(x, d.pick(3, 5))),

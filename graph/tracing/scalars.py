@@ -48,7 +48,7 @@ def in_float32(formula: Formula) -> Formula:
     return widened
 
 
-def _polynomial(x: Term, coefficients: Sequence[float]) -> Any:
+def _polynomial(x: Term, coefficients: Sequence[Any]) -> Any:
     return functools.reduce(lambda total, c: x * total + c, coefficients[::-1])
 
 

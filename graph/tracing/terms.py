@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,7 +34,7 @@ class Operation:
     serial: int
 
 
-def _operator(op: str, reflected: bool = False) -> Any:
+def _operator(op: str, reflected: bool = False) -> Callable[[Term, Term | float], Term]:
     def method(self: Term, other: Term | float) -> Term:
         pair = (self, as_term(other, self.dtype))
         return call(op, *(pair[::-1] if reflected else pair))
