@@ -24,14 +24,14 @@ class Prepared(NamedTuple):
     """What is wrong with the data, unless that output is true everywhere."""
 
 
-def prepared(graph: Graph, centring: bool = True) -> Prepared:
+def prepared(graph: Graph, centring: bool = True, guarding: bool = True) -> Prepared:
     """The graph itself, if nothing in it needs care.
 
     Group and instance norms need no `centring` if their kernels subtract the mean first.
+    Without `guarding` there are no demands, and a graph that was prepared stays as it is.
     """
-    fixed, writer = static(graph), _Writer(centring)
+    fixed, writer = static(graph), _Writer(centring, guarding)
     known = {value.id: writer.leaf(value) for value in fixed.values if value.kind != "result"}
-    known = {id_: writer.widened(value) for id_, value in known.items()}
     for node in fixed.nodes:
         results = writer.write(node, [known[value.id] for value in node.inputs])
         known.update(zip((value.id for value in node.outputs), results, strict=True))
@@ -44,9 +44,10 @@ def prepared(graph: Graph, centring: bool = True) -> Prepared:
 class _Writer(GraphBuilder):
     """TVM sums float16 in float16. Here only arguments, outputs and casts have that type."""
 
-    def __init__(self, centring: bool) -> None:
+    def __init__(self, centring: bool, guarding: bool) -> None:
         super().__init__()
-        self.centring = centring
+        self.centring, self.guarding = centring, guarding
+        self._casts: dict[tuple[int, str], Value] = {}
         self.demands: list[tuple[str, Value]] = []
 
     def leaf(self, value: Value) -> Value:
@@ -55,25 +56,24 @@ class _Writer(GraphBuilder):
         return self.adopt(value)
 
     def cast(self, value: Value, dtype: str) -> Value:
-        return value if value.dtype == dtype else self.call("cast", value, dtype=dtype)
-
-    def widened(self, value: Value) -> Value:
-        return self.cast(value, _wide(value.dtype))
+        if value.dtype != dtype and (value.id, dtype) not in self._casts:
+            self._casts[value.id, dtype] = self.call("cast", value, dtype=dtype)
+        return self._casts.get((value.id, dtype), value)
 
     def write(self, node: Node, operands: list[Value]) -> list[Value]:
         types = [value.type for value in node.outputs]
         if node.op == "cast_like":
-            return [self.widened(self.cast(operands[0], types[0].dtype))]
+            return [self.cast(operands[0], types[0].dtype)]
         if node.op == "cast" or not OPERATORS.is_built_in(node.op):
             given = [self.cast(new, old.dtype) for new, old in zip(operands, node.inputs)]  # noqa: B905
-            results = self.append(node.op, given, node.attrs, types)
-            return list(map(self.widened, results))
+            return list(self.append(node.op, given, node.attrs, types))
+        operands = [self.cast(value, _wide(value.dtype)) for value in operands]
         attrs = {name: _wide(x) if name.endswith("dtype") else x for name, x in node.attrs.items()}
         if self.centring and node.op in ("nn.group_norm", "nn.instance_norm"):
             operands[0] = self._centred(node, operands[0])
         elif "pool_size" in attrs:
             attrs |= _smaller_pool(node)
-        elif OPERATORS[node.op].numerics.hazard:
+        elif self.guarding and OPERATORS[node.op].numerics.hazard:
             self._guard(node, operands)
         types = [each._replace(dtype=_wide(each.dtype)) for each in types]
         return list(self.append(node.op, operands, attrs, types))

@@ -17,6 +17,7 @@ def test_generated_graphs_keep_their_meaning():
         if graph is sample.graph:
             continue
         changed += 1
+        assert prepared(graph, centring=False, guarding=False).graph is graph
         assert relay_gym.parse(relay_gym.to_relay(graph)).outputs[0].type == graph.outputs[0].type
         arguments, count = choose_arguments(sample.graph), len(sample.graph.outputs)
         outputs = relay_gym.evaluate(graph, arguments)
