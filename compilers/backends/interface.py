@@ -105,11 +105,14 @@ class PlanRunner(Protocol):
     ) -> list[Timing]:
         """The plans' programs, timed in turns."""
 
-    def export(self, source: Any, plan: Plan, demands: Sequence[str] = ()) -> bytes:
+    def export(
+        self, source: Any, plan: Plan, demands: Sequence[str] = (), others: Sequence[Any] = ()
+    ) -> bytes:
         """A shared library.
 
         Each of the program's last outputs is a vector for one of `demands`. The library does not
-        return it, and raises that message unless it is true everywhere.
+        return it, and raises that message unless it is true everywhere. `others` holds the same
+        three for each further size of the program. The library picks one by its arguments' shapes.
         """
 
 

@@ -145,9 +145,15 @@ def time(
     return on_threads(programs[0].machine.threads, lambda: time_calls(calls, seconds))
 
 
-def export(source: Any, plan: Plan, demands: Sequence[str] = ()) -> bytes:
-    source, plan = _parts(source, plan)
-    lowered = _compiled(source, guarded(_scheduled(source, plan), demands))
+def export(
+    source: Any, plan: Plan, demands: Sequence[str] = (), others: Sequence[Any] = ()
+) -> bytes:
+    sources, programs = [], []
+    for *program, its_demands in (source, plan, demands), *others:
+        source, plan = _parts(*program)
+        sources.append(source)
+        programs.append((_scheduled(source, plan), its_demands))
+    lowered = _compiled(guarded(programs), *sources)
     with tempfile.TemporaryDirectory() as folder:
         objects = []
         for symbol, content in _object_files(lowered).items():
@@ -195,11 +201,11 @@ def _scheduled(source: _Source, plan: Plan) -> tvm.IRModule:
 
 @functools.lru_cache(maxsize=2)
 def _lowered(source: _Source, plan: Plan) -> _Lowered:
-    return _compiled(source, _scheduled(source, plan))
+    return _compiled(_scheduled(source, plan), source)
 
 
-def _compiled(source: _Source, module: tvm.IRModule) -> _Lowered:
-    target = target_of(source.machine)
+def _compiled(module: tvm.IRModule, *sources: _Source) -> _Lowered:
+    target = target_of(machine := sources[0].machine)
     compiled = {
         name.name_hint: compile_kernel(function, target)
         for name, function in module.functions_items()
@@ -210,11 +216,10 @@ def _compiled(source: _Source, module: tvm.IRModule) -> _Lowered:
     found = {module.get_global_var(name): kernel for name, kernel in compiled.items()}
     for name, kernel in found.items():
         module[name] = relax.ExternFunc(kernel.symbol)
-    calls = {
-        node.attrs["kernel"]: node for node in source.program.graph.nodes if node.op == OPERATOR
-    }
+    steps = (node for source in sources for node in source.program.graph.nodes)
+    calls = {(n.attrs["kernel"], n.attrs["tiling"]): n for n in steps if n.op == OPERATOR}
     found |= {each.symbol: each for each in (tiled.compiled(**n.attrs) for n in calls.values())}
-    return _Lowered(module, found, source.machine)
+    return _Lowered(module, found, machine)
 
 
 def _object_files(lowered: _Lowered) -> dict[str, bytes]:
