@@ -1,4 +1,4 @@
-"""How `check` gets from a file to its result."""
+"""How `check` and `reduce` get from a file to its job, and `check` to its result."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
+
+import typer
 
 from relay_gym.commands._data import Data
 from relay_gym.compilers import loading
@@ -28,20 +30,44 @@ T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
-class Examiner:
+class Asked:
     """A reproducer runs as it was stored, but for what the user has asked for."""
 
     options: Mapping[str, Any]
     """The fields of a `Pipeline` that the user gave."""
     seed: int | None
     data: Data
+
+    @classmethod
+    def of(cls, context: typer.Context, pipeline: Pipeline, seed: int, data: Data) -> Asked:
+        def is_given(name: str) -> bool:
+            return getattr(context.get_parameter_source(name), "name", "") != "DEFAULT"
+
+        options = {name: value for name, value in vars(pipeline).items() if is_given(name)}
+        return cls(options, seed if is_given("seed") else None, data)
+
+    def job(self, path: Path) -> tuple[Pipeline, int, Data]:
+        if (fault := fault_beside(path)) is None:
+            return Pipeline(**self.options), self.seed or 0, self.data
+        stored, data = fault.pipeline, self.data
+        if self.options.get("backend", stored.backend) != stored.backend:
+            stored = dataclasses.replace(stored, passes=())
+        if fault.inputs and self.seed is None and not data.dims and data.arrays is None:
+            data = data._replace(arrays=read_inputs(fault.inputs))
+        seed = fault.seed if self.seed is None else self.seed
+        return dataclasses.replace(stored, **self.options), seed, data
+
+
+@dataclasses.dataclass(frozen=True)
+class Examiner:
+    asked: Asked
     limits: Limits
     cache: bool
     coverage: bool = False
     known: Known | None = None
 
     def result(self, path: Path) -> Result:
-        pipeline, seed, data = self._job(path)
+        pipeline, seed, data = self.asked.job(path)
         reach = coverage_if_possible(pipeline.backend) if self.coverage else None
         with reach.recording() if reach else contextlib.nullcontext():
             graph, report = self._report(path, pipeline, seed, data, self.cache and not reach)
@@ -53,20 +79,9 @@ class Examiner:
     def baseline(self, path: Path) -> Report:
         """An older build may lack an operator that the program needs."""
         try:
-            return self._report(path, *self._job(path), self.cache)[1]
+            return self._report(path, *self.asked.job(path), self.cache)[1]
         except LoweringError as error:
             return Report(Verdict.UNSUPPORTED, message=str(error))
-
-    def _job(self, path: Path) -> tuple[Pipeline, int, Data]:
-        if (fault := fault_beside(path)) is None:
-            return Pipeline(**self.options), self.seed or 0, self.data
-        stored, data = fault.pipeline, self.data
-        if self.options.get("backend", stored.backend) != stored.backend:
-            stored = dataclasses.replace(stored, passes=())
-        if fault.inputs and self.seed is None and not data.dims and data.arrays is None:
-            data = data._replace(arrays=read_inputs(fault.inputs))
-        seed = fault.seed if self.seed is None else self.seed
-        return dataclasses.replace(stored, **self.options), seed, data
 
     def _report(
         self, path: Path, pipeline: Pipeline, seed: int, data: Data, cache: bool

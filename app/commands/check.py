@@ -75,7 +75,7 @@ def check(
     """
     from concurrent.futures import wait
 
-    from relay_gym.commands._examiner import Examiner, side_by_side
+    from relay_gym.commands._examiner import Asked, Examiner, side_by_side
     from relay_gym.compilers.backends import Pipeline
     from relay_gym.compilers.backends.running import toolchain_version
     from relay_gym.compilers.runtime.tasks import Limits
@@ -83,14 +83,9 @@ def check(
     from relay_gym.fuzz.junit import Test, claim_junit, write_junit
     from relay_gym.fuzz.suite import programs_in
 
-    def is_given(name: str) -> bool:
-        return getattr(context.get_parameter_source(name), "name", "") != "DEFAULT"
-
     pipeline = Pipeline(backend, split_names(passes), target, opt_level, strict_nan)
     examiner = Examiner(
-        {name: value for name, value in vars(pipeline).items() if is_given(name)},
-        seed if is_given("seed") else None,
-        Data.from_options(dim, inputs, run_python),
+        Asked.of(context, pipeline, seed, Data.from_options(dim, inputs, run_python)),
         Limits(timeout, megabytes),
         cache,
         coverage,

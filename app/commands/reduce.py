@@ -51,8 +51,12 @@ def reduce(
     python: Python = None,
     as_json: Json = False,
 ) -> None:
-    """Shrink operators, shapes, attributes and passes while the same fault remains."""
+    """Shrink operators, shapes, attributes and passes while the same fault remains.
+
+    A campaign's reproducer starts from the pipeline and the inputs that were stored with it.
+    """
     from relay_gym import fuzz
+    from relay_gym.commands._examiner import Asked
     from relay_gym.compilers import loading, oracle
     from relay_gym.compilers.backends import Pipeline, ScriptWriter, get_backend
     from relay_gym.compilers.runtime.tasks import Limits
@@ -61,9 +65,11 @@ def reduce(
     from relay_gym.graph.inputs import inputs_of, write_inputs
     from relay_gym.graph.text.files import claim_program, save_signed
 
-    context.with_resource(own_build(python, backend))
     pipeline = Pipeline(backend, split_names(passes), target, opt_level, strict_nan)
-    data = Data.from_options(dim, inputs, run_python)
+    asked = Asked.of(context, pipeline, seed, Data.from_options(dim, inputs, run_python))
+    pipeline, seed, data = asked.job(file)
+    backend, has_inputs = pipeline.backend, data.arrays is not None
+    context.with_resource(own_build(python, backend))
     limits = Limits(timeout, megabytes)
     loaded = data.read(file, limits)
     graph, best = loaded.graph, None
@@ -76,7 +82,7 @@ def reduce(
     if script:
         get_backend(backend).require(ScriptWriter)
         claim_file(script, signed_by("reduce", "#"))
-    if inputs:
+    if has_inputs:
         claim_file(reduced_inputs, lambda _: out.exists())
     if not oracle.check(graph, pipeline, seed=seed, limits=limits, cache=cache).verdict.is_fault:
         own = loading.check(loaded, pipeline, seed, cache)
@@ -89,7 +95,7 @@ def reduce(
             nonlocal best
             if case.graph is not best:
                 save_signed(best := case.graph, out, "reduce")
-                if inputs:
+                if has_inputs:
                     write_inputs(reduced_inputs, inputs_of(best))
             left = len(case.graph.nodes)
             update(len(graph.nodes) - left, f"{left} operators, {len(case.pipeline.passes)} passes")
@@ -112,8 +118,8 @@ def reduce(
         "target": case.pipeline.target,
         "opt_level": case.pipeline.opt_level,
         "seed": case.seed,
-        **({} if strict_nan else {"strict_nan": False}),
-        **({"inputs": str(reduced_inputs)} if inputs else {}),
+        **({} if pipeline.strict_nan else {"strict_nan": False}),
+        **({"inputs": str(reduced_inputs)} if has_inputs else {}),
     }
     counts = {"ops_before": len(graph.nodes), "ops_after": len(case.graph.nodes)}
     fault = {"verdict": case.report.verdict, "signature": case.report.signature}

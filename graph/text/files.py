@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from relay_gym.core.errors import Error, FormatError
+from relay_gym.core.errors import Error, FormatError, UsageError
 from relay_gym.core.ownership import claim_file, signed, signed_by
 from relay_gym.core.storage import PathLike, atomic_writer, read_text, storage_errors, write_file
 from relay_gym.graph.ir import Array, Graph, TensorType
@@ -57,6 +57,8 @@ def _save(graph: Graph, text: str, path: PathLike) -> None:
 
 def claim_program(path: PathLike, command: str) -> None:
     """Refuse a place where `save_signed` would replace what it did not write for this command."""
+    if Path(path).suffix.lower() in (".onnx", ".py"):  # It would be read back as ONNX or TVMScript.
+        raise UsageError(f"{command} writes Relay text, so {path} needs a suffix such as .relay")
     claim_file(path, signed_by(command, "//"))
     claim_file(f"{path}.npz", lambda beside: os.path.exists(path) and _holds_weights(beside))
 

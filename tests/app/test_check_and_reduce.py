@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from relay_gym.fuzz.suite import KNOWN_FAULTS, fault_beside
 from relay_gym.graph.text import load
 from support import cli, cli_json, shared
 
@@ -65,3 +66,19 @@ def test_reduce_writes_the_program_and_its_script(tmp_path):
     assert (record["ops_before"], record["ops_after"]) == (6, len(load(out).nodes))
     assert (record["ops_after"], record["passes"]) == (4, "CombineParallelMatmul")
     assert "relax.transform.CombineParallelMatmul()" in script.read_text()
+
+
+def test_reduce_starts_from_the_passes_that_were_stored_with_a_program(tmp_path):
+    program = KNOWN_FAULTS / "combine-matmul-vector.relay"
+    command = "reduce", program, "--out", tmp_path / "small.relay", "--minutes", 0
+    [record] = cli_json(*command)
+    assert (record["passes"],) == fault_beside(program).pipeline.passes
+    cli(*command, "--passes", "", status=2)
+
+
+@pytest.mark.parametrize("command", ["reduce", "rewrite"])
+@pytest.mark.parametrize("out", ["small.ONNX", "small.py"])
+def test_relay_text_is_not_written_under_another_formats_name(command, out, tmp_path):
+    (tmp_path / "a.relay").write_text(PROGRAMS["wrong-result"])
+    assert "Relay text" in cli(command, "a.relay", "--out", out, cwd=tmp_path, status=2).stderr
+    assert not (tmp_path / out).exists()
