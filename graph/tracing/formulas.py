@@ -164,8 +164,14 @@ def norm(x: Term, order: float, axis: Any, keepdims: bool) -> Any:
 
 
 def position_of(op: str, x: Term, axis: int | None, shape: Shape) -> Term:
-    """The index of the first maximum or minimum. TVM finds -1 in a row of the lowest numbers."""
+    """The index of the first maximum or minimum, or of the first NaN if there is one.
+
+    TVM's search passes over a NaN, and finds -1 in a row of the lowest numbers.
+    """
     x = _sortable(x)
+    if x.is_float:
+        nan = call("isnan", x)
+        x = scalars.where(reduce("any", nan, axis), nan if op == "max" else ~nan, x, x.dtype)
     return reshape(call(f"arg{op}", x, axis=axis if x.size > 1 else None).at_least(0), shape)
 
 

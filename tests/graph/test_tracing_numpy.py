@@ -146,7 +146,8 @@ def test_the_graph_computes_what_numpy_does(name):
         (np.arctan, "atan"),
         (lambda x: x.cumsum(1), "cumsum"),
         (lambda x: x.prod(1), "prod"),
-        (lambda x: x.argmax(1), "argmax maximum cast"),
+        (lambda x: x.argmax(1), "isnan any cast where argmax maximum cast"),
+        (lambda x: x.astype("int32").argmax(1), "cast argmax maximum cast"),
         (lambda x: (x > 0).any(1), "greater any"),
         (lambda x: np.fmod(x, 0.7), "mod"),
         (lambda x: x[::-1], "reverse"),
@@ -157,6 +158,16 @@ def test_the_graph_computes_what_numpy_does(name):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_a_function_that_graphs_have_becomes_that_operator(function, operators):
     assert [node.op for node in check(lambda x: function(x)).nodes] == operators.split()
+
+
+def test_compiled_positions_are_those_of_the_first_nan():
+    def positions(x):
+        return x.argmax(1), x.argmin(1), x.argmax(), x.astype("float16").argmin(0)
+
+    nan, inf = np.nan, np.inf
+    x = np.array([[1, nan, 3, 0], [inf, -inf, nan, nan], [-inf] * 4, [2, 5, 5, 2]], "float32")
+    got = relay_gym.run(trace(positions, data(0, (4, 4))), {"x": x})
+    assert [each.tolist() for each in got] == [each.tolist() for each in positions(x)]
 
 
 @pytest.mark.parametrize(
