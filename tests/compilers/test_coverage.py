@@ -1,4 +1,7 @@
 import os
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -121,3 +124,20 @@ def test_without_a_c_compiler_a_notice_says_so(tmp_path, monkeypatch):
         assert coverage_if_possible("relax") is None
     with pytest.raises(CoverageUnavailable):
         blocks_reached(CHAIN)
+
+
+def test_a_job_leaves_no_file_of_marks_mapped(tmp_path):
+    """With no library to watch, nothing is patched."""
+    source = Path(tables.__file__).with_name("worker") / "traps.c"
+    subprocess.run(["cc", "-shared", "-fPIC", source, "-o", tmp_path / "traps.so"], check=True)
+    (tmp_path / "sites.json").write_text('{"libraries": [], "lines": {}}')
+    (tmp_path / "marks").write_bytes(bytes(8))
+    np.save(tmp_path / "blocks.npy", np.zeros(1, "u4"))
+    script = """
+import gc, os
+from relay_gym.compilers.coverage.worker.tracing import traced
+gc.disable()
+assert traced(os.getcwd(), "marks", "json:loads", {"s": "1"}) == 1
+assert os.path.abspath("marks") not in open("/proc/self/maps").read()
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)

@@ -53,9 +53,11 @@ def traced(folder: str, marks: str, function: str, arguments: Mapping[str, Any])
     """Call `function`, written "module:name". `folder` holds the table of sites."""
     module, name = function.split(":")
     task = getattr(importlib.import_module(module), name)
-    with open(marks, "r+b") as file:
-        sites = mmap.mmap(file.fileno(), 0)
-    with _tracer(folder).watching(sites):
+    with (
+        open(marks, "r+b") as file,
+        mmap.mmap(file.fileno(), 0) as sites,
+        _tracer(folder).watching(sites),
+    ):
         return task(**arguments)
 
 
