@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar
 
@@ -48,7 +47,6 @@ from relay_gym.graph.choices import MAX_OPTIONS, Choice
 from relay_gym.graph.construction import FINISH, Construction, get_vocabulary
 from relay_gym.graph.ir import Array, Graph
 from relay_gym.graph.networks import to_networkx
-from relay_gym.graph.operators import get_operator
 from relay_gym.graph.retracing import retrace
 from relay_gym.graph.text import to_relay
 from relay_gym.graph.text.printer import listing
@@ -295,8 +293,13 @@ class BuildEnv(MaskedEnv):
         start, budget = None if self.benchmark is None else self.benchmark.graph, self._max_ops
         about: Info = {}
         if self._openings:
-            start, budget = self._open(self._openings, seed, start)
-            assert self._goal is not None
+            given = from_notes(self._memory)
+            if given:
+                self._memory = tuple(note for note in self._memory if note not in to_notes(given))
+            opening = self._openings.open(seed, start, given, self._observer.remember)
+            start, self._goal, self._episode = opening
+            if (episode := self._episode) and not self.settings["max_ops"]:
+                budget = episode.end - episode.start + self._openings.level.spare
             about = {"goal": self._goal.as_dict(), "budget": budget}
             about |= {"group": self._episode.group} if self._episode else {}
         self._construction = Construction(self._vocabulary, budget, start, self._typed)
@@ -306,32 +309,8 @@ class BuildEnv(MaskedEnv):
         self._ask(self._construction.choice)
         return context.info | about
 
-    def _open(self, openings: Openings, seed: int, start: Graph | None) -> tuple[Graph, int]:
-        """Set the goal, and return the starting graph and the budget."""
-        self._goal = given = from_notes(self._memory)
-        if given:
-            self._memory = tuple(note for note in self._memory if note not in to_notes(given))
-            Pipeline(self._plain.backend, tuple(given.passes))
-            for _, name in given.wanted + given.avoid:
-                get_operator(name)
-            if start is not None:
-                return start, self._max_ops
-        episode = openings.draw(seed, start)
-        construction = Construction(self._vocabulary, episode.start, start)
-        for action in itertools.chain(*episode.witness.actions[: episode.start]):
-            choice = construction.choice
-            assert choice is not None
-            option = self._layout.option(choice, action)
-            self._observer.remember(choice, option, construction.take(option))
-        if given:
-            return construction.graph(), self._max_ops
-        self._goal, self._episode = episode.goal, episode
-        own = episode.end - episode.start + openings.level.spare
-        return construction.graph(), self.settings["max_ops"] or own
-
     def _follow(self, episode: Episode) -> Iterator[tuple[Observation, Mask, int]]:
-        steps = [*episode.witness.actions[episode.start : episode.end], (0,)]
-        for step, effects in zip(steps, episode.witness.effects[episode.start :], strict=False):
+        for step, effects in episode.lesson():
             if self._effects is not None:
                 self._effects = effects
                 self._show_progress()

@@ -3,22 +3,36 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from relay_gym.benchmarks import SPLITS
-from relay_gym.compilers.backends import Backend, get_backend
+from relay_gym.compilers.backends import Backend, Pipeline, get_backend
 from relay_gym.core.errors import UsageError, unknown
+from relay_gym.envs.build.actions import Actions
 from relay_gym.envs.build.goals import Goal, Level, effects_of
 from relay_gym.envs.build.growing import Grower, Sprout, grow
 from relay_gym.envs.build.witnesses import TIGHT, Episode, Witness, Witnesses, shipped
 from relay_gym.graph.choices import Choice
 from relay_gym.graph.construction import FINISH, Construction, Vocabulary, get_vocabulary
-from relay_gym.graph.ir import Graph
-from relay_gym.graph.operators import OPERATORS
+from relay_gym.graph.ir import Graph, Node
+from relay_gym.graph.operators import OPERATORS, get_operator
 
 _WITNESSES_TRIED, _OPERATIONS_TRIED = 30, 500
 _NO_GOAL = "no goal can be drawn: no pass rewrites what these operators add"
+
+
+Listener = Callable[[Choice, Any, Node | None], None]
+"""Hears each choice that builds a starting graph, its option, and the operation that it ends."""
+
+
+class Opening(NamedTuple):
+    graph: Graph
+    goal: Goal
+    episode: Episode | None = None
+    """Where a goal that was drawn comes from."""
 
 
 class Openings:
@@ -37,11 +51,34 @@ class Openings:
         sizes = range(min(sizes.start, max_ops), min(sizes.stop, max_ops + 1))
         self.level = level._replace(operations=sizes)
         self._vocabulary, self._split, self._backend = vocabulary, split, backend.name
+        self._layout = Actions(vocabulary.operators, ())
         self._is_usual = (
             (vocabulary.operators, vocabulary.bounds) == (usual.operators, usual.bounds)
             and all(OPERATORS.is_built_in(operator.name) for operator in usual.operators)
             and backend.effect_passes == get_backend("relax").effect_passes
         )
+
+    def open(self, seed: int, start: Graph | None, goal: Goal | None, hear: Listener) -> Opening:
+        """Whichever of the starting graph and the goal is not given is drawn."""
+        if goal:
+            Pipeline(self._backend, tuple(goal.passes))
+            for _, name in goal.wanted + goal.avoid:
+                get_operator(name)
+            if start is not None:
+                return Opening(start, goal)
+        episode = self.draw(seed, start)
+        construction = Construction(self._vocabulary, episode.start, start)
+        self._replay(construction, episode.witness.actions[: episode.start], hear)
+        return Opening(construction.graph(), goal or episode.goal, None if goal else episode)
+
+    def _replay(
+        self, construction: Construction, steps: Iterable[Iterable[int]], hear: Listener
+    ) -> None:
+        for action in itertools.chain(*steps):
+            choice = construction.choice
+            assert choice is not None
+            option = self._layout.option(choice, action)
+            hear(choice, option, construction.take(option))
 
     def draw(self, seed: int, start: Graph | None) -> Episode:
         split, level = self._split, self.level
@@ -73,10 +110,7 @@ class Openings:
         (split, operators, actions, stages, _), start = episode.witness, episode.start
         grower = Grower(self._vocabulary, rng, self._backend)
         sprout = Sprout(Construction(self._vocabulary, start + 1), actions[:start])
-        for action in itertools.chain(*sprout.actions):
-            choice = sprout.construction.choice
-            assert choice is not None
-            sprout.construction.take(grower.layout.option(choice, action))
+        self._replay(sprout.construction, sprout.actions, lambda *taken: None)
         for _ in range(_OPERATIONS_TRIED):
             longer = grower.sketched(sprout, ["|".join(self.level.operators or ["*"])])
             if longer and (gained := (found := effects_of(longer.graphs[-1])) - stages[start]):

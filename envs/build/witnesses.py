@@ -66,6 +66,11 @@ class Episode(NamedTuple):
     def solution(self) -> list[int]:
         return [action for step in self.witness.actions[self.start : self.end] for action in step]
 
+    def lesson(self) -> Iterable[tuple[tuple[int, ...], frozenset[Effect]]]:
+        """The actions of each operation of the solution and of finishing, after these effects."""
+        steps = [*self.witness.actions[self.start : self.end], (0,)]
+        return zip(steps, self.witness.effects[self.start :], strict=False)
+
     @property
     def group(self) -> str:
         """The same for the episodes of one witness."""

@@ -57,3 +57,13 @@ def test_skipping_passes_that_have_nothing_to_look_at_loses_no_effect():
     dataset = get_dataset("generator://constrained-v1")
     for graph in (dataset[index].graph for index in range(8)):
         assert effects_of(graph) == relay_gym.effects(graph)
+
+
+@pytest.mark.parametrize("op", ["nn.layer_norm", "nn.group_norm"])
+def test_a_float64_norm_keeps_the_effect_that_stored_goals_want_of_it(op):
+    groups = ", num_groups=2" * (op == "nn.group_norm")
+    graph = relay_gym.parse(
+        "def @main(%x: Tensor[(2, 4), float64], %w: Tensor[(4), float64]) {"
+        f" {op}(%x, %w, %w{groups}) }}"
+    )
+    assert ("RewriteDataflowReshape", op) in relay_gym.effects(graph)

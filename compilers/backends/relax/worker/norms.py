@@ -27,7 +27,10 @@ def _around_axis(node: Node) -> tuple[int, int, int]:
 
 
 def _spelled_out(node: Node, grouped: Shape, x: Expr, gamma: Expr, beta: Expr) -> Expr:
-    """For float64, which Relax's layer and group norms refuse: standardise axis 1 of `grouped`."""
+    """For float64, which Relax's layer and group norms refuse: standardise axis 1 of `grouped`.
+
+    This is not the operator's decomposition, since stored goals want effects on these reshapes.
+    """
     x = op.reshape(x, grouped)
     epsilon = relax.const(np.array(node.attrs["epsilon"]), "float64")
     x = (x - op.mean(x, [1], True)) / op.sqrt(op.variance(x, [1], True) + epsilon)
