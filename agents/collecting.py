@@ -17,12 +17,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from relay_gym.agents.episodes import Player, Start, dataset_for, held_out, make_env
+from relay_gym.agents.episodes import Player, Setup, Start
 from relay_gym.agents.learning.rollouts import one_by_one, play
-from relay_gym.agents.loading import Source
+from relay_gym.agents.loading import Source, name_of
 from relay_gym.agents.recipe import Listener
 from relay_gym.agents.scoring.solutions import write_solutions
-from relay_gym.agents.tasks import get_task
 from relay_gym.core.errors import UsageError
 from relay_gym.core.ownership import claim_folder
 from relay_gym.core.storage import PathLike, storage_errors
@@ -62,10 +61,9 @@ def collect(
 
     If `out` ends in ".jsonl", it gets the prompts with the agent's solutions, as chat messages.
     """
+    setup = Setup.of(env, options, split, seed, benchmarks)
     if Path(out).suffix.lower() == ".jsonl":
-        solved = write_solutions(
-            env, agent, episodes, out, seed, split, options, benchmarks, listener
-        )
+        solved = write_solutions(setup, agent, episodes, out, listener)
         mean = statistics.fmean([each.total for each in solved] or [0])
         return Collected(len(solved), sum(len(each.actions) for each in solved), mean)
     try:
@@ -73,19 +71,15 @@ def collect(
         import minari  # noqa: F401
     except ImportError:
         raise UsageError("collect needs Minari: pip install 'relay-gym[minari]'") from None
-    task, out = get_task(env), Path(out).expanduser().absolute()
-    benchmarks = dataset_for(task, options, benchmarks)
+    out = Path(out).expanduser().absolute()
     ours = [f"{name}/*" if (out / name).is_dir() else name for name in (_DATA, _UNFINISHED)]
     with (
-        make_env(task, split, options) as made,
+        setup.opened(episodes) as (made, starts),
         claim_folder(out, ours, _is_ours),
         storage_errors("write", out),
     ):
-        starts = held_out(split, episodes, seed, benchmarks)
-        player = Player("a function" if callable(agent) else os.fspath(agent), agent, made, seed)
-        # Nothing tells one function from another, so their episodes are never mixed.
-        source = [os.urandom(8).hex() if callable(agent) else player.name, player.digest()]
-        job = as_json([task.env_id, options or {}, split, seed, benchmarks, *source])
+        player = Player(name_of(agent), agent, made, seed)
+        job = as_json([*setup, player.identity, player.digest()])
         storage = _resumed(out, job, episodes) or _new(out, made, player.name, job)
         try:
             # On its own thread, a write is finished whatever interrupts this one.

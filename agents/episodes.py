@@ -1,4 +1,4 @@
-"""The episodes of a split, and an agent that plays one of them. Scoring and collecting share it."""
+"""The episodes of a split, and an agent that plays one of them. All commands share it."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from relay_gym.agents.loading import (
     make_agent,
     takes_context,
 )
-from relay_gym.agents.tasks import Task, task_of
+from relay_gym.agents.tasks import Task, get_task, task_of
 from relay_gym.benchmarks import SPLITS, Benchmark, get_dataset
 from relay_gym.core.errors import UsageError, unknown, whole_number
 from relay_gym.envs.base import Mask
@@ -80,6 +80,37 @@ def held_out(
     return list(map(Start, range(first, first + count), itertools.cycle(found)))
 
 
+class Setup(NamedTuple):
+    """Which episodes are played. A stored result is resumed only under the same one."""
+
+    env_id: str
+    options: Mapping[str, Any]
+    split: str
+    seed: int
+    benchmarks: str | None
+
+    @classmethod
+    def of(
+        cls, env: str, options: Mapping[str, Any] | None, split: str, seed: int, named: str | None
+    ) -> Setup:
+        task = get_task(env)
+        return cls(task.env_id, options or {}, split, seed, dataset_for(task, options, named))
+
+    def make_env(self) -> Env:
+        return make_env(get_task(self.env_id), self.split, self.options)
+
+    def starts(self, episodes: int) -> list[Start]:
+        return held_out(self.split, episodes, self.seed, self.benchmarks)
+
+    @contextlib.contextmanager
+    def opened(self, episodes: int) -> Iterator[tuple[Env, list[Start]]]:
+        """The environment stands at the first start, so that an agent can be made from it."""
+        with self.make_env() as env:
+            starts = self.starts(episodes)
+            starts[0].rollout(env)
+            yield env, starts
+
+
 class Player:
     """An agent in one environment, with its errors explained and its hands off the episode."""
 
@@ -88,7 +119,13 @@ class Player:
         self._path = None if callable(source) else os.fspath(source)
         self._found = find_agent(source, env)
         self._agent = make_agent(self._found, env, seed)
-        self._is_built_in = isinstance(task_of(env).named_agents.get(self._path or ""), str)
+        self.is_built_in = isinstance(task_of(env).named_agents.get(self._path or ""), str)
+        """Such an agent is made again for each episode."""
+
+    @property
+    def identity(self) -> str:
+        """Nothing tells one function from another, so theirs is random and they never resume."""
+        return self._path or os.urandom(8).hex()
 
     @property
     def can_be_copied(self) -> bool:
@@ -100,7 +137,7 @@ class Player:
 
     def digest(self) -> str:
         """A hash of the files that it comes from, if it comes from any."""
-        if self._path is None or self._is_built_in:
+        if self._path is None or self.is_built_in:
             return ""
         path = Path(self._path.rpartition(":")[0] or self._path).expanduser()
         files = [path, *sorted(file for kind in _AGENT_FILES for file in path.glob(kind))]
@@ -110,7 +147,7 @@ class Player:
     def begin(self, start: Start) -> None:
         """Its seed depends on the episode alone, and so not on which episodes it has played."""
         seed = int(np.random.SeedSequence(start.seed).generate_state(1)[0]) >> 1
-        if self._is_built_in:
+        if self.is_built_in:
             self._agent = make_agent(self._found, self._env, seed)
         if callable(reset := getattr(self._agent, "reset", None)):
             with self._thinking():

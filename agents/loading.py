@@ -36,6 +36,10 @@ def load_agent(name: Source, env: gymnasium.Env[Any, Any], seed: int = 0) -> Age
     return make_agent(find_agent(name, env), env, whole_number("the seed", seed, 0))
 
 
+def name_of(agent: Source) -> str:
+    return getattr(agent, "__name__", str(agent))
+
+
 def find_agent(name: Source, env: gymnasium.Env[Any, Any]) -> Callable[..., Any]:
     """The agent, or what makes it."""
     if callable(name):

@@ -23,19 +23,24 @@ Message = dict[str, str]
 class Conversation(abc.ABC):
     """It ends with a message of ours: a question, or after the episode the last feedback."""
 
-    def __init__(self, rollout: Rollout, turns: int) -> None:
+    def __init__(self, rollout: Rollout, turns: int, opening: str | None) -> None:
         self.rollout, self._turns = rollout, whole_number("turns", turns, 1)
         self.total, self.is_over = 0.0, False
-        self.messages: list[Message] = [_user(self._opening())]
+        self.messages: list[Message] = [_user(self._opening() if opening is None else opening)]
 
     @staticmethod
-    def of(rollout: Rollout, turns: int = 1, stepwise: bool = False) -> Conversation:
+    def of(
+        rollout: Rollout, turns: int = 1, stepwise: bool = False, opening: str | None = None
+    ) -> Conversation:
         """Whole answers where the task has a text form, or else an action for each message.
 
-        `turns` replies may be tried: for the whole answer, or for each step.
+        `turns` replies may be tried: for the whole answer, or for each step. An `opening` stands in
+        for our first message, which can be costly to write, where the model has that already.
         """
         form = None if stepwise else task_of(rollout.env).get_text()
-        return WholeAnswers(rollout, turns, form) if form else Steps(rollout, turns)
+        return (
+            WholeAnswers(rollout, turns, opening, form) if form else Steps(rollout, turns, opening)
+        )
 
     @property
     def text(self) -> str:
@@ -65,9 +70,9 @@ class Conversation(abc.ABC):
 class WholeAnswers(Conversation):
     """Each reply is graded from the episode's start, and the best one counts."""
 
-    def __init__(self, rollout: Rollout, turns: int, form: TextForm) -> None:
+    def __init__(self, rollout: Rollout, turns: int, opening: str | None, form: TextForm) -> None:
         self._form, self._tries = form, 0
-        super().__init__(rollout, turns)
+        super().__init__(rollout, turns, opening)
 
     def _opening(self) -> str:
         return self._form.prompt(self.rollout.env.unwrapped)

@@ -15,6 +15,8 @@ KEY = "OPENAI_API_KEY"
 _RETRIES = 4
 _BROKEN_OFF = ("error", "abort")
 """The values of `finish_reason` by which a server says that it failed during a reply."""
+_REFUSALS = (400, 413, 422)
+_GREETING = ({"role": "user", "content": "Say OK."},)
 
 
 class RequestFailed(Error):
@@ -25,6 +27,7 @@ class Completion(NamedTuple):
     text: str
     prompt_tokens: int
     completion_tokens: int
+    refusal: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,6 +58,10 @@ class Endpoint:
         return openai.OpenAI(base_url=self.url, api_key=_key() or "none", max_retries=_RETRIES)
 
     def complete(self, model: str, messages: Sequence[Message]) -> Completion:
+        """Messages that the server refuses, while it answers a greeting, get an empty reply.
+
+        They are too long for the model, or otherwise beyond it, and asking again would not help.
+        """
         try:
             response = self._client.chat.completions.create(
                 model=model, messages=messages, extra_body=dict(self.request)
@@ -63,12 +70,17 @@ class Endpoint:
                 raise ValueError(f"the answer is no chat completion: {response}")
             if (reason := response.choices[0].finish_reason) in _BROKEN_OFF:
                 raise ValueError(f"the server broke off its reply, with finish_reason {reason!r}")
-            counts = (getattr(response.usage, name, 0) or 0 for name in Completion._fields[1:])
+            read, written = (getattr(response.usage, n, 0) or 0 for n in Completion._fields[1:3])
             text = text_of(response.choices[0].message.content)
             text = text.encode(errors="replace").decode()  # Half a character cannot be sent back.
-            return Completion(_without_key(text), *map(int, counts))
+            return Completion(_without_key(text), int(read), int(written))
         except Exception as error:  # The library passes on whatever a malformed answer causes.
-            cause = _without_key(f"{error} {error.__cause__ or ''}").strip()
+            status, body = getattr(error, "status_code", None), getattr(error, "body", None)
+            cause = f"status {status}: {body}" if body else f"{error} {error.__cause__ or ''}"
+            cause = _without_key(cause).strip()
+            if status in _REFUSALS and messages is not _GREETING:
+                self.complete(model, _GREETING)
+                return Completion("", 0, 0, f"{cause:.400}")
             raise RequestFailed(f"the request to {model} failed: {cause:.400}") from None
 
 

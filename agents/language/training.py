@@ -6,7 +6,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from relay_gym.agents.episodes import Start, dataset_for, held_out, make_env
+from relay_gym.agents.episodes import Setup, Start, make_env
 from relay_gym.agents.language.conversations import Conversation, require_extra, text_of
 from relay_gym.agents.tasks import get_task
 from relay_gym.benchmarks import get_benchmark
@@ -31,11 +31,11 @@ def prompts(
     require_extra("datasets")
     import datasets
 
-    task, rows = get_task(env), []
-    for start in held_out(split, count, seed, dataset_for(task, options, benchmarks)):
-        fields = task.env_id, split, options, start.seed, start.benchmark and start.benchmark.uri
+    setup, rows = Setup.of(env, options, split, seed, benchmarks), []
+    for start in setup.starts(count):
+        fields = setup.env_id, split, options, start.seed, start.benchmark and start.benchmark.uri
         problem = json.dumps(as_json(fields))
-        rows.append({"prompt": _conversation(problem, 1).messages, "problem": problem})
+        rows.append({"prompt": _conversation(problem, 1, None).messages, "problem": problem})
     return datasets.Dataset.from_list(rows)
 
 
@@ -77,7 +77,8 @@ class Environment:
         return self._conversation.total
 
 
-def _conversation(problem: str, turns: int) -> Conversation:
+def _conversation(problem: str, turns: int, opening: str | None = "") -> Conversation:
     env, split, options, seed, uri = json.loads(problem)
     start = Start(seed, uri and get_benchmark(uri))
-    return Conversation.of(start.rollout(make_env(get_task(env), split, options)), turns)
+    rollout = start.rollout(make_env(get_task(env), split, options))
+    return Conversation.of(rollout, turns, opening=opening)

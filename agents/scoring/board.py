@@ -3,23 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import importlib.metadata
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from relay_gym.agents.episodes import Player, Start, dataset_for, held_out, make_env
+from relay_gym.agents.episodes import Player, Setup, Start
 from relay_gym.agents.language.endpoints import Endpoint
-from relay_gym.agents.loading import Source
+from relay_gym.agents.loading import Source, name_of
 from relay_gym.agents.recipe import Listener
 from relay_gym.agents.scoring.journal import Journal, Page
 from relay_gym.agents.scoring.playing import Episodes, chat_all, play_all
 from relay_gym.agents.scoring.summary import Episode, Score, summarise
-from relay_gym.agents.tasks import get_task
-from relay_gym.core.errors import UsageError, whole_number
+from relay_gym.compilers.runtime.calls import counted_calls
+from relay_gym.core.errors import BudgetSpent, UsageError, whole_number
 from relay_gym.core.storage import PathLike
-from relay_gym.envs.base import MaskedEnv
+from relay_gym.envs.base import MaskedEnv, all_sealed
 from relay_gym.wrappers.forking import Env
 
 _CHAT = "chat:"
@@ -49,12 +47,10 @@ def score(
     `on_score` each row as it is ready. `on_episode` is shown the environment after each episode,
     which all run in this process then.
     """
-    task = get_task(env)
-    benchmarks = dataset_for(task, options, benchmarks)
+    setup = Setup.of(env, options, split, seed, benchmarks)
     max_calls = None if max_calls is None else whole_number("max_calls", max_calls, 0)
     server = Endpoint(endpoint) if isinstance(endpoint, str) else endpoint
-    settings = {"env_id": task.env_id, "options": options or {}, "split": split, "seed": seed}
-    settings |= {"benchmarks": benchmarks, "max_calls": max_calls}
+    settings = setup._asdict() | {"max_calls": max_calls}
     labelled = _labelled(agents)
     for name, agent in labelled if out is not None else ():
         if any(name == label and agent != other for label, other in labelled):
@@ -62,28 +58,27 @@ def score(
                 f"two agents are named {name}, and {out} would mix them up: give each a label"
             )
 
-    def make_sealed() -> Env:
-        made = make_env(task, split, options)
-        if isinstance(inner := made.unwrapped, MaskedEnv):
-            inner.sealed = inner.is_scored = True
-        return made
-
     def enter(name: str, agent: Source) -> tuple[str, Page, Callable[[Sequence[Start]], Episodes]]:
         """Every agent is loaded before any plays, so that a bad one costs no time."""
         if not (isinstance(agent, str) and agent.startswith(_CHAT)):
-            player, here = Player(name, agent, made, seed), on_episode is not None
-            page = journal.page(name, settings, versions_of(made), player.digest())
-            return name, page, lambda left: play_all(made, player, left, max_calls, here)
+            player, calls = _made_within(max_calls, name, agent, made, seed)
+            page = journal.page(name, settings, made, player.digest())
+            spent, here = {starts[0].seed: calls}, on_episode is not None
+            return name, page, lambda left: play_all(made, player, left, max_calls, spent, here)
         if server is None or not (model := agent.removeprefix(_CHAT)):
             raise UsageError("a language model needs --agent chat:MODEL and --endpoint URL")
         asked = {"model": model, "turns": server.turns, "request": server.request}
-        page = journal.page(name, settings | asked, versions_of(made), "")
-        chat = functools.partial(chat_all, make_sealed, server, model, max_calls=max_calls)
-        return name, page, chat
+        page = journal.page(name, settings | asked, made, "")
+        return (
+            name,
+            page,
+            lambda left: chat_all(
+                lambda: _sealed(setup.make_env()), server, model, left, max_calls
+            ),
+        )
 
-    with make_sealed() as made, Journal(out) as journal:
-        starts = held_out(split, episodes, seed, benchmarks)
-        starts[0].rollout(made)
+    with setup.opened(episodes) as (made, starts), Journal(out) as journal:
+        _sealed(made)
         entries = [enter(*each) for each in labelled]
         scores: list[Score] = []
         first: list[Episode] | None = None
@@ -106,11 +101,22 @@ def _labelled(agents: Iterable[Source] | Mapping[str, Source]) -> list[tuple[str
     if isinstance(agents, Mapping):
         return [*agents.items()]
     listed = [agents] if isinstance(agents, str | os.PathLike) else agents
-    return [(getattr(each, "__name__", str(each)), each) for each in listed]
+    return [(name_of(each), each) for each in listed]
 
 
-def versions_of(env: Env) -> dict[str, str]:
-    """Asking an environment for its compiler also starts that, so that no agent pays for it."""
-    toolchain = env.unwrapped.state.toolchain if isinstance(env.unwrapped, MaskedEnv) else ""
-    version = importlib.metadata.version
-    return {"relay_gym": version("relay-gym"), "tvm": toolchain or version("apache-tvm")}
+def _sealed(env: Env) -> Env:
+    if isinstance(inner := env.unwrapped, MaskedEnv):
+        inner.sealed = inner.is_scored = True
+    return env
+
+
+def _made_within(
+    max_calls: int | None, name: str, agent: Source, env: Env, seed: int
+) -> tuple[Player, int]:
+    """The player, and the calls that making it took. They count for the episode that it saw."""
+    try:
+        with all_sealed(), counted_calls(max_calls) as calls:
+            player = Player(name, agent, env, seed)
+    except BudgetSpent:
+        raise UsageError(f"making the agent {name} takes more than {max_calls} calls") from None
+    return player, 0 if player.is_built_in else calls.count

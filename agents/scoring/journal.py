@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import fcntl
+import importlib.metadata
 import json
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -13,7 +14,9 @@ from typing import Any, BinaryIO
 from relay_gym.agents.scoring.summary import Episode
 from relay_gym.core.errors import FormatError, UsageError
 from relay_gym.core.storage import PathLike, read_text, storage_errors, write_file
+from relay_gym.envs.base import MaskedEnv
 from relay_gym.envs.state import as_json
+from relay_gym.wrappers.forking import Env
 
 FORMAT, VERSION = "relay-gym score", 1
 
@@ -58,10 +61,9 @@ class Journal(contextlib.ExitStack):
         self._file: BinaryIO | None = None
         self._pages: dict[str, Page] = {}
 
-    def page(
-        self, agent: str, settings: Mapping[str, Any], versions: Mapping[str, str], digest: str
-    ) -> Page:
+    def page(self, agent: str, settings: Mapping[str, Any], env: Env, digest: str) -> Page:
         """What the file has of this agent and these settings. Other lines are left as they are."""
+        versions = _versions(env)
         if self._path is None:
             return Page({}, lambda fields: None)
         file = self._file = self._file or self._open(self._path)
@@ -103,6 +105,13 @@ class Journal(contextlib.ExitStack):
         except BlockingIOError:
             raise UsageError(f"another command is writing to {path}") from None
         return file
+
+
+def _versions(env: Env) -> dict[str, str]:
+    """Asking an environment for its compiler also starts that, so that no agent pays for it."""
+    toolchain = env.unwrapped.state.toolchain if isinstance(env.unwrapped, MaskedEnv) else ""
+    version = importlib.metadata.version
+    return {"relay_gym": version("relay-gym"), "tvm": toolchain or version("apache-tvm")}
 
 
 def _line(record: Mapping[str, Any]) -> bytes:

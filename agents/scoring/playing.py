@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from multiprocessing.pool import ThreadPool
 from typing import Any
 
@@ -26,27 +26,40 @@ Episodes = Generator[Episode, None, None]
 """As they end."""
 
 
-def play_all(
-    env: Env, player: Player, starts: Sequence[Start], max_calls: int | None, here: bool
-) -> Episodes:
+def play_one(
+    rollout: Rollout, player: Player, start: Start, max_calls: int | None = None, spent: int = 0
+) -> Episode:
     """An episode that passes its budget ends there, with what it has earned."""
+    began = time.perf_counter()
+    with (
+        all_sealed(),
+        counted_calls(max_calls) as calls,
+        contextlib.suppress(BudgetSpent),
+        blaming("the environment"),
+    ):
+        calls.count = spent
+        player.begin(start)
+        play(one_by_one(player), [rollout])
+    return _episode(start, rollout, rollout.total, rollout.is_over, calls.count, began)
 
-    def play_one(start: Start) -> Episode:
-        rollout, began = start.rollout(env), time.perf_counter()
-        with (
-            all_sealed(),
-            counted_calls(max_calls) as calls,
-            contextlib.suppress(BudgetSpent),
-            blaming("the environment"),
-        ):
-            player.begin(start)
-            play(one_by_one(player), [rollout])
-        return _episode(start, rollout, rollout.total, rollout.is_over, calls.count, began)
+
+def play_all(
+    env: Env,
+    player: Player,
+    starts: Sequence[Start],
+    max_calls: int | None,
+    spent: Mapping[int, int],
+    here: bool,
+) -> Episodes:
+    """`spent` has the calls that count for an episode before it begins, by its seed."""
+
+    def played(start: Start) -> Episode:
+        return play_one(start.rollout(env), player, start, max_calls, spent.get(start.seed, 0))
 
     inner = env.unwrapped
     is_timed = isinstance(inner, MaskedEnv) and bool(inner.reward_tolerance or inner.reward_margin)
     count = 1 if here or is_timed or not player.can_be_copied else current_pool().size
-    yield from in_processes(play_one, starts, count)
+    yield from in_processes(played, starts, count)
 
 
 def chat_all(
@@ -64,11 +77,13 @@ def chat_all(
 
     def chat(start: Start) -> Episode:
         began, calls, tokens_in, tokens_out = time.perf_counter(), 0, 0, 0
+        refusal = ""
         with ours:
             talk = Conversation.of(start.rollout(make_env()), endpoint.turns)
         with talk.rollout.env, contextlib.suppress(BudgetSpent):
             while not talk.is_over:
-                text, read, written = endpoint.complete(model, talk.context)
+                text, read, written, refused = endpoint.complete(model, talk.context)
+                refusal = refusal or refused
                 tokens_in, tokens_out = tokens_in + read, tokens_out + written
                 with ours, counted_calls(None if max_calls is None else max_calls - calls) as made:
                     try:
@@ -77,7 +92,10 @@ def chat_all(
                         calls += made.count
         episode = _episode(start, talk.rollout, talk.total, talk.is_over, calls, began)
         return episode._replace(
-            messages=talk.messages, prompt_tokens=tokens_in, completion_tokens=tokens_out
+            messages=talk.messages,
+            prompt_tokens=tokens_in,
+            completion_tokens=tokens_out,
+            refusal=refusal or None,
         )
 
     def unless_failed(start: Start) -> Episode | None:

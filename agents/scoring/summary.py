@@ -33,6 +33,8 @@ class Episode(NamedTuple):
     """A language model's conversation."""
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
+    refusal: str | None = None
+    """Why the endpoint would not take the conversation, which counted as an empty reply."""
 
 
 class Score(NamedTuple):
@@ -65,6 +67,8 @@ class Score(NamedTuple):
     prompt_tokens: float | None = None
     completion_tokens: float | None = None
     """Like `prompt_tokens`, a language model's mean for an episode."""
+    refused: int = 0
+    """The episodes whose conversation the endpoint would not take, as when it is too long."""
 
 
 def summarise(agent: str, episodes: Sequence[Episode], first: Sequence[Episode] | None) -> Score:
@@ -95,6 +99,7 @@ def summarise(agent: str, episodes: Sequence[Episode], first: Sequence[Episode] 
         out_of_calls=sum(each.out_of_calls for each in episodes),
         prompt_tokens=_mean([each.prompt_tokens for each in episodes]),
         completion_tokens=_mean([each.completion_tokens for each in episodes]),
+        refused=sum(bool(each.refusal) for each in episodes),
     )
 
 
@@ -179,6 +184,8 @@ class Lines:
             lines[-1] += f"  New records: {score.records}."
         if score.out_of_calls:
             lines[-1] += f"  Episodes out of calls: {score.out_of_calls}."
+        if score.refused:
+            lines[-1] += f"  Episodes that the endpoint refused: {score.refused}."
         return "\n".join(lines)
 
     def _line(self, name: str, text: Callable[[_Column], str]) -> str:

@@ -86,6 +86,26 @@ def test_a_failed_request_is_no_score_and_the_run_resumes(
     assert SECRET not in failed.stderr + out.read_text()
 
 
+def test_a_conversation_that_the_model_cannot_take_does_not_block_the_row(solutions, tmp_path):
+    too_long, out = [*solutions][1], tmp_path / "out.jsonl"
+
+    def answer(request):
+        prompt = request["messages"][0]["content"]
+        return (400, '{"error": "too long"}') if prompt == too_long else solutions.get(prompt, "OK")
+
+    with chat_server(answer) as url:
+        shown = cli(*COMMAND, "--endpoint", url, "--episodes", 4, "--out", out).stdout
+    assert "75.0%" in shown and "Episodes that the endpoint refused: 1." in shown
+    [refused] = [line for line in lines(out) if line["refusal"]]
+    assert "too long" in refused["refusal"] and refused["return"] == 0
+
+
+def test_an_endpoint_that_refuses_everything_gives_no_score():
+    with chat_server(lambda request: (400, '{"error": "no credit"}')) as url:
+        failed = cli(*COMMAND, "--endpoint", url, "--episodes", 2, status=2)
+    assert "no credit" in failed.stderr and not failed.stdout
+
+
 def test_a_key_that_no_header_can_hold_is_refused_and_not_quoted(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", f"{SECRET}\nmore")
     with chat_server(lambda request: "") as url:

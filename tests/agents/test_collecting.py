@@ -8,6 +8,7 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
+from relay_gym.agents import load_agent
 from relay_gym.agents.collecting import collect
 from relay_gym.agents.scoring import score
 from relay_gym.cli import build_app
@@ -129,3 +130,15 @@ def test_a_full_disk_is_an_error_and_loses_nothing(tmp_path):
     command = ["collect", "--env=Layout-v0", "--agent=random", "--set=sample=4", "--out", tmp_path]
     assert "cannot write" in cli(*command, preexec_fn=limit, status=2).stderr
     assert 0 < len(actions(tmp_path / "data")) < 100
+
+
+@pytest.mark.parametrize("name", ["data", "chats.jsonl"])
+def test_an_agent_is_made_in_the_first_episode_as_it_is_for_score(name, tmp_path):
+    sizes = []
+
+    def teacher(env):
+        sizes.append(len(env.unwrapped.graph.nodes))
+        return load_agent("heuristic", env)
+
+    assert collect("GraphBuild", teacher, 1, tmp_path / name, options={"level": "easy"}).episodes
+    assert sizes[0] > 0

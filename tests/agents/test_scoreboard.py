@@ -14,6 +14,7 @@ from relay_gym.agents.scoring import score, table
 from relay_gym.agents.scoring.summary import Episode, interval, summarise
 from relay_gym.commands._shared import progress
 from relay_gym.compilers.runtime.pool import LocalPool, use_pool
+from relay_gym.graph.generators import generate_graph
 from support import cli, cli_json
 
 LAYOUT = {"sample": 16, "max_nodes": 16, "max_configurable": 4}
@@ -92,6 +93,23 @@ def test_the_budget_holds_for_forks_and_for_every_agent(tmp_path):
     assert (spent.compiler_calls, spent.out_of_calls, spent.mean_return) == (12, 2, 0)
     assert search.compiler_calls > 8 > random.compiler_calls and not search.out_of_calls
     assert "Episodes out of calls: 2" in table([spent])
+
+
+def test_making_an_agent_is_sealed_and_counts_for_the_first_episode(tmp_path):
+    class Early:
+        def __init__(self, env):
+            assert gymnasium.make("relay_gym/Layout-v0").sealed
+            for _ in range(3):
+                relay_gym.effects(generate_graph("constrained", 0))
+
+        def __call__(self, observation, mask):
+            return mask.argmax()
+
+    out = tmp_path / "out.jsonl"
+    score("Layout-v0", [Early], 2, options=LAYOUT, max_calls=3, out=out)
+    assert [line["compiler_calls"] for line in lines(out)] == [3, 0]
+    with pytest.raises(relay_gym.Error, match="making the agent Early takes more than 2 calls"):
+        score("Layout-v0", [Early], 2, options=LAYOUT, max_calls=2)
 
 
 def test_an_agent_may_not_step_the_environment_itself():

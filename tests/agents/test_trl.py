@@ -1,11 +1,14 @@
 """The dataset, the reward function and the environment, in TRL's own trainers."""
 
+import dataclasses
 import json
+from unittest import mock
 
 import pytest
 
 from relay_gym.agents.collecting import collect
 from relay_gym.agents.language.training import Environment, prompts, reward
+from relay_gym.agents.tasks import TASKS, get_task
 
 EASY = {"level": "easy"}
 
@@ -32,6 +35,14 @@ def test_the_reward_takes_completions_as_they_come(solved):
     wrong += [[{"role": "user", "content": text}]]
     found = reward(right + wrong, [row["problem"]] * 11, prompts=None, trainer_state=None)
     assert found == [1] * 5 + [0] * 6
+
+
+def test_grading_writes_no_prompt(solved):
+    (row, said), task = solved, get_task("GraphBuild")
+    silent = dataclasses.replace(task, text=task.get_text()._replace(prompt=None))
+    with mock.patch.object(TASKS, "get", lambda name: silent):
+        assert reward([said], [row["problem"]]) == [1]
+        Environment().reset(**row)
 
 
 def test_the_environment_pays_the_best_of_its_turns(solved):
