@@ -2,132 +2,160 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
+import ctypes
 import functools
 import math
+import os
 import sys
+import tempfile
+import threading
 import time
-import warnings
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import optimize_store  # noqa: F401  (it turns telemetry off)
+import torch
 
 from relay_gym.compilers.runtime.pool import usable_cores
 from relay_gym.compilers.runtime.worker.timing import time_calls, with_threads
-from relay_gym.core.storage import cache_dir, write_file
 
 THREADS = usable_cores()
-MODELS = "resnet18", "mobilenet-v2", "bert-layer", "vit-block"
-MINILM = "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"
 
 Call = Callable[[], Sequence[Any]]
-Starter = Callable[[], Call]
-"""Starts a runtime's threads, and gives a function that runs the program."""
+Feed = Mapping[str, np.ndarray]
 
 _REST = 0.1
 """Seconds in which the last runtime's threads stop spinning."""
+_TURN = 0.1
+_HOPELESS = 2
+"""A program that stays so many times slower than two others sits out the later rounds."""
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+# Otherwise PyTorch would get new pages from the system for each large result.
+ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
 
 
-def side_by_side(programs: Mapping[str, Starter], rounds: int = 6) -> dict[str, float]:
+def side_by_side(calls: Mapping[Any, Call], threads: int, rounds: int = 6) -> dict[Any, float]:
     """The fastest time of each.
 
-    Each runs with its threads pinned as TVM's are, and in every other round where the system puts
-    them. The system sometimes leaves them on one core.
+    In every other round the caller has a core to itself, since the system sometimes leaves a
+    runtime's threads on one core.
     """
-    best = dict.fromkeys(programs, math.inf)
+    best = dict.fromkeys(calls, math.inf)
     for round_ in range(rounds):
-        for name, start in programs.items():
-            best[name] = min(best[name], _turn(start, pinned=round_ % 2 == 0))
+        limit = _HOPELESS * sorted(best.values())[:2][-1] if round_ > 1 else math.inf
+        for name in [name for name in calls if best[name] <= limit]:
+            time.sleep(_REST * (threads > 1))
+            with _own_core() if threads > 1 and round_ % 2 else contextlib.nullcontext():
+                samples = (time_calls([calls[name]], _TURN)[0].seconds for _ in range(threads))
+                best[name] = min(best[name], *samples)
     return best
 
 
-def _turn(start: Starter, pinned: bool) -> float:
-    start = functools.cache(start)
-
-    def timed() -> float:
-        return min(time_calls([start()], 0.1)[0].seconds for _ in range(6))
-
-    time.sleep(_REST)
-    if pinned:
-        return with_threads(THREADS, lambda: start()(), timed)
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(timed).result()
+def by_runtime(times: Mapping[tuple[str, str], float]) -> dict[str, float]:
+    """The time of each runtime's fastest variant."""
+    return {key[0]: times[key] for key in sorted(times, key=times.__getitem__, reverse=True)}
 
 
-def library(content: bytes, arguments: Sequence[np.ndarray]) -> Starter:
-    """As a user runs what `optimize --out` wrote."""
+@contextlib.contextmanager
+def _own_core() -> Iterator[None]:
+    def place(own: Sequence[int], others: Sequence[int]) -> None:
+        for thread in map(int, os.listdir("/proc/self/task")):
+            with contextlib.suppress(ProcessLookupError):
+                os.sched_setaffinity(thread, own if thread == threading.get_native_id() else others)
+
+    cores = sorted(os.sched_getaffinity(0))
+    place(cores[:1], cores[1:])
+    try:
+        yield
+    finally:
+        place(cores, cores)
+
+
+def library(content: bytes, arguments: Sequence[np.ndarray]) -> Call:
+    """The `main` of what `optimize --out` wrote, with its inputs bound beforehand."""
     import tvm
 
-    write_file(path := cache_dir() / f"perf-{hash(content):x}.so", content)
-    machine = tvm.relax.VirtualMachine(tvm.runtime.load_module(str(path)), tvm.cpu())
-    return lambda: functools.partial(machine["main"], *map(tvm.runtime.tensor, arguments))
+    with_threads(THREADS, int, int)  # For its settings of TVM's pool.
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "library.so").write_bytes(content)
+        module = tvm.runtime.load_module(f"{folder}/library.so")
+    main = tvm.relax.VirtualMachine(module, tvm.cpu())["main"]
+    return functools.partial(main, *map(tvm.runtime.tensor, arguments))
 
 
-def onnx_runtime(path: Path, feed: Mapping[str, np.ndarray], profile: bool = False) -> Starter:
+def onnx_runtime(path: Path, feed: Feed, threads: int, dims: Mapping[str, int]) -> Call:
     """With all its optimisations and fixed sizes, and inputs and outputs bound beforehand."""
     import onnxruntime
 
-    onnxruntime.disable_telemetry_events()
-
-    def start() -> Call:
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads, options.enable_profiling = THREADS, profile
-        options.profile_file_prefix = str(cache_dir() / "profile")
-        for name, size in sizes_of(feed).items():
-            options.add_free_dimension_override_by_name(name, size)
-        session = onnxruntime.InferenceSession(path, options)
-        binding = session.io_binding()
-        for name, array in feed.items():
-            binding.bind_cpu_input(name, array)
-        for output in session.get_outputs():
-            binding.bind_output(output.name)
-        return functools.partial(session.run_with_iobinding, binding)
-
-    return start
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, 3
+    for name, size in dims.items():
+        options.add_free_dimension_override_by_name(name, size)
+    session = onnxruntime.InferenceSession(path, options)
+    binding, outputs = session.io_binding(), session.run(None, feed)
+    for name, array in feed.items():
+        binding.bind_cpu_input(name, array)
+    for output, x in zip(session.get_outputs(), outputs, strict=True):
+        binding.bind_output(output.name, "cpu", 0, x.dtype.type, x.shape, x.ctypes.data)
+    return lambda: session.run_with_iobinding(binding) or outputs
 
 
-def openvino(path: Path, feed: Mapping[str, np.ndarray]) -> Starter:
-    """For latency, and in float32: left alone it takes bfloat16 where the CPU has that."""
+def openvino(path: Path, feed: Feed, threads: int) -> Call:
+    """For latency, and not in bfloat16, which it would take where the CPU has that."""
     sys.modules["openvino.tools.ovc"] = None  # Its converter would report usage over the network.
     import openvino
 
     core = openvino.Core()
     model = core.read_model(path)
     model.reshape({name: list(array.shape) for name, array in feed.items()})
-    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "f32"}
-    compiled = core.compile_model(model, "CPU", settings | {"INFERENCE_NUM_THREADS": THREADS})
-    request = compiled.create_infer_request()
-    return lambda: functools.partial(request.infer, feed, share_inputs=True, share_outputs=True)
+    has_half = "FP16" in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+    is_half = has_half and any(array.dtype == "float16" for array in feed.values())
+    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
+    settings["INFERENCE_PRECISION_HINT"] = "f16" if is_half else "f32"
+    request = core.compile_model(model, "CPU", settings).create_infer_request()
+    outputs = request.infer(feed, share_inputs=True, share_outputs=True).to_tuple()
+
+    def call() -> Sequence[Any]:
+        request.infer(share_outputs=True)
+        return outputs
+
+    return call
+
+
+def eager(module: torch.nn.Module, feed: Feed, threads: int) -> Call:
+    torch.set_num_threads(threads)
+    inputs = [torch.tensor(array) for array in feed.values()]
+
+    def call() -> Sequence[Any]:
+        with torch.inference_mode():
+            result = module(*inputs)
+        return result if isinstance(result, tuple) else (result,)
+
+    return call
+
+
+def channels_last(module: torch.nn.Module, feed: Feed, threads: int) -> Call:
+    """PyTorch's faster layout for convolutions. The outputs may stay in it."""
+    module = torch.nn.utils.convert_conv2d_weight_memory_format(
+        copy.deepcopy(module), torch.channels_last
+    )
+    module = torch.nn.utils.convert_conv3d_weight_memory_format(module, torch.channels_last_3d)
+    return eager(module, feed, threads)
+
+
+def compiled(module: torch.nn.Module, feed: Feed, threads: int) -> Call:
+    """With fixed sizes and frozen weights, which it folds and repacks."""
+    torch.compiler.reset()
+    return eager(torch.compile(module, dynamic=False), feed, threads)
 
 
 def versions() -> str:
-    return ", ".join(f"{name} {metadata.version(name)}" for name in ("onnxruntime", "openvino"))
-
-
-def sizes_of(feed: Mapping[str, np.ndarray]) -> dict[str, int]:
-    """MiniLM's named dimensions."""
-    shape = feed["input_ids"].shape if "input_ids" in feed else ()
-    return dict(zip(("batch_size", "sequence_length"), shape, strict=False))
-
-
-def exported(name: str) -> tuple[Path, dict[str, np.ndarray]]:
-    """An ONNX file of a built-in model, or MiniLM's, and inputs for it."""
-    if name == "minilm":
-        from huggingface_hub import hf_hub_download
-
-        ids = np.random.default_rng(0).integers(1000, 30000, (1, 128))
-        feed = {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
-        return Path(hf_hub_download(*MINILM)), feed
-    import torch
-
-    from relay_gym.benchmarks.suites import models
-
-    module, (example,) = models.build(name)
-    torch.backends.mha.set_fastpath_enabled(False)  # ONNX has no such operator.
-    with warnings.catch_warnings(action="ignore"):
-        path = cache_dir() / f"{name}.onnx"
-        torch.onnx.export(module, (example,), path, dynamo=False, input_names=["x"])
-    return path, {"x": example.numpy()}
+    names = "onnxruntime", "openvino", "torch"
+    return ", ".join(f"{name} {metadata.version(name)}" for name in names)

@@ -20,7 +20,6 @@ SCRIPTS = (
     "tracing",
     "importing",
     "optimize",
-    "optimize_profile",
     "layout",
     "layout_planted",
     "scaling",
