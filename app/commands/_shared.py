@@ -39,7 +39,7 @@ Python = Annotated[
 ]
 KnownFaults = Annotated[
     list[Path] | None,
-    typer.Option("--known", help="A campaign or a suite, such as known-faults, with no news."),
+    typer.Option("--known", help="A campaign or suite of faults that count as known."),
 ]
 JUnit = Annotated[Path | None, typer.Option("--junit", help="Also write the results as JUnit XML.")]
 WithCoverage = Annotated[

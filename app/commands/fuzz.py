@@ -118,7 +118,7 @@ def _record(summary: Summary, coverage: bool) -> dict[str, Any]:
     record = {
         "graphs": summary.graphs,
         "faults": len(summary.faults),
-        "mended": [group.number for group in summary.groups if group.mended],
+        "fixed": [group.number for group in summary.groups if group.mended],
         "causes": len(summary.causes),
         "new_causes": sum(not cause.known for cause in summary.causes),
         "inconclusive": summary.verdicts["inconclusive"],
@@ -141,7 +141,7 @@ def _record(summary: Summary, coverage: bool) -> dict[str, Any]:
 def _lines(summary: Summary, record: dict[str, Any]) -> Iterator[str]:
     for group in summary.groups:
         if group.mended:
-            yield f"mended:\n{group.number:3}. {group.case.report.signature}"
+            yield f"fixed:\n{group.number:3}. {group.case.report.signature}"
     for cause in summary.causes:
         yield f"known as {cause.known}:" if cause.known else "new:"
         for group in summary.groups_of(cause):

@@ -40,8 +40,8 @@ def train(
     steps: Annotated[int | None, typer.Option(min=1, help="Environment steps in all.")] = None,
     seed: Annotated[int | None, typer.Option("--seed", "-s", min=0, help="0 by default.")] = None,
     reward: Annotated[str | None, typer.Option(help="A name, or a mix: passes,faults=2.")] = None,
-    opset: Annotated[str | None, typer.Option(help="For build: common or all.")] = None,
-    max_ops: Annotated[int | None, typer.Option(help="For build: operators a graph.")] = None,
+    opset: Annotated[str | None, typer.Option(help="GraphBuild: common, all, all-v1.")] = None,
+    max_ops: Annotated[int | None, typer.Option(help="GraphBuild: operators to add.")] = None,
     backend: Annotated[str | None, typer.Option(help="relax or relay.")] = None,
     option: Annotated[
         list[str] | None,

@@ -75,7 +75,7 @@ def test_a_known_fault_does_not_cover_for_a_build_that_breaks_its_operator(tmp_p
     command = ["fuzz", *flags, "--out", campaign, "--minutes=0", "--fail-on-new", "--workers=1"]
     cli(*command)
     [record] = cli_json(*command, "--python", broken, status=1)
-    assert (record["faults"], record["new_causes"], record["mended"]) == (1, 1, [])
+    assert (record["faults"], record["new_causes"], record["fixed"]) == (1, 1, [])
 
 
 def test_a_campaign_fails_only_on_a_new_cause(tmp_path):

@@ -116,9 +116,9 @@ def test_a_campaign_speaks_of_the_build_that_it_runs_on(tmp_path):
         cli_json(*command),
         cli_json(*command),
     ]
-    found = [(run["graphs"], run["faults"], run["mended"]) for [run] in runs]
+    found = [(run["graphs"], run["faults"], run["fixed"]) for [run] in runs]
     assert found == [(2, 0, []), (4, 1, []), (6, 0, [1]), (6, 0, [1])]
-    assert "Group 1 is mended" in (out / "index.html").read_text()
+    assert "Group 1 is fixed" in (out / "index.html").read_text()
     cli_json(*command, "--python", broken, "--minutes=0", status=1)
 
 
