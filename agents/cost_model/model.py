@@ -63,7 +63,10 @@ class Settings:
     facts: bool = True
     """Whether to follow layouts through the graph, where the file has upstream's columns."""
     attention: bool = False
-    """Across the configurations of a batch. A score then depends on those scored with it."""
+    """Across the configurations of a batch. A score then depends on those scored with it.
+
+    It is off because it gained no more than two seeds differ by.
+    """
 
     def __post_init__(self) -> None:
         limits = {"width": (1, 1024), "layers": (0, 32), "batch": (2, 4096), "seed": (0, 2**63)}

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from left_out_passes import LEFT_OUT
 from real_relay import require_relay
 
 import relay_gym
@@ -58,10 +59,8 @@ def test_every_pass_of_tvm_is_offered_or_left_out_with_a_reason(backend):
     source = INVENTORY.format(packages=PACKAGES[backend.name])
     command = [backend.interpreter() or sys.executable, "-c", source]
     found = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
-    section = MANUAL.partition(f"\n## {backend.name.title()}\n")[2].partition("\n## ")[0]
-    described, _, table = section.partition("### Left out")
-    rows = re.findall(r"^\| (`.*`) \| \w.*\. \|$", table, re.MULTILINE)
-    left_out = set(re.findall(r"`(.*?)`", " ".join(rows)))
+    described = MANUAL.partition(f"\n## {backend.name.title()}\n")[2].partition("\n## ")[0]
+    left_out = set(" ".join(LEFT_OUT[backend.name].values()).split())
     offered = {name.partition(":")[0] for name in backend.all_passes}
     assert left_out == {name for name in found if not NO_PASS.fullmatch(name)} - offered
     parts = (part for name in backend.all_passes for part in name.split(":"))
