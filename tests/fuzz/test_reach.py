@@ -6,9 +6,9 @@ from relay_gym.fuzz import run_campaign
 from support import cli_json, require
 
 require(os.uname().machine == "x86_64", "coverage needs x86-64")
+pytestmark = pytest.mark.slow  # The first use of coverage disassembles TVM's libraries.
 
 
-@pytest.mark.slow
 def test_coverage_can_be_turned_on_later_and_grows_over_resumed_runs(tmp_path):
     assert run_campaign(tmp_path, graphs=1, opset="exp,add").coverage == []
     [first] = run_campaign(tmp_path, graphs=3, opset="exp,add", coverage=True).coverage
