@@ -6,7 +6,9 @@ Python 3.9 and NumPy. Messages are pickled, and pass only between processes of o
 
 from __future__ import annotations
 
+import functools
 import io
+import os
 import pickle
 from multiprocessing.connection import Connection
 from typing import Any
@@ -44,24 +46,57 @@ def fired(name: str) -> None:
 
 def send(connection: Connection, message: object) -> None:
     buffer = io.BytesIO()
-    _Pickler(buffer, protocol=5).dump(message)
+    pickler = _Pickler(buffer)
+    pickler.dump(message)
     connection.send_bytes(buffer.getbuffer())
+    for array in pickler.arrays:
+        rest = _bytes_of(np.ascontiguousarray(array))
+        while rest:
+            rest = rest[os.write(connection.fileno(), rest) :]
 
 
 def receive(connection: Connection) -> Any:
-    return pickle.loads(connection.recv_bytes())
+    return _Unpickler(connection).load()
 
 
 class _Pickler(pickle.Pickler):
-    """Sends arrays as plain bytes, since NumPy's own pickles differ between its versions."""
+    """Leaves the numbers of arrays out, to follow the message as plain bytes.
+
+    That copies no weights, and NumPy's own pickles differ between its versions.
+    """
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file, protocol=5)
+        self.arrays: list[Any] = []
 
     def reducer_override(self, item: Any) -> Any:
         if isinstance(item, np.ndarray):
-            return _array, (bytearray(item.tobytes()), item.dtype.str, item.shape)
+            self.arrays.append(item)
+            return _array, (item.shape, item.dtype.str)
         if isinstance(item, np.generic):
             return type(item.item()), (item.item(),)
         return NotImplemented
 
 
-def _array(data: bytearray, dtype: str, shape: tuple[int, ...]) -> Any:
-    return np.frombuffer(data, dtype).reshape(shape)
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, connection: Connection) -> None:
+        super().__init__(io.BytesIO(connection.recv_bytes()))
+        self._descriptor = connection.fileno()
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        return functools.partial(_array, self._descriptor) if found is _array else found
+
+
+def _array(descriptor: int, shape: tuple[int, ...], dtype: str) -> Any:
+    array = np.empty(shape, dtype)
+    rest = _bytes_of(array)
+    while rest:
+        if not (count := os.readv(descriptor, [rest])):
+            raise EOFError
+        rest = rest[count:]
+    return array
+
+
+def _bytes_of(array: Any) -> memoryview:
+    return memoryview(array.reshape(-1).view("uint8"))
