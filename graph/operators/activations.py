@@ -24,7 +24,7 @@ def _gelu(x: Array) -> Array:
 
 
 def _gelu_tanh(x: Array) -> Array:
-    return np.asarray(x * (1 + np.tanh(GELU_SLOPE * (x + GELU_CUBIC * x**3))) / 2)
+    return np.asarray(x * (1 + np.tanh(GELU_SLOPE * (x + GELU_CUBIC * x * x * x))) / 2)
 
 
 def _softplus(x: Array, beta: float, threshold: float) -> Array:
@@ -46,7 +46,7 @@ _SATURATING = Numerics(saturating=True, approximated=True)
 
 declare("nn.gelu", _gelu, dtypes=FLOATS, numerics=_GATED)
 declare("nn.gelu_tanh", _gelu_tanh, dtypes=FLOATS, numerics=_GATED)
-declare("nn.silu", lambda x: x * np.exp(-np.logaddexp(0, -x)), dtypes=FLOATS, numerics=_GATED)
+declare("nn.silu", lambda x: x / (1 + np.exp(-x)), dtypes=FLOATS, numerics=_GATED)
 declare(
     "nn.selu",
     lambda x: SELU_SCALE * np.where(x > 0, x, SELU_ALPHA * np.expm1(x)),

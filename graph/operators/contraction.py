@@ -14,7 +14,7 @@ from relay_gym.graph.choices import Call, Choice, Choices, Scope, among, flag
 from relay_gym.graph.ir import NUMBERS, Array, Node, Shape, TensorType, Value
 from relay_gym.graph.operators.attributes import Text
 from relay_gym.graph.operators.elementwise import broadcast, floats_only
-from relay_gym.graph.operators.linear import OUT_DTYPE, product_dtype, widened
+from relay_gym.graph.operators.linear import OUT_DTYPE, multiplied, product_dtype, widened
 from relay_gym.graph.operators.numerics import Effort, Numerics
 from relay_gym.graph.operators.registry import at_least, declare, require
 
@@ -54,7 +54,7 @@ def _choose_matmul(scope: Scope, x: Value) -> Choices[Call]:
 
 declare(
     "matmul",
-    lambda a, b, out_dtype: widened(a) @ widened(b),
+    lambda a, b, out_dtype: multiplied(np.matmul, a, b),
     attrs={"out_dtype": OUT_DTYPE},
     infer=lambda a, b, out_dtype: TensorType(
         _product_shape(a.shape, b.shape), product_dtype(a, b, out_dtype)
@@ -111,7 +111,8 @@ def _einsum_terms(node: Node) -> int:
 
 
 def _einsum(*operands: Array, equation: str) -> Array:
-    return np.asarray(np.einsum(equation, *map(widened, operands)))
+    is_large = sum(x.size for x in operands) > 1 << 16  # Then it pays to plan matrix products.
+    return np.asarray(np.einsum(equation, *map(widened, operands), optimize=is_large))
 
 
 def _choose_einsum(scope: Scope, x: Value) -> Choices[Call]:

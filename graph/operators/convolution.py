@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from relay_gym.graph.choices import Call, Choices, Scope, among, divisors
 from relay_gym.graph.ir import NUMBERS, Array, Node, Shape, TensorType, Value
 from relay_gym.graph.operators.attributes import Int, Ints, Text
 from relay_gym.graph.operators.elementwise import floats_only
-from relay_gym.graph.operators.linear import OUT_DTYPE, product_dtype, widened
+from relay_gym.graph.operators.linear import OUT_DTYPE, multiplied, product_dtype
 from relay_gym.graph.operators.numerics import Effort, Numerics, Site
 from relay_gym.graph.operators.registry import declare, exactly, require, support
 from relay_gym.graph.operators.windows import (
@@ -26,6 +29,9 @@ from relay_gym.graph.operators.windows import (
     window_attrs,
     windows,
 )
+
+_PIECE = 1 << 18
+"""The reference works on about this many elements at a time, which stay in the cache."""
 
 
 class _Convolution:
@@ -76,13 +82,14 @@ class _Convolution:
     def reference(
         self, x: Array, w: Array, data_layout: str, kernel_layout: str, groups: int, **attrs: Any
     ) -> Array:
-        x = widened(transposed(x, data_layout, self.data))
+        x = transposed(x, data_layout, self.data)
         shape = self.weight_shape(w.shape, kernel_layout, groups, **attrs)
-        w = widened(transposed(w, kernel_layout, self.kernel)).reshape(shape)
+        w = transposed(w, kernel_layout, self.kernel).reshape(shape)
         moves = windows(w.shape[2:], **attrs)
         x = x.reshape(x.shape[0], groups, -1, *x.shape[2:])
         w = w.reshape(groups, -1, *w.shape[1:])
-        result = _scatter_taps(x, w, moves) if self.transpose else _gather_taps(x, w, moves)
+        convolve = _scatter_taps if self.transpose else _gather_taps
+        result = multiplied(functools.partial(convolve, moves=moves), x, w)
         result = result.reshape(x.shape[0], -1, *result.shape[3:])
         return transposed(result, self.data, attrs["out_layout"] or data_layout)
 
@@ -125,14 +132,30 @@ class _Convolution:
         return [x, weight], attrs | attrs_of(moves)
 
 
+def _boxes(shape: Shape, most: int) -> Iterator[tuple[slice, ...]]:
+    """Cuts along the leading axes, into pieces of up to `most` elements."""
+    axis = next(i for i in range(len(shape)) if math.prod(shape[i + 1 :]) <= most)
+    step = most // math.prod(shape[axis + 1 :])
+    for *outer, start in np.ndindex(*shape[:axis], -(-shape[axis] // step)):
+        yield *(slice(i, i + 1) for i in outer), slice(start * step, (start + 1) * step)
+
+
 def _gather_taps(x: Any, w: Any, moves: list[Window]) -> Array:
     """x is (batch, group, in, *space) and w is (group, out, in, *kernel)."""
-    sizes = [window.count(dim) for window, dim in zip(moves, x.shape[3:], strict=True)]
-    x = np.pad(x, [(0, 0)] * 3 + [(window.before, window.after) for window in moves])
-    total: Any = 0
-    for position, met in taps(moves, sizes):
-        total += np.ascontiguousarray(w[..., *position]) @ x[..., *met].reshape(*x.shape[:3], -1)
-    return np.reshape(total, (*total.shape[:3], *sizes))
+    n, space = len(moves), range(3, x.ndim)
+    if any(m.before or m.after for m in moves):
+        x = np.pad(x, [(0, 0)] * 3 + [(m.before, m.after) for m in moves])
+    met: Any = sliding_window_view(x, [m.span for m in moves], tuple(space))
+    steps = [m.stride for m in moves] + [m.dilation for m in moves]
+    met = met[..., *(slice(None, None, step) for step in steps)]
+    sizes, met = met.shape[3:-n], np.moveaxis(met, range(-n, 0), space)
+    w = w.reshape(*w.shape[:2], -1)
+    result: Any = np.empty((len(x), *w.shape[:2], *sizes), np.result_type(x, w))
+    for batch, *places in _boxes((len(x), *sizes), max(_PIECE // w[:, 0].size, 256)):
+        box = batch, ..., *places, *[slice(None)] * (n - len(places))
+        columns = met[box].reshape(*result[box].shape[:2], w.shape[2], -1)
+        result[box] = (w @ columns).reshape(result[box].shape)
+    return np.asarray(result)
 
 
 def _scatter_taps(x: Array, w: Any, moves: list[Window]) -> Array:
@@ -141,9 +164,11 @@ def _scatter_taps(x: Array, w: Any, moves: list[Window]) -> Array:
     full = [m.spread(dim) + m.before + m.after for m, dim in zip(moves, dims, strict=True)]
     result: Any = np.zeros((*x.shape[:2], w.shape[2], *full), np.result_type(x, w))
     flat = x.reshape(*x.shape[:3], -1)
-    for position, met in taps(moves, dims):
-        product = np.ascontiguousarray(w[..., *position].mT) @ flat
-        result[..., *met] += product.reshape(*result.shape[:3], *dims)
+    w = np.ascontiguousarray(np.moveaxis(w, (0, 2, 1), (-3, -2, -1)))
+    for batch in _boxes(x.shape[:1], max(_PIECE // result[0].size, 1)):
+        part = result[batch]
+        for position, met in taps(moves, dims):
+            part[..., *met] += (w[position] @ flat[batch]).reshape(*part.shape[:3], *dims)
     kept = [slice(m.before, size - m.after) for m, size in zip(moves, full, strict=True)]
     return np.asarray(result[..., *kept])
 

@@ -38,7 +38,7 @@ def numbers_only(rank: int, dtype: str) -> bool:
 
 
 def _sigmoid(x: Array) -> Array:
-    return np.asarray(np.exp(-np.logaddexp(0, -x)))
+    return np.asarray(1 / (1 + np.exp(-x)))
 
 
 def _erf(x: Array) -> Array:

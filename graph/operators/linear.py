@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
+
+import numpy as np
 
 from relay_gym.graph.choices import Call, Choice, Choices, Scope, flag
 from relay_gym.graph.ir import DTYPES, FLOATS, NUMBERS, Array, Node, Shape, TensorType, Value
@@ -26,6 +29,15 @@ def _effort(node: Node) -> Effort:
 def widened(x: Array) -> Array:
     """Products of small integers are summed in 64 bits, and cut to the result's type after."""
     return x if x.dtype.kind == "f" else x.astype("int64")
+
+
+def multiplied(product: Callable[[Array, Array], Array], a: Array, b: Array) -> Array:
+    """NumPy multiplies only floats quickly, so they stand in for integers while that is exact."""
+    if "f" not in (a.dtype.kind, b.dtype.kind):
+        x, y = a.astype(float), b.astype(float)
+        if min(a.size, b.size) * np.abs(x).max() * np.abs(y).max() < 2**53:
+            return np.asarray(product(x, y), "int64")
+    return product(widened(a), widened(b))
 
 
 def product_dtype(a: Value, b: Value, out_dtype: str) -> str:
@@ -60,7 +72,7 @@ def _infer_product(
 def _product(
     a: Array, b: Array, transpose_a: bool = False, transpose_b: bool = True, **_: Any
 ) -> Array:
-    return widened(a.mT if transpose_a else a) @ widened(b.mT if transpose_b else b)
+    return multiplied(np.matmul, a.mT if transpose_a else a, b.mT if transpose_b else b)
 
 
 def _choose_right(

@@ -82,17 +82,16 @@ def _pool(
     """
     lowest = np.finfo(dtype).min if dtype in FLOATS else np.iinfo(dtype).min
     for axis, window in trimmed_windows(x.shape, **attrs):
-        x = np.moveaxis(x, axis, -1)
-        dim = x.shape[-1]
-        indices = _tap_indices(window, dim, ceil_mode)
+        dim = x.shape[axis]
+        indices = _tap_indices(window, dim, ceil_mode).T
         real = (indices >= 0) & (indices < dim)
-        met = x[..., indices.clip(0, dim - 1)]
+        met = x.take(indices.clip(0, dim - 1), axis)
+        met[*[slice(None)] * axis, ~real] = lowest if count_include_pad is None else 0
         if count_include_pad is None:
-            x = np.where(real, met, lowest).max(-1)
+            x = met.max(axis)
         else:
-            counted = indices < dim + window.after if count_include_pad else real
-            x = np.where(real, met, 0).sum(-1) / np.maximum(counted.sum(-1), 1)
-        x = np.moveaxis(x, -1, axis)
+            counts = (indices < dim + window.after if count_include_pad else real).sum(0)
+            x = met.sum(axis) / np.maximum(counts, 1).reshape(-1, *[1] * (x.ndim - 1 - axis))
     return x
 
 

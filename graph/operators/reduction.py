@@ -115,6 +115,13 @@ declare(
 )
 
 
+def _softmax(x: Array, axis: int) -> Array:
+    result: Array = x - x.max(axis, keepdims=True)
+    np.exp(result, out=result)
+    result /= result.sum(axis, keepdims=True)
+    return result
+
+
 def _log_softmax(x: Array, axis: int) -> Array:
     shifted = x - x.max(axis, keepdims=True)
     return np.asarray(shifted - np.log(np.exp(shifted).sum(axis, keepdims=True)))
@@ -134,7 +141,7 @@ _EXPONENTIALS = Numerics(
 )
 declare(
     "nn.softmax",
-    lambda x, axis: np.exp(_log_softmax(x, axis)),
+    _softmax,
     numerics=replace(_EXPONENTIALS, approximated=True),
     **_SOFTMAX,
 )
