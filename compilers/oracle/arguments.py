@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,15 +14,33 @@ from relay_gym.graph.reference import bind, evaluate_exactly, random_inputs
 _LOOKUPS = ("take", "gather", "scatter_elements")
 _LEAST_PENALTY = 1e4
 """BERT subtracts this from the scores that it masks, and later models more."""
+_PLACES = np.arange(1024) * 2654435761
+"""Steps of a large prime fall into no pattern along any axis."""
+
+
+class Trial(NamedTuple):
+    """One run of the reference."""
+
+    arguments: dict[str, Array]
+    outputs: list[Array]
+    finite: list[float]
+    """For each result that is a float, the share of its elements that its type can hold."""
+    sums: float
+    """The typical size of the largest sums in it, or else that of seeded data."""
+
+
+def choose_arguments(graph: Graph, seed: int = 0) -> dict[str, Array]:
+    """Seeded arguments that keep the graph as finite as a few tries can."""
+    return choose_trial(graph, seed).arguments
 
 
 @np.errstate(all="ignore")
-def choose_arguments(graph: Graph, seed: int = 0) -> dict[str, Array]:
-    """Seeded arguments that keep the graph as finite as a few tries can.
+def choose_trial(graph: Graph, seed: int = 0, masking: bool = False) -> Trial:
+    """Data of both signs comes first, since positive data hides some faults.
 
-    Data of both signs comes first, since positive data hides some faults.
+    With `masking`, minus infinity on the way to the outputs is no reason to try other data.
     """
-    best, most, tables, masks = {}, -math.inf, _table_sizes(graph), _masks(graph)
+    most, tables, masks = -math.inf, _table_sizes(graph), _masks(graph)
     for attempt, (positive, scale) in enumerate([(False, 1), (True, 1), (False, 0.5), (True, 0.5)]):
         drawn = random_inputs(graph, 4 * seed + attempt)
         for name, data in drawn.items():
@@ -33,12 +51,12 @@ def choose_arguments(graph: Graph, seed: int = 0) -> dict[str, Array]:
                 drawn[name] = (np.abs(data) if positive else data) * scale
             elif name in tables and data.dtype.kind != "b" and data.max() >= tables[name]:
                 drawn[name] = np.asarray(data % tables[name])
-        arguments = bind(graph, drawn)
-        if (share := np.mean(_finite_shares(graph, arguments) or [1.0]) - 0.02 * attempt) > most:
-            best, most = arguments, float(share)
+        trial = _tried(graph, bind(graph, drawn), masking)
+        if (share := np.mean(trial.finite or [1.0]) - 0.02 * attempt) > most:
+            best, most = trial, float(share)
         if most > 0.9:
             break
-    return _with_binary_integers(graph, best) if most < 1 and not masks else best
+    return _with_binary_integers(graph, best, masking) if most < 1 and not masks else best
 
 
 def _masks(graph: Graph) -> set[str]:
@@ -62,15 +80,15 @@ def _size_of_scalar(value: Value) -> float:
     return abs(value.data.item()) if value.data is not None and value.size == 1 else 0
 
 
-def _with_binary_integers(graph: Graph, arguments: dict[str, Array]) -> dict[str, Array]:
+def _with_binary_integers(graph: Graph, trial: Trial, masking: bool) -> Trial:
     """An integer input may be a mask of another form. It gets 0 and 1, if all is finite then."""
     masks = {
-        value.name: np.asarray(np.minimum(arguments[value.name], 1), value.dtype)
+        value.name: np.asarray(np.minimum(trial.arguments[value.name], 1), value.dtype)
         for value in graph.inputs
         if value.dtype in INTEGERS and value.data is None
     }
-    helps = masks and min(_finite_shares(graph, arguments | masks), default=0) == 1
-    return arguments | masks if helps else arguments
+    other = _tried(graph, trial.arguments | masks, masking) if masks else trial
+    return other if min(other.finite, default=0) == 1 else trial
 
 
 def _table_sizes(graph: Graph) -> dict[str, int]:
@@ -87,15 +105,28 @@ def _table_sizes(graph: Graph) -> dict[str, int]:
     return {value.name: sizes[value.id] for value in graph.inputs if value.id in sizes}
 
 
-def _finite_shares(graph: Graph, arguments: Mapping[str, Array]) -> list[float]:
-    shares = []
+def _tried(graph: Graph, arguments: dict[str, Array], masking: bool) -> Trial:
+    shares, sums, outputs = [], [1.0], {value.id for value in graph.outputs}
 
     def count(node: Node, operands: list[Array], results: list[Array]) -> list[Array]:
         for value, result in zip(node.outputs, results, strict=True):
             if value.dtype in FLOATS:
+                held: Any = True
                 largest = float(np.finfo(value.dtype).max)
-                shares.append(float(np.mean((-largest <= result) & (result <= largest))))
+                if not -largest <= result.min() <= result.max() <= largest:
+                    held = (-largest <= result) & (result <= largest)
+                    held |= masking and value.id not in outputs and result == -np.inf
+                shares.append(float(np.mean(held)))
+        traits = get_operator(node.op).numerics
+        if not traits.exact and node.outputs[0].dtype in FLOATS and traits.terms(node) > 1:
+            sums.append(typical_size(results[0]))
         return results
 
-    evaluate_exactly(graph, arguments, count)
-    return shares
+    return Trial(arguments, evaluate_exactly(graph, arguments, count), shares, max(sums))
+
+
+def typical_size(x: Array) -> float:
+    """The upper quartile of a sample of the sizes that are finite and not 0, or else 0."""
+    sizes = np.abs(x.flat[_PLACES[: x.size] % x.size])
+    sizes = np.sort(sizes[(sizes > 0) & (sizes < np.inf)])
+    return float(sizes[3 * sizes.size // 4]) if sizes.size else 0.0

@@ -18,7 +18,7 @@ from relay_gym.graph.operators.numerics import UNIT
 _RUNS = 24
 """A few noisy runs leave some bounds too narrow, so a mismatch counts only after this many."""
 _GRAVITY = (Verdict.OK, Verdict.INCONCLUSIVE, Verdict.WRONG_RESULT)
-_ORDINARY = {"float16": 0.05, "float32": 1e-3, "float64": 1e-3}
+ORDINARY = {"float16": 0.05, "float32": 1e-3, "float64": 1e-3}
 """A difference within the bounds is `ok` up to this share of the element and a typical one."""
 _PIECE = 1 << 16
 
@@ -127,7 +127,7 @@ class Expectation:
                 continue
             for runs in range(1, _RUNS + 1, NOISY_RUNS):
                 exact, allowed, _ = self.bounds(runs)
-                pieces = _pieces(got, exact[value.id], allowed[value.id])
+                pieces = pieces_of(got, exact[value.id], allowed[value.id])
                 wrong = np.concatenate([~_within(*piece) for piece in pieces])
                 if not wrong.any():
                     break
@@ -146,10 +146,10 @@ class Expectation:
         ordinary = least = 0.0
         if value.dtype in FLOATS:
             dtype = "float16" if self._rounds_to_half(value) else value.dtype
-            ordinary = _ORDINARY[dtype]
+            ordinary = ORDINARY[dtype]
             least = ordinary * _typical(exact, allowed, value.dtype) + 4 * TINIEST[dtype]
         counts = np.zeros(3, int)
-        for piece, expected, bound in _pieces(got, exact, allowed):
+        for piece, expected, bound in pieces_of(got, exact, allowed):
             waived = np.isnan(expected) & (not self.strict_nan)
             tolerance = np.nan_to_num(ordinary * np.abs(expected) + least, posinf=0)
             close = _within(piece, expected, tolerance)
@@ -182,7 +182,7 @@ def _typical(exact: Array, allowed: Array, dtype: str) -> float:
     return float(np.quantile(sizes, 0.75)) if sizes.size else 1.0
 
 
-def _pieces(*arrays: Array) -> Iterator[Sequence[Array]]:
+def pieces_of(*arrays: Array) -> Iterator[Sequence[Array]]:
     """Runs of elements that belong together, so that no temporary array is large."""
     return np.nditer(arrays, ["external_loop", "buffered"], order="C", buffersize=_PIECE)
 

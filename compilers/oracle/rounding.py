@@ -17,13 +17,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from relay_gym.compilers.kernels.winograd import transforms
 from relay_gym.compilers.oracle.requantizing import requantized_steps
-from relay_gym.compilers.oracle.winograd import winograd_noise
+from relay_gym.compilers.oracle.winograd import takes_winograd, winograd_noise
 from relay_gym.graph.costs import NOISY_RUNS, last_uses
 from relay_gym.graph.ir import FLOATS, Array, Graph, Node, Value
 from relay_gym.graph.operators import get_operator
 from relay_gym.graph.operators.numerics import MARGIN, NOISE, UNIT, Numerics, Site
-from relay_gym.graph.reference import evaluate_node, leaf_data
+from relay_gym.graph.reference import evaluate_exactly, evaluate_node, leaf_data
 
 TINIEST = {"float16": 2.0**-24, "float32": 2.0**-126, "float64": 2.0**-126}
 """The error of an underflow. In float32 it may flush all subnormal numbers to 0."""
@@ -38,11 +39,11 @@ _NOWHERE = np.zeros((), bool)
 class Liberties(NamedTuple):
     """What a compiler may do besides rounding. `Expectation` describes each."""
 
-    fast_math: bool
-    half: bool
-    strict_nan: bool
-    requantized: bool
-    winograd: int
+    fast_math: bool = False
+    half: bool = False
+    strict_nan: bool = True
+    requantized: bool = False
+    winograd: int = 0
 
 
 class Tolerances(NamedTuple):
@@ -111,6 +112,36 @@ def error_bounds(
     return Tolerances({id_: x.exact for id_, x in outputs.items()}, allowed, hazardous)
 
 
+@np.errstate(all="ignore")
+def noisy_outputs(
+    graph: Graph, arguments: Mapping[str, Array], liberties: Liberties, seed: int
+) -> list[Array]:
+    """One noisy run on its own. It goes through steps as a compiled program does, either way."""
+    rng = np.random.default_rng(seed)
+
+    def again(node: Node, operands: list[Array], results: list[Array]) -> list[Array]:
+        unit = _unit(node, liberties.fast_math)
+        if not unit or _is_whole(node, operands, results[0]):
+            return results
+        return _evaluate_noisily(node, operands, unit, rng, liberties)
+
+    return evaluate_exactly(graph, arguments, again)
+
+
+def usual_errors(graph: Graph, liberties: Liberties) -> list[float]:
+    """The noise in each output as a share of its size, if no operation magnifies any."""
+    shares: dict[int, float] = {}
+    for node in graph.nodes:
+        if unit := _unit(node, False):
+            unit *= math.sqrt(_traits(node).terms(node))
+        if liberties.winograd and takes_winograd(node):
+            unit *= transforms(liberties.winograd).amplification
+        inherited = max((shares.get(value.id, 0) for value in node.inputs), default=0)
+        share = math.hypot(inherited, NOISE * max(unit, _unit(node, liberties.fast_math)))
+        shares.update((value.id, share) for value in node.outputs)
+    return [shares.get(value.id, 0) for value in graph.outputs]
+
+
 def halved(dtype: str) -> str:
     return "float16" if dtype == "float32" else dtype
 
@@ -141,7 +172,8 @@ def _noisy_runs(
 ) -> list[list[Array]]:
     """The results of each run, or none if they would all be exact."""
     unit = _unit(node, liberties.fast_math)
-    if not any(x.runs for x in operands) and (not unit or _is_whole(node, operands, exact)):
+    is_quiet = not any(x.runs for x in operands)
+    if is_quiet and (not unit or _is_whole(node, [x.exact for x in operands], exact)):
         return []
     each = zip(*(x.runs or [x.exact] * NOISY_RUNS for x in operands), strict=True)
     return [
@@ -163,11 +195,11 @@ def _unit(node: Node, fast_math: bool) -> float:
     return max(8 * unit, _FAST_MATH_UNIT) if fast_math and traits.approximated else unit
 
 
-def _is_whole(node: Node, operands: Sequence[_Tensor], result: Array) -> bool:
+def _is_whole(node: Node, operands: Sequence[Array], result: Array) -> bool:
     """Whether it makes whole numbers of whole numbers without rounding, as 1 - mask does."""
     return (
         _traits(node).keeps_whole
-        and all(np.array_equal(x.exact, np.trunc(x.exact)) for x in operands)
+        and all(np.array_equal(x, np.trunc(x)) for x in operands)
         and np.array_equal(result, result.astype(node.outputs[0].dtype))
     )
 

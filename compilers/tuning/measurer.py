@@ -6,17 +6,15 @@ import functools
 import math
 import threading
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from relay_gym.compilers.backends import PlanRunner, target_config
 from relay_gym.compilers.backends.plans import Machine, Plan
 from relay_gym.compilers.backends.relax.backend import BACKEND as RELAX
 from relay_gym.compilers.backends.relax.backend import WORKER
 from relay_gym.compilers.backends.running import run_task
-from relay_gym.compilers.oracle.arguments import choose_arguments
-from relay_gym.compilers.oracle.comparison import Expectation
+from relay_gym.compilers.oracle.acceptance import Acceptance
 from relay_gym.compilers.runtime.pool import usable_cores
 from relay_gym.compilers.runtime.tasks import Outcome, Task, Verdict
 from relay_gym.compilers.tuning.space import Space
@@ -71,6 +69,13 @@ class Measurement(NamedTuple):
         return self.baseline_seconds / self.seconds
 
 
+class Borrowed(NamedTuple):
+    """A plan for an equivalent graph, which a measurer judges by its own."""
+
+    space: Space[Any]
+    plan: Plan
+
+
 @functools.cache
 def find_machine(target: str, threads: int) -> Machine:
     config = None if target == NATIVE else target_config(target, 3)
@@ -116,34 +121,39 @@ class Measurer:
     @property
     def inputs(self) -> dict[str, Array]:
         """What programs are checked and timed on."""
-        return self.space.remembered("inputs", lambda: choose_arguments(self.space.graph, 0))
+        return self._acceptance().trial.arguments
 
     @property
     def arguments(self) -> list[Array]:
         """The same, as a program takes them."""
         return [self.inputs[value.name] for value in arguments_of(self.space.graph)]
 
-    def check(self, plan: Plan, patience: float = 0) -> Measurement:
+    def check(self, plan: Plan | Borrowed, patience: float = 0) -> Measurement:
         """Compile and run a plan, and compare its results with the reference."""
 
         def ask() -> Measurement:
-            self.space.build(plan)
-            arguments = *self.space.program(plan), self.arguments, *[patience] * bool(patience)
+            space, own = self._home(plan)
+            with ThreadPoolExecutor(1) as thread:
+                thread.submit(self._acceptance)  # The reference runs while the kernels compile.
+                space.build(own)
+            arguments = *space.program(own), self.arguments, *[patience] * bool(patience)
             outcome = self.space.ask(PlanRunner.run, *arguments)
             if "SIGVTALRM" in outcome.message:
                 message = f"it was cut off after {patience:g} s"
                 return Measurement(Verdict.TIMEOUT, message, cpu_seconds=patience)
             if outcome.verdict is not Verdict.OK:
                 return _failure(outcome)
+            acceptance, outputs = self._acceptance(), outcome.value.pop("outputs")
             with self._judging:  # Two threads would both work out the bounds.
-                expected, outputs = self._expectation(plan), outcome.value.pop("outputs")
-                judged = Measurement(*expected.judge(outputs), **outcome.value)
-            error = _largest_error(expected, outputs) if judged.passed else math.nan
-            return judged._replace(error=error)
+                judged = acceptance.judge(outputs, **space.liberties(own))
+            result = Measurement(*judged, **outcome.value)
+            return result._replace(error=acceptance.error(outputs)) if result.passed else result
 
         return self.space.remembered(("check", plan, patience), ask)
 
-    def measure(self, plan: Plan, baseline: Plan = DEFAULT, patience: float = 0) -> Measurement:
+    def measure(
+        self, plan: Plan | Borrowed, baseline: Plan = DEFAULT, patience: float = 0
+    ) -> Measurement:
         """`check`, and time a program that passes. Each plan is timed once.
 
         So is the default. Another baseline is quick, and takes turns with every plan. The
@@ -155,11 +165,13 @@ class Measurer:
             lambda: self._timed(*timed, _SECONDS_PER_PROGRAM, baseline != DEFAULT),
         )
 
-    def measure_again(self, plan: Plan, seconds: float, patience: float = 0) -> Measurement:
+    def measure_again(
+        self, plan: Plan | Borrowed, seconds: float, patience: float = 0
+    ) -> Measurement:
         """A new measurement of up to `seconds`, in turns with the default."""
         return self._timed(plan, DEFAULT, patience, seconds, True)
 
-    def time_plans(self, plans: Sequence[Plan]) -> list[float]:
+    def time_plans(self, plans: Sequence[Plan | Borrowed]) -> list[float]:
         """The time of each plan's program, or infinity if it does not pass `check`."""
         runners = [plan for plan in plans if self.check(plan).passed]
         timings = (runners and self._time(runners, _SECONDS_PER_PROGRAM).value) or ()
@@ -178,7 +190,7 @@ class Measurer:
         return bytes(self.space.ask(PlanRunner.export, *arguments).unwrap())
 
     def _timed(
-        self, plan: Plan, baseline: Plan, patience: float, seconds: float, anew: bool
+        self, plan: Plan | Borrowed, baseline: Plan, patience: float, seconds: float, anew: bool
     ) -> Measurement:
         """With `anew`, the baseline is timed in turns even if its time is known."""
         if not (checked := self.check(plan)).passed:
@@ -204,24 +216,17 @@ class Measurer:
             seconds=timing.seconds, baseline_seconds=other, spread=timing.spread
         )
 
-    def _time(self, plans: Sequence[Plan], seconds: float) -> Outcome:
-        sources, programs = zip(*map(self.space.program, plans), strict=True)
+    def _time(self, plans: Sequence[Plan | Borrowed], seconds: float) -> Outcome:
+        homes = map(self._home, plans)
+        sources, programs = zip(*(space.program(own) for space, own in homes), strict=True)
         arguments = sources[0], programs, self.arguments, seconds
         return self.space.ask(PlanRunner.time, *arguments, alone=True)
 
-    def _expectation(self, plan: Plan) -> Expectation:
-        liberties, inputs = self.space.liberties(plan), self.inputs
-        return self.space.remembered(
-            ("expectation", *liberties.items()),
-            lambda: Expectation(self.space.graph, inputs, **liberties),
-        )
+    def _home(self, plan: Plan | Borrowed) -> Borrowed:
+        return plan if isinstance(plan, Borrowed) else Borrowed(self.space, plan)
 
-
-@np.errstate(all="ignore")
-def _largest_error(expected: Expectation, outputs: Sequence[Array]) -> float:
-    pairs = zip(outputs, expected.graph.outputs, strict=True)
-    errors = (abs(got.astype(float) - expected.bounds(1).exact[v.id]) for got, v in pairs)
-    return max(float(np.max(each, initial=0, where=np.isfinite(each))) for each in errors)
+    def _acceptance(self) -> Acceptance:
+        return self.space.remembered("acceptance", lambda: Acceptance(self.space.graph))
 
 
 def arguments_of(graph: Graph) -> list[Value]:

@@ -8,22 +8,35 @@ import torch
 from spoiling import rounded_at_every_step, spoilt
 
 import relay_gym
-from relay_gym.compilers.oracle import Expectation, judge
+from relay_gym.compilers.oracle import Expectation, acceptance, judge
+from relay_gym.compilers.oracle.acceptance import Acceptance
 from relay_gym.compilers.oracle.arguments import choose_arguments
 from relay_gym.graph.choices import Bounds
 from relay_gym.graph.generators import generate
+from relay_gym.graph.inputs import with_inputs
 from relay_gym.graph.ir import DTYPES
 
 FAST = relay_gym.Pipeline(opt_level=0)
 
 
+def for_check(graph):
+    expected = Expectation(graph, choose_arguments(graph))
+    return expected, expected.arguments
+
+
+def for_optimize(graph):
+    expected = Acceptance(graph)
+    return expected, expected.trial.arguments
+
+
+@pytest.mark.parametrize("oracle", [for_check, for_optimize])
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_no_spoilt_output_of_a_generated_graph_is_ok(dtype):
+def test_no_spoilt_output_of_a_generated_graph_is_ok(dtype, oracle):
     samples = generate(opset="all-v1", max_ops=6, bounds=Bounds(dtypes=(dtype,)))
     right, wrong = [], []
     for _, sample in zip(range(12), samples, strict=False):
-        expected = Expectation(sample.graph, choose_arguments(sample.graph))
-        outputs = rounded_at_every_step(sample.graph, expected.arguments)
+        expected, arguments = oracle(sample.graph)
+        outputs = rounded_at_every_step(sample.graph, arguments)
         right.append(expected.judge(outputs).verdict)
         wrong += [expected.judge(bad).verdict for _, _, bad in spoilt(outputs)]
     assert "wrong-result" not in right
@@ -132,10 +145,11 @@ def test_an_output_that_cannot_be_judged_is_not_made_up_for_by_another():
         ("nn.global_avg_pool2d(%x)", (1, 8, 56, 56)),
     ],
 )
-def test_small_float16_results_are_not_taken_for_zeros(body, shape):
+@pytest.mark.parametrize("oracle", [for_check, for_optimize])
+def test_small_float16_results_are_not_taken_for_zeros(body, shape, oracle):
     graph = program(body, "float16", shape)
-    expected = Expectation(graph, choose_arguments(graph))
-    outputs = rounded_at_every_step(graph, expected.arguments)
+    expected, arguments = oracle(graph)
+    outputs = rounded_at_every_step(graph, arguments)
     assert expected.judge(outputs).verdict == "ok"
     assert {expected.judge(s[2]).verdict for s in spoilt(outputs)} == {"wrong-result"}
 
@@ -157,3 +171,69 @@ def test_a_norm_is_held_to_the_two_pass_formula(mean, size):
     two_passes = (x - x.mean()) / np.sqrt(((x - x.mean()) ** 2).mean() + 1e-5) + 1
     assert not judge(graph, {"x": x, "w": w}, [two_passes]).verdict.is_fault
     assert relay_gym.check(graph, FAST, inputs={"x": x, "w": w}).verdict == "wrong-result"
+
+
+@pytest.mark.parametrize("name", MASKINGS)
+def test_only_a_right_program_is_accepted_without_bounds(name, monkeypatch):
+    mask = np.array([[1, 1, 1, 1, 0, 0], [1, 0, 1, 1, 1, 1]])
+    graph = with_inputs(transformer(MASKINGS[name], torch.float32), {"mask": mask})
+    expected, arguments = for_optimize(graph)
+    logits, keys = outputs = rounded_at_every_step(graph, arguments)
+    with monkeypatch.context() as patch:
+        patch.delattr(Expectation, "bounds")
+        assert expected.judge(outputs) == ("ok", "")
+    assert 0 < expected.error(outputs) < 1e-5
+    logits[1, 2, 3] += 1e-3
+    assert expected.judge([logits, keys]).verdict == "wrong-result"
+
+
+def test_masks_in_an_output_do_not_excuse_the_numbers_beside_them():
+    graph = relay_gym.trace(lambda x: (x @ x.T).masked_fill(CAUSAL, -1e9), torch.ones(6, 8))
+    expected, arguments = for_optimize(graph)
+    [scores] = rounded_at_every_step(graph, arguments)
+    assert expected.judge([scores]).verdict == "ok"
+    assert expected.judge([np.where(CAUSAL, scores, 0)]).verdict == "wrong-result"
+
+
+def test_what_is_too_large_for_bounds_is_ok_only_if_it_is_near(monkeypatch):
+    monkeypatch.setattr(acceptance, "MAX_MEGABYTES", 0)
+    expected, arguments = for_optimize(graph := program("nn.dense(%x, %x)", "float32", (9, 9)))
+    [right] = rounded_at_every_step(graph, arguments)
+    verdicts = [expected.judge([x]).verdict for x in (right, 1.001 * right, right[1:])]
+    assert verdicts == ["ok", "inconclusive", "wrong-result"]
+
+
+def quantized_network(dynamic):
+    """Six layers, each of which rounds its input to 8 bits."""
+    lines = []
+    for i in range(6):
+        scale = f"divide(max(abs(%x{i})), 127f)" if dynamic else "0.03f"
+        lines += [
+            f"%s{i} = {scale}; %q{i} = qnn.dequantize(qnn.quantize(%x{i}, %s{i}, 0), %s{i}, 0);",
+            f"%x{i + 1} = add(nn.dense(%q{i}, %w), sin(%q{i}));",
+        ]
+    types = "%x0: Tensor[(512, 96), float32], %w: Tensor[(96, 96), float32]"
+    return relay_gym.parse(f"def @main({types}) {{ {' '.join(lines)} %x6 }}")
+
+
+@pytest.mark.parametrize("dynamic", [True, False])
+def test_a_quantized_network_is_held_to_the_scatter_of_noisy_runs(dynamic):
+    expected, arguments = for_optimize(graph := quantized_network(dynamic))
+    assert expected.judge(relay_gym.run(graph, arguments)).verdict == "ok"
+    last_digits = np.random.default_rng(0).choice([1 - 1e-6, 1 + 1e-6], (96, 96))
+    [right] = rounded_at_every_step(graph, arguments | {"w": arguments["w"] * last_digits})
+    assert judge(graph, arguments, [right]).verdict == "inconclusive"
+    verdict, message = expected.judge([right])
+    assert verdict == "ok" and "the other way" in message
+    wrong = [outputs[0] for _, _, outputs in spoilt([right])]
+    wrong += [1.02 * right, 0.98 * right, right + 0.05 * right.std()]
+    for place, number in [(-1, 0), ((..., -1), 0), ((3, 4), np.nan), ((3, 4), 100)]:
+        wrong.append(right.copy())
+        wrong[-1][place] = number
+    assert "ok" not in [expected.judge([x]).verdict for x in wrong]
+
+
+def test_a_program_that_rounding_alone_scrambles_is_never_ok():
+    graph = program("sin(multiply(floor(multiply(exp(%x), 1e7f)), 1000f))", "float32", (500,))
+    expected, arguments = for_optimize(graph)
+    assert expected.judge(rounded_at_every_step(graph, arguments)).verdict == "inconclusive"
