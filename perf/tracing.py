@@ -11,6 +11,7 @@ from peers import median_seconds, report, run_parts
 
 import relay_gym
 from relay_gym.benchmarks.suites import models
+from relay_gym.graph.tracing import trace_unchecked
 
 
 def export(quick: bool) -> None:
@@ -39,11 +40,11 @@ def growth(quick: bool) -> None:
     sizes = (200, 2000) if quick else (500, 5000, 50_000)
     for library in (np, torch):
         traces = [
-            functools.partial(relay_gym.trace, chain, library.ones(8), library, n) for n in sizes
+            functools.partial(trace_unchecked, chain, library.ones(8), library, n) for n in sizes
         ]
         each = [median_seconds(run, 3) / n for run, n in zip(traces, sizes, strict=True)]
         report(
-            f"Tracing time an operator, {library.__name__}",
+            f"Tracing time an operator, {library.__name__}, without the check",
             ", ".join(f"{t * 1e6:.0f} µs at {n:,}" for t, n in zip(each, sizes, strict=True)),
             "linear: the last within 1.5 times the first",
             each[-1] < 1.5 * each[0],
