@@ -1,4 +1,4 @@
-"""The options of `check` and `reduce` that say what a program runs on."""
+"""The options that say what a program runs on."""
 
 from __future__ import annotations
 
@@ -51,7 +51,10 @@ class Data(NamedTuple):
 
     def read(self, path: Path, limits: Limits) -> Loaded:
         """The program in a file of any kind, with these sizes and arrays."""
-        loaded = self.source(path, limits).read()
+        return self.bound(self.source(path, limits).read())
+
+    def bound(self, loaded: Loaded) -> Loaded:
+        """A program that was read at `dims`, with the arrays."""
         graph = self.given_to(loaded.graph)
         shown = {name for value in graph.inputs if value.data is not None for name in value.symbols}
         return loaded._replace(graph=graph, guessed=[n for n in loaded.guessed if n not in shown])

@@ -79,8 +79,13 @@ def test_a_loaded_library_checks_its_inputs_and_serves_several_threads(library):
         for x, (y,) in zip(data, threads.map(lambda x: model(x=x), data), strict=True):
             np.testing.assert_allclose(y, relay_gym.evaluate(graph, {"x": x})[0], atol=1e-4)
     np.testing.assert_array_equal(model(x)[0], y)
-    assert model.record["outputs"] == [{"shape": [32, 40], "dtype": "float32"}]
-    for named, message in ({"y": x}, "'y'"), ({}, "once: x"), ({"x": x[1:]}, r"\(31, 32\)"):
+    assert model.record["outputs"] == [{"dtype": "float32", "shapes": [[32, 40]]}]
+    for named, message in [
+        ({"y": x}, "'y'"),
+        ({}, "once: x"),
+        ({"x": x[1:]}, r"takes x \(32, 32\). It got x \(31, 32\)"),
+        ({"x": [[1], [2, 3]]}, "not an array"),
+    ]:
         with pytest.raises(relay_gym.Error, match=message):
             model(**named)
 
@@ -242,7 +247,7 @@ def test_an_unknown_size_is_asked_for(tmp_path):
     words = "optimize", "a.relay", "--seconds=0", "--threads=1", "--out=out"
     assert f"{name}=N" in cli(*words, cwd=tmp_path, status=2).stderr
     cli(*words, f"--dim={name}=5", cwd=tmp_path)
-    assert relay_gym.load_library(tmp_path / "out").inputs["x"].shape == (5, 4)
+    assert relay_gym.load_library(tmp_path / "out")(np.ones((5, 4)))[0].shape == (5, 4)
 
 
 def test_the_users_data_is_checked_on_and_is_not_kept(optimize, tmp_path):
