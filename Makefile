@@ -8,7 +8,7 @@ INSTALL := $(PIP) install --constraint constraints.txt
 # mypy and editors can follow only a strict editable install, which is a tree of links.
 EDITABLE := --config-settings editable_mode=strict --editable
 BYTECODE := $(BIN)/python -m compileall -q build
-PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile
+PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile --durations 20
 RECORD := $(BIN)/relay-gym tilings record --out runs/tilings.csv.gz
 LAYERS := app fuzz agents wrappers envs benchmarks compilers graph core
 FILES := $(shell find -L $(LAYERS) -type f -not -name '*.pyc' | sort | cksum | cut -d' ' -f1)

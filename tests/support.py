@@ -24,7 +24,7 @@ SHARED = ROOT.parent / "shared"
 
 USUAL_VARIABLES = {}
 """Our environment variables, as conftest.py sets them for all tests."""
-_KEPT_POOLS = {pools.current_pool().size: pools.current_pool()}
+_USUAL_POOL = pools.current_pool()
 
 
 def require(condition, reason):
@@ -98,14 +98,13 @@ def _run_here(words):
     return subprocess.CompletedProcess(words, ended.value.code or 0, out.getvalue(), err.getvalue())
 
 
-@contextlib.contextmanager
 def _use_kept_pool(pool, use_pool=pools.use_pool):
-    """Commands share one local pool of each size, so that TVM is not imported for each."""
-    with contextlib.ExitStack() as stack:
-        if isinstance(pool, pools.LocalPool):
-            pool = _KEPT_POOLS.setdefault(pool.size, pool)
-            stack.enter_context(mock.patch.object(pool, "close"))
-        yield stack.enter_context(use_pool(pool))
+    """Commands get the usual pool's workers, so that TVM is not imported for each."""
+    if isinstance(pool, pools.LocalPool):
+        for name in ("_lock", "_servers", "_idle", "_workers"):
+            setattr(pool, name, getattr(_USUAL_POOL, name))
+        pool.close = lambda: None
+    return use_pool(pool)
 
 
 def cli_json(*arguments, **options):

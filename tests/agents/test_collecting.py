@@ -123,6 +123,7 @@ def test_an_interrupted_collection_keeps_its_episodes_and_goes_on(tmp_path):
         assert [path.name for path in (tmp_path / name).iterdir()] == ["data"]
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_an_error_and_loses_nothing(tmp_path):
     def limit():
         resource.setrlimit(resource.RLIMIT_FSIZE, (8 << 20, 8 << 20))

@@ -30,12 +30,14 @@ def test_the_pretrained_agent_solves_most_goals_with_either_reward():
     assert pretrained.WEIGHTS.stat().st_size < 3e6
 
 
+@pytest.mark.slow
 def test_the_pretrained_agent_meets_long_goals_within_its_calls():
     [row] = score(ID, ["pretrained"], 4, split="valid", options={"level": 8})
     assert row.success_rate >= 0.5 and row.share_met > 0.85
     assert row.compiler_calls <= pretrained.CALLS + 8
 
 
+@pytest.mark.slow
 def test_the_network_fails_when_it_is_shown_another_goal():
     env, other = gymnasium.make(ID, split="valid"), gymnasium.make(ID)
     agent, solved = NetworkAgent(pretrained.network()), 0
@@ -109,6 +111,7 @@ def merge_relus(module):
     return relax.transform.DeadCodeElimination()(type(module)({"main": main}))
 
 
+@pytest.mark.slow
 def test_search_triggers_a_users_pass_beside_a_known_one(request):
     request.addfinalizer(BACKEND.user_passes.clear)
     register_pass("MergeRelus", merge_relus)

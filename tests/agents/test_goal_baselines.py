@@ -55,7 +55,7 @@ def test_the_heuristic_needs_no_environment_and_no_compiler():
     assert {calls for _, calls in results} == {1}
 
 
-@pytest.mark.parametrize("reward", ["progress", "success"])
+@pytest.mark.parametrize("reward", ["progress", pytest.param("success", marks=pytest.mark.slow)])
 def test_search_solves_goals_and_keeps_to_its_calls(reward):
     env = gymnasium.make(ID, split="valid", reward=reward)
     agent = load_agent("search", env)

@@ -176,6 +176,7 @@ def test_bad_settings_are_named():
             score(**{"env": "Layout-v0", "agents": ["random"]} | keywords)
 
 
+@pytest.mark.slow
 def test_agents_without_a_network_load_no_pytorch():
     program = (
         "import sys, relay_gym.agents.scoring as s;"

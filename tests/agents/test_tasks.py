@@ -77,7 +77,9 @@ def test_a_name_without_a_version_means_the_newest(name, meant):
     assert Settings.of().env_id == "relay_gym/GraphBuild-v1"
 
 
-@pytest.mark.parametrize("kind", SPACES)
+@pytest.mark.parametrize(
+    "kind", [pytest.param(kind, marks=[pytest.mark.slow] * (kind != "box")) for kind in SPACES]
+)
 def test_a_users_environment_is_scored_trained_and_collected(kind, tmp_path):
     options = {"kind": kind}
     random, search = score("lab/Lamps-v0", ["random", "search"], 4, options=options)

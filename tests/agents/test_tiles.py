@@ -46,6 +46,7 @@ def test_the_shipped_model_is_of_the_shipped_table_which_has_only_training_kerne
     assert {race.cpu.lanes for race in races} == {8, 16}
 
 
+@pytest.mark.slow
 def test_a_ranker_beats_the_rules_on_kernels_that_it_has_not_seen(races):
     def regret(ranker):
         picks = ([*r.times][ranker.scores(r.profile, [*r.times], r.cpu).argmin()] for r in unseen)

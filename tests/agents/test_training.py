@@ -26,22 +26,28 @@ FLAGS = ["--set=reward=diversity", "--set=max_ops=6", '--set=bounds={"dtypes": [
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
     train(
-        Settings.of("GraphBuild-v0", steps=6000, options=CHEAP, n_envs=4), folder, tensorboard=True
+        Settings.of("GraphBuild-v0", steps=512, options=CHEAP, n_envs=4), folder, tensorboard=True
     )
     return folder
 
 
-def test_the_agent_learns_and_the_run_is_written(run):
-    results = evaluate_run(run, 40, write=True)
+@pytest.mark.slow
+def test_the_agent_learns(tmp_path):
+    train(Settings.of("GraphBuild-v0", steps=6000, options=CHEAP, n_envs=4), tmp_path)
+    results = evaluate_run(tmp_path, 40)
     assert results["scores"][-1]["difference_low"] > 0
     assert results["distinct_share"] > 0.9
+
+
+def test_the_run_is_written(run):
+    results = evaluate_run(run, 10, write=True)
     assert sum(results["sample_verdicts"].values()) == 8
     assert len(relay_gym.load(run / "graphs/0.relay").nodes) > 0
     for name in ("learning-curve.png", "graphs/0.png"):
         assert (run / name).read_bytes().startswith(b"\x89PNG")
     assert list(run.glob("tensorboard/events*"))
-    [again] = cli_json("eval", run, "--episodes", 40)
-    [scored] = cli_json("score", "--env", "GraphBuild-v0", "--agent", run, "--episodes", 40, *FLAGS)
+    [again] = cli_json("eval", run, "--episodes", 10)
+    [scored] = cli_json("score", "--env", "GraphBuild-v0", "--agent", run, "--episodes", 10, *FLAGS)
     assert again["mean_return"] == scored["mean_return"] == results["mean_return"]
 
 

@@ -23,6 +23,7 @@ def test_with_no_time_the_search_plays_its_guide(env):
     assert env.state.actions == ()
 
 
+@pytest.mark.slow
 def test_the_search_improves_on_a_poor_guide(monkeypatch):
     """A kernel's time is one over the size of its tile here, and the clock counts races."""
 

@@ -79,6 +79,7 @@ def test_bad_seconds_are_refused(seconds):
         relay_gym.rewrite(chain(), seconds)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wide", [False, True])
 def test_a_thousand_operators_stay_within_the_time(wide):
     b = relay_gym.GraphBuilder()

@@ -8,6 +8,7 @@ import sys
 import time
 
 import psutil
+import pytest
 
 from support import cli, is_running, wait_until
 
@@ -84,6 +85,7 @@ def stopped(folder, work, signals):
     return process.returncode, out
 
 
+@pytest.mark.slow
 def test_a_command_stops_whatever_it_is_doing(tmp_path):
     with concurrent.futures.ThreadPoolExecutor(len(CASES)) as threads:
         endings = list(threads.map(lambda case: stopped(tmp_path, *case[:2]), CASES))

@@ -59,6 +59,7 @@ def test_a_rebuilt_tvm_of_the_same_version_is_asked_again(cache, tmp_path, monke
     assert check(GRAPH, Pipeline("relay")).verdict == "run-error"
 
 
+@pytest.mark.slow
 def test_a_damaged_kernel_is_compiled_again(tmp_path):
     assert measurer().check(Plan()).compiled == 1
     for pattern, size in [("*.so", 3000), ("*.so", 0), ("*.o", 100)]:

@@ -152,6 +152,7 @@ def test_descending_integers_run_on_relay_and_are_miscounted_by_relax(backend):
     assert report.verdict == {"relax": "compile-error", "relay": "ok"}[backend]
 
 
+@pytest.mark.slow
 def test_too_new_an_llvm_is_no_fault_of_relay():
     require_relay()
     graph = program("floor_mod(%x, 3i64)", "(2, 3), int64")

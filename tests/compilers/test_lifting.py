@@ -184,6 +184,7 @@ np.savez("results.npz", *(y.numpy() for y in main(tvm.runtime.tensor(np.load("x.
 """
 
 
+@pytest.mark.slow
 def test_an_operator_without_a_twin_means_what_tvm_computes(tmp_path):
     text = REPORT.format(f"({', '.join(WITHOUT_A_TWIN)})").replace('"n"', "2")
     graph = script(tmp_path, text.replace("# from", "from"))

@@ -58,6 +58,7 @@ def test_a_worker_that_prints_for_ever_meets_its_time_limit():
     assert in_worker(chatter, seconds=0.3).verdict == "timeout"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("megabytes", [40, 150])
 def test_what_tasks_leave_behind_stays_within_one_limit_and_fails_none(megabytes):
     def leak():
@@ -86,6 +87,7 @@ def small_machine(monkeypatch):
     monkeypatch.setattr(memory, "machine_memory", machine_memory)
 
 
+@pytest.mark.slow
 def test_tasks_that_do_not_fit_the_machine_together_take_turns(small_machine):
     def hold():
         held, began = b"x" * (300 * MB), time.time()
@@ -97,6 +99,7 @@ def test_tasks_that_do_not_fit_the_machine_together_take_turns(small_machine):
     assert second[0] > first[1] - 0.2
 
 
+@pytest.mark.slow
 def test_a_task_that_does_not_fit_the_machine_gets_no_verdict_on_tvm(small_machine):
     outcome = in_worker(lambda: (b"x" * (520 * MB), time.sleep(60)))
     assert (outcome.verdict, outcome.killed) == ("unsupported", True)

@@ -77,6 +77,7 @@ def test_every_offered_pass_leaves_a_program_that_gives_the_right_result(backend
     assert {name: r.message for name, r in reports.items() if r.verdict != "ok"} == {}
 
 
+@pytest.mark.slow
 def test_fake_quantization_becomes_integers_and_may_round_otherwise():
     require_relay()
     graph, pipeline = relay_gym.parse(FAKE), Pipeline("relay", ("FakeQuantizationToInteger",))
@@ -89,6 +90,7 @@ def test_fake_quantization_becomes_integers_and_may_round_otherwise():
     assert verdicts == ["inconclusive", "wrong-result", "wrong-result"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["FuseOps", "PartialEvaluate", "ToANormalForm"])
 def test_a_pass_that_hides_constants_is_no_fault_on_quantised_operators(name):
     require_relay()

@@ -72,6 +72,7 @@ def test_a_worker_killed_while_idle_costs_no_job():
     assert works()
 
 
+@pytest.mark.slow
 def test_a_killed_fork_server_takes_its_workers_along_and_is_replaced():
     assert works()
     workers = current_pool().pids

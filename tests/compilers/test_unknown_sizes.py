@@ -46,6 +46,7 @@ def test_a_lowering_that_bakes_a_size_in_is_unsupported():
     assert check(static(graph), FAST).verdict == "ok"
 
 
+@pytest.mark.slow
 def test_a_spelling_for_relay_that_bakes_a_size_in_is_unsupported():
     require_relay()
     report = check(program("nn.dense(%x, sum(%x, axis=[0]))", "?, 3, 4"), Pipeline("relay"))

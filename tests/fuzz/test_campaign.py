@@ -168,6 +168,7 @@ def test_a_fault_found_before_an_interrupt_is_reduced_afterwards(tmp_path):
     assert any("compile-error" in name for group in summary.groups for name in group.symptoms)
 
 
+@pytest.mark.slow
 def test_the_explorer_avoids_what_always_fails_and_nothing_else():
     explorer, late = Explorer("constrained", "nn.softmax,exp", ["relax"], 0, Limits()), Counter()
     for index in range(150):

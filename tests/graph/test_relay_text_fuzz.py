@@ -15,6 +15,8 @@ import subprocess
 import sys
 import warnings
 
+import pytest
+
 import relay_gym
 from relay_gym.graph.generators import generate
 from relay_gym.graph.operators import OPERATORS
@@ -77,6 +79,7 @@ def fuzz(seed, count):
     return outcomes
 
 
+@pytest.mark.slow
 def test_only_our_errors_come_out():
     result = subprocess.run([sys.executable, __file__, "0", "5000"], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

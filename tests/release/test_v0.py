@@ -10,7 +10,9 @@ from release.pinning import FIXTURES, fixture
 EPISODES, SWEEPS = fixture("episodes"), fixture("sweeps")
 
 
-@pytest.mark.parametrize("name", EPISODES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * ("relay" in name)) for name in EPISODES]
+)
 def test_a_seeded_episode_is_the_same(name, stored):
     case = EPISODES[name]
     if case["options"].get("backend") == "relay":
