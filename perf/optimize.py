@@ -136,19 +136,19 @@ def _ms(seconds: float) -> str:
 def programs(quick: bool) -> None:
     """Short PyTorch programs with `--seconds 0`, on one thread, over the fastest of four peers.
 
-    The kernels were designed on the first half, and the second is held out. ONNX Runtime and
+    The kernels were designed on the first 30, and the other 30 are held out. ONNX Runtime and
     OpenVINO also get attention and group norms as single operators, PyTorch also gets the layout
     with channels last, and `torch.compile` has its default mode with frozen weights. The fastest
     variant of each counts. All outputs are compared with PyTorch's, and a peer that fails or
     differs is not named. A program in int8 comes from ONNX Runtime's quantiser and is compared with
     that runtime, while PyTorch uses its own quantiser.
     """
-    halves = [list(half)[: 1 if quick else None] for half in (VALID, TEST)]
-    makers = VALID | TEST
-    cases = {name: functools.partial(Case.of, name, makers[name]) for h in halves for name in h}
+    makers = list((VALID | TEST).items())[: 2 if quick else None]
+    cases = {name: functools.partial(Case.of, name, make) for name, make in makers}
     rows = _table("programs", cases, 60, 0.8, quick)
-    for what, names in ("First half", halves[0]), ("Held out", halves[1]), ("All", cases):
-        _summary(what, {name: rows[name] for name in names}, 1.5, 0.8)
+    for what, half in () if quick else (("First half", VALID), ("Held out", TEST)):
+        _summary(what, {name: rows[name] for name in half}, 1.5, 0.8)
+    _summary("All", rows, 1.5, 0.8)
     waits = [row["seconds"] for row in rows.values()]
     in_time = sum(bool(row["ours"]) and row["seconds"] <= 30 for row in rows.values())
     said = f"{in_time} of {len(rows)}; median {statistics.median(waits):.0f} s"

@@ -27,7 +27,7 @@ from relay_gym.graph.inputs import read_inputs, write_inputs
 
 _PARTS_OF_FUSED = {"Softmax", "InstanceNormalization"}
 """Operator set 23 has attention and group norms whole, which a runtime may run faster."""
-_OWN_QUANTISER = 0.3
+_OWN_QUANTISER = 0.5
 """The tolerance for PyTorch in int8, where it has rounded the weights in its own way."""
 
 

@@ -17,6 +17,9 @@ from optimize_peers import THREADS
 from PIL import Image, ImageOps
 from torch import nn
 
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+
 _LENGTH = 128
 _TEXTS = [
     "The ferry leaves the north pier at a quarter past seven, unless the wind is above thirty"
@@ -130,6 +133,8 @@ def _configured(kind: str, name: str, **settings: Any) -> Case:
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(kind, num_labels=1000, **settings)
     model, inputs = transformers.AutoModelForImageClassification.from_config(config), _photograph()
+    if kind == "efficientnet":  # OpenVINO refuses its window, which is larger than the image.
+        model.efficientnet.pooler = nn.AdaptiveAvgPool2d(1)
     for layer in model.eval().modules():
         if isinstance(layer, nn.Conv2d | nn.BatchNorm2d):
             layer.reset_parameters()

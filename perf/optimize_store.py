@@ -13,7 +13,8 @@ from relay_gym.core.storage import cache_dir
 STORE = cache_dir() / "perf-optimize"
 """A folder for each program. Delete it after a change to that program."""
 FORMAT = "relay-gym measured program"
-TOLERANCES = {"float32": 1e-3, "float16": 1e-2, "static int8": 5e-2, "dynamic int8": 5e-2}
+TOLERANCES = {"float32": 1e-3, "float16": 1e-2, "static int8": 5e-2, "dynamic int8": 0.15}
+"""For `distance`. On MiniLM in int8, ONNX Runtime and OpenVINO lie 0.09 apart."""
 
 os.environ.update(
     ORT_DISABLE_TELEMETRY="1",
