@@ -195,11 +195,10 @@ class _Dream:
         return seen, mask
 
     def take(self, action: int) -> None:
-        choice = self.construction.choice
-        assert choice is not None
+        [(choice, option, node)] = self._layout.replay(self.construction, [action])
         self._step += (action,)
-        self._answers.append((choice.name, option := self._layout.option(choice, action)))
-        if self.construction.take(option):
+        self._answers.append((choice.name, option))
+        if node:
             steps = (*self.draft.steps, self._step)
             self.draft = Draft(self.construction.copy(), steps, self.draft, self._answers[1:])
             self._drafts.keep([self.draft])

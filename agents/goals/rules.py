@@ -178,13 +178,8 @@ def replay(witness: Witness, length: int) -> list[tuple[Node, Answers]]:
     """The first operations of a shipped witness."""
     construction, made = Construction(get_vocabulary("all-v1"), length), []
     for actions in witness.actions[:length]:
-        answers = []
-        for action in actions:
-            choice = construction.choice
-            assert choice is not None
-            answers.append((choice.name, _layout().option(choice, action)))
-            construction.take(answers[-1][1])
-        made.append((construction.builder.nodes[-1], answers))
+        taken = _layout().replay(construction, actions)
+        made.append((construction.builder.nodes[-1], [(each[0].name, each[1]) for each in taken]))
     return made
 
 

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from relay_gym.envs.base import Mask
 from relay_gym.graph.choices import MAX_OPTIONS, Choice, New
-from relay_gym.graph.construction import FINISH, WINDOW
-from relay_gym.graph.ir import Value
+from relay_gym.graph.construction import FINISH, WINDOW, Construction
+from relay_gym.graph.ir import Node, Value
 from relay_gym.graph.operators import Operator
 
 NAMED_CHOICES = ("operator", "main", "operand", "pass")
 """The choices whose options have actions of their own. All others use the option slots."""
+
+Taken = tuple[Choice, Any, Node | None]
+"""A choice, its option, and the operation that this completed, if any."""
 
 
 class Actions:
@@ -48,6 +51,14 @@ class Actions:
 
     def option(self, choice: Choice, action: int) -> Any:
         return choice.options[self.offer(choice)[0].index(action)]
+
+    def replay(self, construction: Construction, actions: Iterable[int]) -> list[Taken]:
+        taken = []
+        for action in actions:
+            choice = construction.choice
+            assert choice is not None
+            taken.append((choice, option := self.option(choice, action), construction.take(option)))
+        return taken
 
     def offer(self, choice: Choice | None) -> tuple[Sequence[int], Mask]:
         """The action of each option, and the mask. With no choice, only finish is allowed."""

@@ -296,8 +296,9 @@ class BuildEnv(MaskedEnv):
             given = from_notes(self._memory)
             if given:
                 self._memory = tuple(note for note in self._memory if note not in to_notes(given))
-            opening = self._openings.open(seed, start, given, self._observer.remember)
-            start, self._goal, self._episode = opening
+            start, self._goal, self._episode, taken = self._openings.open(seed, start, given)
+            for each in taken:
+                self._observer.remember(*each)
             if (episode := self._episode) and not self.settings["max_ops"]:
                 budget = episode.end - episode.start + self._openings.level.spare
             about = {"goal": self._goal.as_dict(), "budget": budget}

@@ -3,29 +3,25 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from relay_gym.benchmarks import SPLITS
 from relay_gym.compilers.backends import Backend, Pipeline, get_backend
 from relay_gym.core.errors import UsageError, unknown
-from relay_gym.envs.build.actions import Actions
+from relay_gym.envs.build.actions import Actions, Taken
 from relay_gym.envs.build.goals import Goal, Level, effects_of
 from relay_gym.envs.build.growing import Grower, Sprout, grow
 from relay_gym.envs.build.witnesses import TIGHT, Episode, Witness, Witnesses, shipped
 from relay_gym.graph.choices import Choice
 from relay_gym.graph.construction import FINISH, Construction, Vocabulary, get_vocabulary
-from relay_gym.graph.ir import Graph, Node
+from relay_gym.graph.ir import Graph
 from relay_gym.graph.operators import OPERATORS, get_operator
 
 _WITNESSES_TRIED, _OPERATIONS_TRIED = 30, 500
 _NO_GOAL = "no goal can be drawn: no pass rewrites what these operators add"
-
-
-Listener = Callable[[Choice, Any, Node | None], None]
-"""Hears each choice that builds a starting graph, its option, and the operation that it ends."""
 
 
 class Opening(NamedTuple):
@@ -33,6 +29,8 @@ class Opening(NamedTuple):
     goal: Goal
     episode: Episode | None = None
     """Where a goal that was drawn comes from."""
+    taken: Sequence[Taken] = ()
+    """The choices that built the starting graph."""
 
 
 class Openings:
@@ -58,7 +56,7 @@ class Openings:
             and backend.effect_passes == get_backend("relax").effect_passes
         )
 
-    def open(self, seed: int, start: Graph | None, goal: Goal | None, hear: Listener) -> Opening:
+    def open(self, seed: int, start: Graph | None, goal: Goal | None) -> Opening:
         """Whichever of the starting graph and the goal is not given is drawn."""
         if goal:
             Pipeline(self._backend, tuple(goal.passes))
@@ -68,17 +66,9 @@ class Openings:
                 return Opening(start, goal)
         episode = self.draw(seed, start)
         construction = Construction(self._vocabulary, episode.start, start)
-        self._replay(construction, episode.witness.actions[: episode.start], hear)
-        return Opening(construction.graph(), goal or episode.goal, None if goal else episode)
-
-    def _replay(
-        self, construction: Construction, steps: Iterable[Iterable[int]], hear: Listener
-    ) -> None:
-        for action in itertools.chain(*steps):
-            choice = construction.choice
-            assert choice is not None
-            option = self._layout.option(choice, action)
-            hear(choice, option, construction.take(option))
+        actions = itertools.chain(*episode.witness.actions[: episode.start])
+        taken = self._layout.replay(construction, actions)
+        return Opening(construction.graph(), goal or episode.goal, None if goal else episode, taken)
 
     def draw(self, seed: int, start: Graph | None) -> Episode:
         split, level = self._split, self.level
@@ -110,7 +100,7 @@ class Openings:
         (split, operators, actions, stages, _), start = episode.witness, episode.start
         grower = Grower(self._vocabulary, rng, self._backend)
         sprout = Sprout(Construction(self._vocabulary, start + 1), actions[:start])
-        self._replay(sprout.construction, sprout.actions, lambda *taken: None)
+        self._layout.replay(sprout.construction, itertools.chain(*sprout.actions))
         for _ in range(_OPERATIONS_TRIED):
             longer = grower.sketched(sprout, ["|".join(self.level.operators or ["*"])])
             if longer and (gained := (found := effects_of(longer.graphs[-1])) - stages[start]):
