@@ -41,7 +41,8 @@ def export(sizes: Sequence[Size]) -> tuple[bytes, dict[str, Any]]:
     first, *others = ((*s.state.space.program(s.state.plan), s.demands) for s in sizes)
     space, graphs = sizes[0].state.space, [size.state.space.graph for size in sizes]
     arguments = (*first, others) if others or first[2] else first[:2]
-    content = bytes(space.ask(PlanRunner.export, *arguments).unwrap())
+    key = "library", *((size.state.space, size.state.plan) for size in sizes)
+    content = space.remembered(key, lambda: space.ask(PlanRunner.export, *arguments).unwrap())
     count = len(space.graph.outputs) - len(sizes[0].demands)
     inputs = zip(*map(arguments_of, graphs), strict=True)
     outputs = zip(*(graph.outputs[:count] for graph in graphs), strict=True)
@@ -56,6 +57,10 @@ def export(sizes: Sequence[Size]) -> tuple[bytes, dict[str, Any]]:
         "relay_gym": metadata.version("relay-gym"),
         "sha256": hashlib.sha256(content).hexdigest(),
     }
+
+
+def describe_dims(dims: Mapping[str, int]) -> str:
+    return " ".join(f"{name}={size}" for name, size in dims.items())
 
 
 def _types(values: Sequence[Value]) -> dict[str, Any]:
@@ -115,7 +120,7 @@ class Library:
 
     def _describe(self, shapes: tuple[Shape, ...]) -> str:
         text = ", ".join(map("{} {}".format, self.inputs, shapes))
-        dims = " ".join(f"{name}={size}" for name, size in self._sizes.get(shapes, {}).items())
+        dims = describe_dims(self._sizes.get(shapes, {}))
         return f"{text} for {dims}" if dims else text
 
 

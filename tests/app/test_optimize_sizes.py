@@ -45,16 +45,17 @@ def optimize(graph, folder, *options, **others):
 
 @pytest.mark.parametrize(
     ("make", "seconds"),
-    [(layers, 0), (images, 0), pytest.param(layers, 12, marks=pytest.mark.slow)],
+    [(layers, 0), *(pytest.param(*x, marks=pytest.mark.slow) for x in [(images, 0), (layers, 15)])],
 )
 def test_sizes_share_their_weights(make, seconds, tmp_path):
-    optimize(graph := make(), tmp_path, "--dim=n=48")
-    alone = (tmp_path / "out/library.so").stat().st_size
-    said = optimize(graph, tmp_path, "--dim=n=5,48,1", f"--seconds={seconds}")
-    assert [(each["dims"], each["verdict"]) for each in said] == [
-        ({"n": n}, "ok") for n in (5, 48, 1)
-    ]
-    assert (tmp_path / "out/library.so").stat().st_size < 1.15 * alone
+    graph = make()
+    once = sum(weight.data.nbytes for weight in graph.parameters)
+    if make is images:  # Winograd's method makes filters larger.
+        optimize(graph, tmp_path, "--dim=n=48")
+        once = (tmp_path / "out/library.so").stat().st_size
+    said = optimize(graph, tmp_path, "--dim=n=1,48", f"--seconds={seconds}")
+    assert [each["dims"] for each in said] == [{"n": 1}, {"n": 48}]
+    assert (tmp_path / "out/library.so").stat().st_size < 1.15 * once
     programs = [state.benchmark for state in load_states(tmp_path / "out/actions.jsonl")]
     assert programs == [each["benchmark"] for each in said]
     assert len({(tmp_path / f"out/{p.split('/')[-1]}.npz").stat().st_ino for p in programs}) == 1

@@ -84,7 +84,8 @@ def optimize(
         found = programs.read(benchmark, sizes, inputs, run_python)
         if backend == "relay" and (demands := found[0].demands):
             raise UsageError(f"a library of Relay cannot raise if {demands[0]}: use relax")
-        winners = Searcher(method, target, threads, exact, seed, stop).winners(found, seconds)
+        searcher = Searcher(method, target, threads, exact, seed, stop, bool(out))
+        winners = searcher.winners(found, seconds)
         records = list(map(_record, winners))
         passed = all(record["verdict"] == "ok" for record in records)
         paths = {}

@@ -18,6 +18,7 @@ from relay_gym.commands._shared import say, settings_of, split_names
 from relay_gym.compilers.backends import get_backend
 from relay_gym.compilers.runtime.pool import LocalPool, current_pool
 from relay_gym.compilers.runtime.tasks import Limits
+from relay_gym.compilers.tuning.libraries import describe_dims
 from relay_gym.compilers.tuning.preparing import prepared
 from relay_gym.core.errors import UsageError
 from relay_gym.graph.inputs import read_inputs
@@ -42,7 +43,7 @@ class Program(NamedTuple):
 
     @property
     def size(self) -> str:
-        return " ".join(f"{name}={size}" for name, size in self.dims.items())
+        return describe_dims(self.dims)
 
 
 def sizes_of(assignments: Sequence[str] | None) -> list[dict[str, int]]:
@@ -69,8 +70,11 @@ def read(
         own = benchmark if graph is benchmark.graph else None
         return [Program(benchmark.uri, {}, graph, demands, own)]
     source = data.source(path, Limits())
-    loaded = [dataclasses.replace(source, dims={**source.dims, **dims}).read() for dims in sizes]
-    programs = []
+    loaded, programs = [], []
+    for dims in sizes:
+        if len(sizes) > 1:
+            say(f"reading {describe_dims(dims)}")
+        loaded.append(dataclasses.replace(source, dims={**source.dims, **dims}).read())
     for dims, one in zip(sizes, loaded, strict=True):
         arrays = _fitted(data.arrays or {}, one.graph, [other.graph for other in loaded])
         one = Data(dims, arrays).bound(one)

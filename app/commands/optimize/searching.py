@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import time
 from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from relay_gym.agents import search as searches
@@ -17,8 +18,9 @@ from relay_gym.commands.optimize.programs import Program, cheaper
 from relay_gym.commands.optimize.sharing import Sharing, packings
 from relay_gym.compilers.backends.plans import Plan
 from relay_gym.compilers.tuning.decisions import Values
+from relay_gym.compilers.tuning.libraries import Size, export
 from relay_gym.compilers.tuning.measurer import DEFAULT, Borrowed, Measurement, usable_threads
-from relay_gym.compilers.tuning.state import Guide
+from relay_gym.compilers.tuning.state import Guide, State
 from relay_gym.compilers.tuning.tiled.space import TiledSpace
 from relay_gym.envs.optimize import Optimize, OptimizeEnv
 
@@ -46,6 +48,7 @@ class Searcher:
     exact: bool
     seed: int
     stop: Callable[[], bool]
+    exports: bool
     sharing: dict[Hashable, Values] | None = None
     """With several sizes, the packings of the weights so far."""
 
@@ -76,7 +79,10 @@ class Searcher:
             result, default = self._measured(env, plan, seconds)
             if result.verdict == "ok" and not result.speedup < 1:
                 return Winner(other, best, result, default)
-        best = self._search(env, left, title)
+        with ThreadPoolExecutor(1) as thread:
+            if self.exports and not left and self.sharing is None:
+                thread.submit(_export_early, program, env.draft.follow(self._advice(env)["guide"]))
+            best = self._search(env, left, title)
         result, default = self._measured(env, best.draft.plan, left)
         if result.speedup < 1 and default.verdict == "ok":
             taken = result.baseline_seconds
@@ -159,3 +165,9 @@ class Searcher:
         else:
             result = measurer.measure(plan, DEFAULT, env.patience)
         return result, measurer.check(DEFAULT, env.patience)
+
+
+def _export_early(program: Program, first: State) -> None:
+    """With no time to search, the first plan wins. It is exported while TVM's default compiles."""
+    if first.measurer.check(first.plan).verdict == "ok":
+        export([Size(program.dims, first, program.demands)])
