@@ -103,8 +103,8 @@ def settings_of(graph: Graph, rng: np.random.Generator) -> Iterator[Fused]:
     grouping = group_nodes(simplified(frozen(graph)), FUSIONS)
     while grouping.groups:
         group = grouping.groups[rng.integers(len(grouping.groups))]
-        call, anchor = grouping.call(group, {}), group[0].anchor
-        is_image = anchor and "NCHW" in (
+        call, anchor = grouping.call(group, {}), next(iter(group.nodes.values()))
+        is_image = "NCHW" in (
             anchor.attrs.get("data_layout"),
             anchor.attrs.get("layout"),
         )

@@ -146,6 +146,8 @@ class Plan(NamedTuple):
     """A `Schedule` or a `Tiling`, by the kernel's key. Any other kernel stays at its plainest."""
     uses: frozenset[str] = frozenset()
     """Tiled kernels and their fusions. A back end gets a graph in which these have been made."""
+    edges: tuple[tuple[str, str], ...] = ()
+    """For each value that had a choice, in turn: its key, and "store", "fuse" or "recompute"."""
 
     @property
     def channels(self) -> int:

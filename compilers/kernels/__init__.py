@@ -1,1 +1,1 @@
-"""The tiled kernels of Optimize-v1 as plain values, which need no TVM."""
+"""Tiled kernels as plain values, which need no TVM."""

@@ -64,6 +64,8 @@ class Panels(NamedTuple):
 
     def pack(self, data: Array) -> Array:
         assert not isinstance(self.stage, Rows) and self.stage.right
+        if isinstance(self.stage, Product) and self.stage.pairs:
+            data = data.ravel().view(np.int32)
         if not self.winograd:
             return self._cut(self.stage.right.view.of(data))
         assert isinstance(self.stage, Product) and self.stage.filters
@@ -77,9 +79,9 @@ class Panels(NamedTuple):
 
 def stages_of(kernel: Fused, tiling: Tiling) -> tuple[Stage, ...]:
     """The stages as the tiling's algorithm has them."""
-    first, *rest = kernel.stages
-    swap = isinstance(first, Product) and tiling.algorithm == "transposed"
-    return (first.swapped() if swap else first, *rest)  # type: ignore[union-attr]
+    if tiling.algorithm != "transposed":
+        return kernel.stages
+    return tuple(s.swapped() if isinstance(s, Product) else s for s in kernel.stages)
 
 
 def columns_of(stage: Stage, tiling: Tiling) -> Columns:

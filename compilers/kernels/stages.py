@@ -7,7 +7,10 @@ its columns its channels, and its batch its groups. Vectors lie along the column
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Callable
 from typing import Literal, NamedTuple
+
+import numpy as np
 
 from relay_gym.compilers.kernels.views import View
 from relay_gym.graph.operators.windows import Window
@@ -18,8 +21,24 @@ OPERATOR = "relay_gym.tiled"
 STAGED = -1
 """In place of an argument: the padded copy of an image. Below it: what a stage hands the next."""
 
-REDUCTIONS = ("sum", "max")
-"""The steps that make one number of a row."""
+REDUCTIONS = ("sum", "max", "min", "prod")
+"""The steps that make one number of a group of elements."""
+SCANS = ("cumsum", "cumprod")
+HIDDEN = -1e30
+OF_LIBM = ("erf", "tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh")
+OF_FLOATS = (
+    *("sqrt", "log", "exp", "tanh", "sigmoid", "power", "floor", "ceil", "trunc", "sin", "cos"),
+    *OF_LIBM,
+)
+OF_INTEGERS = (
+    *("floor_divide", "floor_mod", "left_shift", "right_shift"),
+    *("bitwise_not", "bitwise_and", "bitwise_or", "bitwise_xor"),
+)
+ELEMENTWISE = (
+    *("add", "subtract", "multiply", "divide", "mod", "maximum", "minimum", "abs", "cast", "where"),
+    *("equal", "not_equal", "less", "less_equal", "greater", "greater_equal"),
+    *("logical_not", "logical_and", "logical_or", "logical_xor", *OF_FLOATS, *OF_INTEGERS),
+)
 
 
 class Operand(NamedTuple):
@@ -30,13 +49,15 @@ class Operand(NamedTuple):
 class Step(NamedTuple):
     """One value of a formula: an operator on earlier steps, or one of three leaves.
 
-    "own" is what the stage has computed, "number" is `number`, and "load" reads `source`.
+    "own" is what the stage has computed, "number" is `number`, and "load" reads `source`. The
+    operands of a load are the indices that its view looks up.
     """
 
     op: str
     operands: tuple[int, ...] = ()
     number: float = 0.0
     source: Operand | None = None
+    dtype: str = "float32"
 
 
 class Formula(NamedTuple):
@@ -49,10 +70,16 @@ class Formula(NamedTuple):
     def loads(self) -> list[Operand]:
         return [step.source for step in self.steps if step.source]
 
-    def swapped(self) -> Formula:
-        """With rows for columns."""
-        steps = (step._replace(source=step.source and _swapped(step.source)) for step in self.steps)
-        return Formula(tuple(steps), _swapped(self.target))
+    @property
+    def operands(self) -> list[Operand]:
+        return [self.target, *self.loads]
+
+    def viewed(self, change: Callable[[View], View]) -> Formula:
+        def changed(operand: Operand) -> Operand:
+            return operand._replace(view=change(operand.view))
+
+        steps = (step._replace(source=step.source and changed(step.source)) for step in self.steps)
+        return Formula(tuple(steps), changed(self.target))
 
 
 class Image(NamedTuple):
@@ -89,11 +116,16 @@ class Product(NamedTuple):
     """The layout of the image's padded copy, if `left` reads one."""
     filters: View | None = None
     """`right` as (columns, channels, 3, 3), where Winograd's method applies."""
+    dtype: str = "float32"
+    """That of the sums. An operand may be narrower."""
+    pairs: bool = False
+    """Whether each term of both operands is two int16, held as one int32."""
 
     def swapped(self) -> Product:
         """The transposed product, whose vectors lie along this one's rows."""
         left, right = _swapped(self.right), _swapped(self.left)
-        return self._replace(left=left, right=right, formula=self.formula.swapped())
+        formula = self.formula.viewed(lambda view: view.transposed((0, 2, 1)))
+        return self._replace(left=left, right=right, formula=formula)
 
 
 class Sweep(NamedTuple):
@@ -106,26 +138,52 @@ class Sweep(NamedTuple):
     """The weights, as (1, taps, channels)."""
 
 
+class Mask(NamedTuple):
+    """A load of a formula that can make an element count for nothing, as attention's mask does."""
+
+    step: int
+    hiding: float
+    """Its value there: 0 or 1, or `HIDDEN` for any float that is as low."""
+
+
 class Rows(NamedTuple):
-    """A formula alone, which may reduce along the rows: a softmax, a norm, a copy."""
+    """A formula alone: a copy, a lookup, a softmax, a norm, a window, a scan.
+
+    Its reductions and scans take groups of elements: `across` adjacent columns, of one row or,
+    if it goes `down`, of all rows. A target that has no stride within a group is stored once.
+    """
 
     formula: Formula
+    across: int = 1
+    down: bool = False
+    mask: Mask | None = None
+    """Between two products: the columns past the last that it lets through are skipped."""
 
 
 Stage = Product | Sweep | Rows
 
 
 class Fused(NamedTuple):
-    """One kernel. Its stages run on a block of rows in turn, while that is in the cache.
+    """One kernel. Its stages either fill parts of the result, or hand their results on.
 
-    The forms are Product [Rows [Product]], Product Sweep, Sweep, and any number of Rows.
+    Those that hand on run on a block of rows in turn, while that is in the cache. They are a
+    convolution and a sweep, or else products and formulas that have the same rows.
     """
 
     stages: tuple[Stage, ...]
     sizes: tuple[int, ...]
     """The elements of each argument. The first is the result."""
+    dtypes: tuple[str, ...]
     constant: tuple[bool, ...]
     fast_math: bool = False
+
+    @property
+    def hands_on(self) -> bool:
+        return self.stages[0].formula.target.argument < 0
+
+    @property
+    def bytes(self) -> int:
+        return sum(n * np.dtype(t).itemsize for n, t in zip(self.sizes, self.dtypes, strict=True))
 
     @property
     def key(self) -> str:

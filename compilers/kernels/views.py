@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -23,8 +24,12 @@ class Unviewable(Exception):
 
 
 class View(NamedTuple):
+    """An index expression: a sum of loop counters and of looked-up numbers, each times a stride."""
+
     axes: tuple[Digits, ...]
     offset: Any = 0
+    lookups: tuple[tuple[int, int], ...] = ()
+    """For each index that comes from data: the formula's step that gives it, and its stride."""
 
     @staticmethod
     def plain(shape: Sequence[int]) -> View:
@@ -46,10 +51,13 @@ class View(NamedTuple):
     def grouped(self, *groups: Iterable[int]) -> View:
         """Each group of axes as one. This also transposes, and drops axes of one element."""
         axes = (merged(digit for i in group for digit in self.axes[i]) for group in groups)
-        return View(tuple(axes), self.offset)
+        return self._replace(axes=tuple(axes))
+
+    def flat(self) -> View:
+        return self._replace(axes=(merged(itertools.chain(*self.axes)),))
 
     def transposed(self, order: Iterable[int]) -> View:
-        return View(tuple(self.axes[i] for i in order), self.offset)
+        return self._replace(axes=tuple(self.axes[i] for i in order))
 
     def reshaped(self, shape: Sequence[int]) -> View:
         left, axes = list(merged(itertools.chain(*self.axes))), []
@@ -65,12 +73,12 @@ class View(NamedTuple):
                 axis.append((extent, stride))
                 wanted //= extent
             axes.append(tuple(axis))
-        return View(tuple(axes), self.offset)
+        return self._replace(axes=tuple(axes))
 
     def broadcast(self, shape: Sequence[int]) -> View:
         axes = ((),) * (len(shape) - len(self.axes)) + self.axes
         pairs = zip(axes, shape, strict=True)
-        return View(tuple(axis or merged([(extent, 0)]) for axis, extent in pairs), self.offset)
+        return self._replace(axes=tuple(axis or merged([(extent, 0)]) for axis, extent in pairs))
 
     def sliced(self, axis: int, taken: range) -> View:
         if taken == range(self.shape[axis]):
@@ -83,7 +91,35 @@ class View(NamedTuple):
             raise Unviewable
         digits = merged([(len(taken) // unit, stride * taken.step), *inner])
         axes = (*self.axes[:axis], digits, *self.axes[axis + 1 :])
-        return View(axes, self.offset + taken.start // unit * stride)
+        return self._replace(axes=axes, offset=self.offset + taken.start // unit * stride)
+
+    def stepped(self, axis: int, start: int, *moves: tuple[int, int]) -> View:
+        """With new last axes in place of one, each a count and a step along it, as a window has."""
+        stride = self.stride(axis)
+        new = (merged([(count, step * stride)]) for count, step in moves)
+        axes = (*self.axes[:axis], *self.axes[axis + 1 :], *new)
+        return self._replace(axes=axes, offset=self.offset + start * stride)
+
+    def looked_up(self, axis: int, step: int, shape: Sequence[int]) -> View:
+        """With axes of `shape` in place of one, along which a step of the formula finds a place."""
+        new = (merged([(extent, 0)]) for extent in shape)
+        axes = (*self.axes[:axis], *new, *self.axes[axis + 1 :])
+        lookups = ((step, stride),) if (stride := self.stride(axis)) else ()
+        return View(axes, self.offset, self.lookups + lookups)
+
+    def paired(self, axis: int) -> View:
+        """Each two neighbours along an axis as one element of twice the size."""
+        halves = list(self.axes)
+        halves[axis] = (*self.axes[axis][:-1], (self.run(axis) // 2, 2))
+        if self.run(axis) % 2 or self.offset % 2 or any(s % 2 for a in halves for _, s in a):
+            raise Unviewable
+        return View(tuple(merged((n, s // 2) for n, s in a) for a in halves), self.offset // 2)
+
+    def stride(self, axis: int) -> int:
+        """Of an axis that has one."""
+        if len(self.axes[axis]) > 1:
+            raise Unviewable
+        return self.axes[axis][0][1] if self.axes[axis] else 0
 
     def innermost(self, axis: int) -> tuple[int, int]:
         """The extent and the stride of an axis's last digit."""
@@ -111,3 +147,19 @@ def merged(digits: Iterable[tuple[int, int]]) -> Digits:
         if extent > 1:
             fewest.append((extent, stride))
     return tuple(fewest)
+
+
+def common_loops(axes: Iterable[Digits], extent: int) -> Shape:
+    """The extents of nested loops that count through one axis of several views.
+
+    Each digit of each view gets loops of its own, unless two views cut the axis at odds.
+    """
+    cuts = {1, extent}
+    for digits in axes:
+        cuts.update(itertools.accumulate((n for n, _ in reversed(digits)), operator.mul))
+    agreed = [cut for cut in sorted(cuts) if all(max(cut, c) % min(cut, c) == 0 for c in cuts)]
+    return tuple(outer // inner for inner, outer in itertools.pairwise(agreed))[::-1]
+
+
+def largest_divisor(number: int, most: int) -> int:
+    return next(n for n in range(min(number, most), 0, -1) if number % n == 0)

@@ -14,7 +14,7 @@ from relay_gym.compilers.backends.plans import Machine, Plan
 from relay_gym.compilers.backends.running import run_task
 from relay_gym.compilers.runtime.tasks import Limits, Outcome
 from relay_gym.compilers.tuning.decisions import KEEP, Action, Decisions, Values
-from relay_gym.graph.costs import check_comparison
+from relay_gym.graph.costs import check_evaluation
 from relay_gym.graph.ir import Graph
 from relay_gym.graph.sizes import static
 
@@ -39,6 +39,8 @@ class Space(abc.ABC, Generic[K]):
     layouts: ClassVar[tuple[int, ...]]
     uses: ClassVar[tuple[str, ...]] = ()
     """What can be turned on among the passes."""
+    edge_choices: ClassVar[tuple[str, ...]] = ()
+    """What can be done with a value, besides storing it."""
     keeps_midway: ClassVar[bool] = False
     """Whether `keep` is offered for each decision of a kernel, and not only for the first."""
 
@@ -50,28 +52,33 @@ class Space(abc.ABC, Generic[K]):
         passes: tuple[str, ...],
         exact: bool = False,
     ) -> None:
-        check_comparison(graph, LIMITS.megabytes)
+        check_evaluation(graph)
         self.graph, self.backend, self.machine = graph, get_backend(backend), machine
         self.passes, self.exact = passes, exact
-        parameters = enumerate(graph.parameters, len(graph.inputs))
-        weights = {index: value.data for index, value in parameters if value.data is not None}
-        self.source = uuid.uuid4().hex, self.backend.encode(static(graph)), weights, machine
         self._answers: dict[Hashable, tuple[threading.Lock, list[Any]]] = {}
         self._lock = threading.Lock()
+
+    @functools.cached_property
+    def source(self) -> tuple[Any, ...]:
+        """The graph as a `PlanRunner` takes it."""
+        parameters = enumerate(self.graph.parameters, len(self.graph.inputs))
+        weights = {index: value.data for index, value in parameters if value.data is not None}
+        return uuid.uuid4().hex, self.backend.encode(static(self.graph)), weights, self.machine
 
     @classmethod
     @functools.cache
     def actions(cls, passes: tuple[str, ...] = ()) -> dict[Action, int]:
         """The number of each action. Passes come last, so that a new one moves no other."""
         of_kernel = {name: decision.values for name, decision in cls.decisions.table.items()}
-        values = {"use": cls.uses, "channels": cls.layouts, **of_kernel, "pass": passes}
+        values = {"use": cls.uses, "edge": cls.edge_choices, "channels": cls.layouts}
+        values |= {**of_kernel, "pass": passes}
         actions = [KEEP, *(Action(name, value) for name in values for value in values[name])]
         return {action: number for number, action in enumerate(actions)}
 
     @classmethod
     def questions(cls) -> tuple[str, ...]:
         """All decisions, in the order in which an episode meets them."""
-        return "graph", "channels", *cls.decisions.names
+        return "graph", *["edge"] * bool(cls.edge_choices), "channels", *cls.decisions.names
 
     @staticmethod
     @abc.abstractmethod
@@ -89,6 +96,9 @@ class Space(abc.ABC, Generic[K]):
     def graph_of(self, plan: Plan) -> Graph:
         """The graph that an agent is shown."""
         return self.graph
+
+    def edge(self, plan: Plan) -> Any:
+        """The next value that need not be stored, with a `key` and its other `choice`, or None."""
 
     @abc.abstractmethod
     def images(self, plan: Plan) -> tuple[K | None, ...]:
@@ -137,6 +147,10 @@ class Space(abc.ABC, Generic[K]):
     def ask(self, function: Callable[..., Any], *arguments: Any, alone: bool = False) -> Outcome:
         """Call a function of a capability. With `alone`, all other workers wait."""
         return run_task(self.backend.request(function, *arguments).within(LIMITS, exclusive=alone))
+
+    def recalled(self, key: Hashable) -> Any:
+        """What is remembered already, or None."""
+        return next(iter(self._answers.get(key, (None, ()))[1]), None)
 
     def remembered(self, key: Hashable, ask: Callable[[], T]) -> T:
         """A thread that asks what another is asking waits for the same answer."""

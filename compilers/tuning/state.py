@@ -1,4 +1,4 @@
-"""A plan in the making: first the graph, then the layouts, then a schedule for each kernel."""
+"""A plan in the making: the graph, what is stored, the layouts, and each kernel's schedule."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class State:
     measurer: Measurer
     plan: Plan = Plan()  # noqa: RUF009  (it is immutable)
     phase: str = "graph"
-    """One of "graph", "channels", "kernels" and "done"."""
+    """One of "graph", "edge", "channels", "kernels" and "done"."""
     tried: frozenset[str] = frozenset()
     """The passes that had no effect on the program as it is."""
     kernels: tuple[Any, ...] = ()
@@ -46,8 +46,8 @@ class State:
 
     @property
     def kernel(self) -> Any:
-        """The kernel that the pending decision is about, or None."""
-        return self.kernels[self.position] if self.phase in ("channels", "kernels") else None
+        """The kernel or the edge that the pending decision is about, or None."""
+        return None if self.phase in ("graph", "done") else self.kernels[self.position]
 
     @property
     def key(self) -> str:
@@ -68,7 +68,9 @@ class State:
             offered += [Action("pass", name) for name in names if name not in self.tried]
             return [KEEP, *(a for a in offered if not (space.exact and a.value in _INEXACT))]
         values: Sequence[Any] = ()
-        if self.phase == "channels":
+        if self.phase == "edge":
+            values = [kernel.choice]
+        elif self.phase == "channels":
             values = kernel.layouts if kernel else space.layouts
         elif self.phase == "kernels":
             values = space.options(kernel, self.values)
@@ -113,12 +115,17 @@ class State:
         lines = [f"passes: {', '.join(plan.passes) or 'none'}"]
         if space.uses:
             lines.append(f"uses: {', '.join(n for n in space.uses if n in plan.uses) or 'none'}")
+        if space.edge_choices:
+            stored = (key for key, choice in plan.edges if choice == "store")
+            lines.append(f"stored: {', '.join(stored) or 'none'}")
         chosen = {key: Action("channels", value) for key, value in plan.layouts}
         images = space.images(plan) if chosen else ()
         layouts = [chosen.get(image.key if image else ALL_IMAGES, KEEP) for image in images]
         for action, run in itertools.groupby(layouts):
             lines.append(f"{'' if plan.channels else f'{len([*run])} x '}{action}")
-        for kernel in () if self.phase == "channels" else self.kernels[: self.position + 1]:
+        for kernel in (
+            () if self.phase in ("edge", "channels") else self.kernels[: self.position + 1]
+        ):
             values = self.values if kernel is self.kernel else schedules.get(kernel.key, ())
             choices = " ".join(map(str, map(Action, space.decisions.names, values)))
             lines.append(f"{kernel.calls} x {label(kernel)}: {choices or 'unscheduled'}")
@@ -138,8 +145,12 @@ class State:
                 return replace(tried=self.tried | {action.value})
             plan = plan._replace(passes=(*plan.passes, action.value))
             return replace(plan=plan, tried=frozenset())
-        if self.phase == "graph":
-            return replace(phase="channels", kernels=self.space.images(plan))._onward()
+        if self.phase == "edge":
+            plan = plan._replace(edges=(*plan.edges, (self.key, action.value or "store")))
+        if self.phase in ("graph", "edge"):
+            if edge := self.space.edge(plan):
+                return replace(plan=plan, phase="edge", kernels=(edge,))
+            return replace(plan=plan, phase="channels", kernels=self.space.images(plan))._onward()
         if self.phase == "channels":
             if action != KEEP:
                 plan = plan._replace(layouts=(*plan.layouts, (self.key, action.value)))

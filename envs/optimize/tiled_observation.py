@@ -103,8 +103,7 @@ def _graph(partition: Partition) -> dict[str, Array]:
     numbers = {
         node.outputs[0].id: number
         for number, id_ in enumerate(partition.plain, 1)
-        for chain in partition.groups[id_]
-        for node in chain.nodes
+        for node in partition.groups[id_].nodes.values()
     }
     groups = np.zeros(MAX_NODES, np.int32)
     shown = [min(numbers.get(node.outputs[0].id, 0), MAX_NODES) for node in nodes[:MAX_NODES]]

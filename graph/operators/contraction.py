@@ -77,17 +77,21 @@ def _labels(term: str, hidden: int) -> list[str]:
     return [*before, *(str(axis) for axis in range(-hidden, 0) if dots), *after]
 
 
-def _einsum_sizes(shapes: list[Shape], equation: str) -> tuple[dict[str, int], list[str]]:
-    """The size of each label, and the labels of the result."""
+def einsum_labels(
+    shapes: list[Shape], equation: str
+) -> tuple[list[list[str]], list[str], dict[str, int]]:
+    """The labels of each operand and of the result, and the size of each label."""
     left, arrow, right = equation.replace(" ", "").partition("->")
     terms, most_hidden = left.split(","), 0
     require(all(map(_TERM.fullmatch, [*terms, right])), f"{equation!r:.80} is no equation")
     require(len(terms) == len(shapes), "the equation needs a term for each operand")
     sizes: dict[str, int] = {}
+    given = []
     for term, shape in zip(terms, shapes, strict=True):
         hidden = len(shape) - len(term.replace(".", ""))
         labels, most_hidden = _labels(term, hidden), max(most_hidden, hidden)
         require(len(labels) == len(shape), f"the term {term!r:.80} does not fit the shape {shape}")
+        given.append(labels)
         own = dict(zip(labels, shape, strict=True))
         require(tuple(map(own.get, labels)) == shape, "a diagonal needs axes of one size")
         sizes |= {key: broadcast((sizes.get(key, 1),), (dim,))[0] for key, dim in own.items()}
@@ -97,16 +101,16 @@ def _einsum_sizes(shapes: list[Shape], equation: str) -> tuple[dict[str, int], l
     result = _labels(right, most_hidden)
     require("..." in right or not most_hidden, "the result needs an ellipsis")
     require(len(set(result) & set(sizes)) == len(result), "a result's label is new or repeated")
-    return sizes, result
+    return given, result, sizes
 
 
 def _infer_einsum(*operands: Value, equation: str) -> TensorType:
-    sizes, result = _einsum_sizes([value.shape for value in operands], equation)
+    _, result, sizes = einsum_labels([value.shape for value in operands], equation)
     return TensorType(tuple(sizes[label] for label in result), operands[0].dtype)
 
 
 def _einsum_terms(node: Node) -> int:
-    sizes, _ = _einsum_sizes([value.shape for value in node.inputs], node.attrs["equation"])
+    *_, sizes = einsum_labels([value.shape for value in node.inputs], node.attrs["equation"])
     return math.prod(sizes.values()) // node.outputs[0].size
 
 

@@ -64,7 +64,7 @@ def source_coordinates(transform: str, old: int, new: int) -> Array:
     return _COORDINATES[transform](np.arange(new, dtype=_F), old, new)
 
 
-def _taps(old: int, new: int, how: Mapping[str, Any]) -> tuple[Array, Array | None]:
+def resizing_taps(old: int, new: int, how: Mapping[str, Any]) -> tuple[Array, Array | None]:
     """For each new element along an axis, the old ones that it mixes and their weights."""
     at = source_coordinates(how["coordinate_transformation_mode"], old, new)
     if how["method"] == "nearest_neighbor":
@@ -88,7 +88,7 @@ def _taps(old: int, new: int, how: Mapping[str, Any]) -> tuple[Array, Array | No
 def _resize(x: Array, **attrs: Any) -> Array:
     how = as_resize(x.shape, attrs)
     for axis, new in zip(spatial_axes(how["layout"], x.ndim - 2), how["size"], strict=True):
-        indices, weights = _taps(x.shape[axis], new, how)
+        indices, weights = resizing_taps(x.shape[axis], new, how)
         met = np.moveaxis(x, axis, -1)[..., indices.astype(int).clip(0, x.shape[axis] - 1)]
         x = np.moveaxis(met[..., 0] if weights is None else (met * weights).sum(-1), -1, axis)
     return x

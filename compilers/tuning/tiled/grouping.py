@@ -1,31 +1,30 @@
-"""Which nodes of a simplified graph go into which kernel."""
+"""Which nodes of a simplified graph go into which kernel in Optimize-v1.
+
+Stored episodes name the decisions of these kernels in turn, so they and their frames must stay.
+"""
 
 from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import heapq
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from relay_gym.compilers.kernels.stages import REDUCTIONS
-from relay_gym.compilers.kernels.views import Unviewable
-from relay_gym.compilers.tuning.tiled.describing import (
-    MATRIX_PRODUCTS,
-    POOLS,
-    RESHAPES,
-    VIEWS,
-    Call,
-    Chain,
-    Memory,
-    describe,
-    image_layout,
-    is_depthwise,
-)
+from relay_gym.compilers.kernels.stages import Formula
+from relay_gym.compilers.kernels.views import Unviewable, View
+from relay_gym.compilers.tuning.tiled.convolving import POOLS, image_layout, is_depthwise
+from relay_gym.compilers.tuning.tiled.describing import Group, describe
+from relay_gym.compilers.tuning.tiled.expressions import MATRIX_PRODUCTS
+from relay_gym.compilers.tuning.tiled.frames import LONGEST_ROW, Frame, framed
+from relay_gym.compilers.tuning.tiled.memory import RESHAPES, VIEWS, Memory
+from relay_gym.compilers.tuning.tiled.rewriting import Grouping
 from relay_gym.compilers.tuning.tiled.simplifying import is_ordinary
-from relay_gym.graph.ir import Graph, Node, Value
+from relay_gym.graph.ir import Graph, Node, Shape, Value
 
+REDUCTIONS = ("sum", "max")
 ELEMENTWISE = (
     *("add", "subtract", "multiply", "divide", "maximum", "minimum"),
     *("abs", "sqrt", "log", "exp", "erf", "tanh", "sigmoid"),
@@ -35,19 +34,23 @@ _ANCHORS = (*MATRIX_PRODUCTS, "nn.conv2d", *POOLS, "concatenate")
 _LONGEST_CHAIN = 40
 _MOST_PARTS = 32
 
-Group = tuple[Chain, ...]
-"""The nodes of one kernel. Only the last has a result that others use."""
+
+class Chain(NamedTuple):
+    """The nodes of one stage: a product, a pool or a concatenation, and then elementwise ones."""
+
+    anchor: Node | None
+    members: tuple[Node, ...]
+
+    @property
+    def nodes(self) -> tuple[Node, ...]:
+        return (self.anchor, *self.members) if self.anchor else self.members
+
+    @property
+    def result(self) -> Value:
+        return self.nodes[-1].outputs[0]
 
 
-class Grouping(NamedTuple):
-    graph: Graph
-    groups: tuple[Group, ...]
-    """In the order in which they run."""
-    views: Mapping[int, Node]
-    fast_math: bool
-
-    def call(self, group: Group, layouts: Mapping[int, int]) -> Call:
-        return describe(group, Memory(self.views, layouts), self.fast_math)
+Chains = tuple[Chain, ...]
 
 
 def group_nodes(graph: Graph, uses: Collection[str]) -> Grouping:
@@ -56,9 +59,45 @@ def group_nodes(graph: Graph, uses: Collection[str]) -> Grouping:
     ordinary = [node for node in graph.nodes if is_ordinary(node)]
     anchors = [node for node in ordinary if node.op in _ANCHORS and len(node.inputs) <= _MOST_PARTS]
     others = [node for node in ordinary if node.op in ELEMENTWISE or _reduces_rows(node)]
-    groups = [group for node in anchors + others if (group := grouper.start_at(node))]
-    groups.sort(key=lambda group: group[-1].result.id)
+    groups = [_group(chains) for node in anchors + others if (chains := grouper.start_at(node))]
+    groups.sort(key=lambda group: group.result.id)
     return Grouping(graph, tuple(groups), grouper.views, "fast_math" in uses)
+
+
+def _group(chains: Chains) -> Group:
+    name = "+".join(chain.nodes[0].op.removeprefix("nn.") for chain in chains)
+    nodes = {_id(node): node for chain in chains for node in chain.nodes}
+    return Group(name, chains[-1].result, nodes, functools.partial(_frame, chains[0]))
+
+
+def _frame(chain: Chain, memory: Memory, value: Value, formula: Formula) -> Frame:
+    """The columns are the channels of a blocked image, or else the longest contiguous run."""
+    if chain.anchor:  # It is a concatenation, and the value is one of its parts.
+        if chain.result.id in memory.layouts:
+            return framed(value.shape, (), (0, 2, 3), (1,))
+        return _longest_rows(value.shape, [x.view.reshaped(value.shape) for x in formula.operands])
+    first = chain.members[0]
+    shape = (first.inputs if first.op in REDUCTIONS else first.outputs)[0].shape
+    axes, made = range(len(shape)), {node.outputs[0] for node in chain.members}
+    outside = [v for node in chain.members for v in node.inputs if v not in made]
+    if any(node.op in REDUCTIONS for node in chain.members):
+        return framed(shape, (), axes[:-1], axes[-1:])
+    if len(shape) == 4 and any(v.id in memory.layouts for v in (*outside, chain.result)):
+        return framed(shape, (), (0, 2, 3), (1,))
+    alike = (node for node in chain.members if node.outputs[0].shape == shape)
+    operands = (value for node in alike for value in node.inputs if value in outside)
+    return _longest_rows(shape, [memory.find(value)[1].broadcast(shape) for value in operands])
+
+
+def _longest_rows(shape: Shape, views: Sequence[View]) -> Frame:
+    """As many of the last axes make a row as all views step through evenly."""
+    axes = range(len(shape))
+    start = max((axis for axis in axes if shape[axis] > 1), default=0)
+    while start and math.prod(shape[start - 1 :]) <= LONGEST_ROW:
+        if any(len(view.grouped(axes[start - 1 :]).axes[0]) > 1 for view in views):
+            break
+        start -= 1
+    return framed(shape, (), axes[:start], axes[start:])
 
 
 def _reduces_rows(node: Node) -> bool:
@@ -96,7 +135,7 @@ class _Grouper:
                         Memory(collections.ChainMap({value.id: node}, self.views), {}).find(value)
                         self.views[value.id] = node
 
-    def start_at(self, node: Node) -> Group | None:
+    def start_at(self, node: Node) -> Chains | None:
         """The largest kernel that starts with a node."""
         if _id(node) in self.taken or not (group := self._extended((), node)):
             return None
@@ -108,12 +147,12 @@ class _Grouper:
                 self.views.pop(_id(member), None)
         return group
 
-    def _extended(self, group: Group, node: Node) -> Group | None:
+    def _extended(self, group: Chains, node: Node) -> Chains | None:
         for chain in reversed(list(self._chains(node, is_first=not group))):
             made = {_id(member) for each in (*group, chain) for member in each.nodes}
             views = {id_: maker for id_, maker in self.views.items() if id_ not in made}
             with contextlib.suppress(Unviewable):
-                describe((*group, chain), Memory(views, {}), False)
+                describe(_group((*group, chain)), Memory(views, {}), False)
                 return (*group, chain)
         return None
 

@@ -20,11 +20,13 @@ class Form(enum.IntEnum):
     PRODUCT = 2
     PRODUCT_ROWS = 3
     ATTENTION = 4
+    """Or any other chain of products."""
     PRODUCT_SWEEP = 5
+    MASKED_ATTENTION = 6
 
 
 class Profile(NamedTuple):
-    """Of the first stage, unless a name says otherwise. A run is of elements side by side."""
+    """Of the main stage, unless a name says otherwise. A run is of elements side by side."""
 
     form: int
     batch: int
@@ -68,7 +70,7 @@ class Profile(NamedTuple):
     later_taps: int = 0
     later_stride: int = 0
     later_size: int = 0
-    """The lines of the sweep that follows, or the columns of the second product."""
+    """The lines of the sweep that follows, or the terms of later products for each element."""
 
     @property
     def sizes(self) -> str:
@@ -92,7 +94,7 @@ class Profile(NamedTuple):
     @property
     def operations(self) -> int:
         """Multiply-adds and other steps, by the direct method."""
-        later = self.later_size if self.form == Form.ATTENTION else self.later_taps
+        later = self.later_taps if self.sweeps else self.later_size
         later //= max(self.later_stride, 1) ** 2
         return self.batch * self.rows * self.columns * (self.terms + later + self.steps + 1)
 
@@ -100,9 +102,18 @@ class Profile(NamedTuple):
 @functools.lru_cache(maxsize=4096)
 def profile_of(kernel: Fused, footprint: int) -> Profile:
     """`footprint` is in bytes."""
-    first, last = kernel.stages[0], kernel.stages[-1]
-    formulas = [stage.formula for stage in kernel.stages]
+    first = next((s for s in kernel.stages if not isinstance(s, Rows)), kernel.stages[0])
+    last, formulas = kernel.stages[-1], [stage.formula for stage in kernel.stages]
     batch, rows, columns = first.formula.target.view.shape
+    sums = [
+        s.right.view.shape[1] * math.prod(s.formula.target.view.shape)
+        for s in kernel.stages
+        if isinstance(s, Product)
+    ]
+    if isinstance(first, Rows):
+        batch, rows = 1, batch * rows
+    elif sums and not kernel.hands_on:  # The other phases count as more batches like the first.
+        batch, last, formulas = batch * round(sum(sums) / sums[0]), first, [first.formula]
     steps = [step for formula in formulas for step in formula.steps]
     result = last.formula.target.view
     profile = Profile(
@@ -149,27 +160,25 @@ def profile_of(kernel: Fused, footprint: int) -> Profile:
         left_line=left.innermost(1)[0],
         left_row_step=left.innermost(1)[1],
         staged=bool(first.staged),
-        winograd=bool(first.filters) and first is last,
+        winograd=bool(first.filters) and len(kernel.stages) == 1,
     )
     if isinstance(last, Sweep):
         later = {"later_taps": last.image.taps, "later_stride": last.image.down.stride}
         profile = profile._replace(later_size=last.image.height, **later)
-    elif isinstance(last, Product) and last is not first:
-        profile = profile._replace(later_size=result.shape[2])
+    elif kernel.hands_on:
+        profile = profile._replace(later_size=sum(sums[1:]) // (batch * rows * columns))
     return Profile(*map(int, profile))
 
 
 def _form(kernel: Fused) -> Form:
-    match kernel.stages:
-        case (Sweep(),):
-            return Form.SWEEP
-        case (Product(),):
-            return Form.PRODUCT
-        case (Product(), Sweep()):
-            return Form.PRODUCT_SWEEP
-        case (Product(), *later):
-            return Form.ATTENTION if later[1:] else Form.PRODUCT_ROWS
-    return Form.ROWS
+    products = sum(isinstance(stage, Product) for stage in kernel.stages)
+    if isinstance(kernel.stages[-1], Sweep):
+        return Form.PRODUCT_SWEEP if products else Form.SWEEP
+    if not kernel.hands_on:
+        return Form.PRODUCT if products else Form.ROWS
+    if any(isinstance(stage, Rows) and stage.mask for stage in kernel.stages):
+        return Form.MASKED_ATTENTION
+    return Form.ATTENTION if products > 1 else Form.PRODUCT_ROWS
 
 
 def _gathers(formula: Formula, axis: int) -> int:

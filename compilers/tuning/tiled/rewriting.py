@@ -6,13 +6,16 @@ import collections
 import contextlib
 import functools
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 from relay_gym.compilers.backends.plans import CHANNELS_LAST, Machine
 from relay_gym.compilers.kernels.panels import Panels, constant_panels
 from relay_gym.compilers.kernels.stages import OPERATOR, Tiling
 from relay_gym.compilers.kernels.views import Unviewable
-from relay_gym.compilers.tuning.tiled.describing import POOLS, Call, image_layout
-from relay_gym.compilers.tuning.tiled.grouping import Group, Grouping
+from relay_gym.compilers.tuning.tiled.convolving import CONVOLUTIONS, POOLS, image_layout
+from relay_gym.compilers.tuning.tiled.describing import Call, Group, describe
+from relay_gym.compilers.tuning.tiled.expressions import is_anchor
+from relay_gym.compilers.tuning.tiled.memory import Memory
 from relay_gym.graph.builder import GraphBuilder
 from relay_gym.graph.ir import Array, Graph, Node, Value
 from relay_gym.graph.operators import get_operator
@@ -20,12 +23,24 @@ from relay_gym.graph.operators import get_operator
 LAYOUTS = (CHANNELS_LAST, 8, 16, 32)
 
 
+class Grouping(NamedTuple):
+    graph: Graph
+    groups: tuple[Group, ...]
+    """In the order in which they run."""
+    views: Mapping[int, Node]
+    """Those that belong to no group, and that kernels read through."""
+    fast_math: bool
+
+    def call(self, group: Group, layouts: Mapping[int, int]) -> Call:
+        return describe(group, Memory(self.views, layouts), self.fast_math)
+
+
 class Partition:
     """The kernels that a graph's outputs need, and the nodes that are left to TVM."""
 
     def __init__(self, grouping: Grouping) -> None:
         self.grouping, graph = grouping, grouping.graph
-        groups = {group[-1].result.id: group for group in grouping.groups}
+        groups = {group.result.id: group for group in grouping.groups}
         self.groups: dict[int, Group] = {}
         self.plain: dict[int, Call] = {}
         """By the id of its result, the call of each kernel where no image is blocked."""
@@ -57,14 +72,17 @@ class Partition:
         for id_, call in self.plain.items():
             for value in call.arguments:
                 readers[value.id].add(id_)
+        nodes = (node for group in self.groups.values() for node in group.nodes.values())
+        convolved = {n.inputs[0].id for n in nodes if n.op in CONVOLUTIONS and is_anchor(n)}
         images, possible = set(), collections.defaultdict(list)
-        for id_, (_, arguments, result) in self.plain.items():
-            anchor = self.groups[id_][-1].anchor
-            if anchor and anchor.op in ("nn.conv2d", *POOLS):
-                is_image = image_layout(anchor) == "NCHW"
-            else:
-                is_image = any(value.id in images for value in arguments)
-            if not is_image or len(result.shape) != 4:
+        for id_, (_, arguments, result, _) in self.plain.items():
+            group = self.groups[id_]
+            is_image = any(value.id in images for value in arguments)
+            for node in sorted(group.nodes.values(), key=lambda node: node.outputs[0].id):
+                if node.op in POOLS or (node.op in CONVOLUTIONS and is_anchor(node)):
+                    is_image = image_layout(node)[1] == "C"
+            is_image |= id_ in convolved and self.grouping.graph.producers[id_].op == "nn.pad"
+            if not is_image or len(result.shape) not in ((4,) if group.framer else (3, 4, 5)):
                 continue
             images.add(id_)
             if id_ in self._seen_by_tvm or result.shape[1] in (1, result.size // result.shape[0]):
@@ -80,9 +98,14 @@ class Partition:
         """With these layouts for the results of the kernels that have these keys in `plain`."""
         wanted = ((id_, layouts.get(self.keys[id_], 0)) for id_ in self.possible_layouts)
         chosen = {id_: layout for id_, layout in wanted if layout in self.possible_layouts[id_]}
-        if not chosen:
+        calls = dict(self.plain)
+        try:
+            for id_, call in self.plain.items():
+                if any(value.id in chosen for value in (call.result, *call.arguments)):
+                    calls[id_] = self.grouping.call(self.groups[id_], chosen)
+        except Unviewable:  # Layouts that are possible one by one may cut the channels at odds.
             return self.plain
-        return {id_: self.grouping.call(self.groups[id_], chosen) for id_ in self.plain}
+        return calls
 
     def rewritten(
         self,
@@ -109,9 +132,11 @@ class Partition:
             operands = list(step.arguments)
             for position, panels in constant_panels(step.kernel, tiling).items():
                 data = pack(panels, operands[position - 1])
-                operands[position - 1] = Value(-1, data.shape, "float32", "constant", data=data)
+                operands[position - 1] = Value(
+                    -1, data.shape, data.dtype.name, "constant", data=data
+                )
             taken = [builder.adopt(v) if v.id < 0 else new(v) for v in operands]
             attrs: dict[str, object] = {"kernel": step.kernel, "tiling": tiling, "machine": machine}
-            attrs["shape"] = step.result.shape
+            attrs |= step.result.type._asdict()
             (known[step.result.id],) = builder.append(OPERATOR, taken, attrs, [step.result.type])
         return builder.build([new(value) for value in graph.outputs])

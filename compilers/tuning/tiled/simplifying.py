@@ -1,4 +1,4 @@
-"""A graph in the few operators that tiled kernels know, with its constant parts computed."""
+"""A graph in the few operators that Optimize-v1 tiles, with its constant parts computed."""
 
 from __future__ import annotations
 
@@ -38,12 +38,12 @@ def simplified(graph: Graph) -> Graph:
         rule = _RULES.get(node.op) if is_ordinary(node) else None
         return rule(builder, node, *operands) if rule else None
 
-    builder = _Folder()
+    builder = Folder()
     return builder.build(builder.extend(graph, rewrite=rewrite))
 
 
 def is_ordinary(node: Node) -> bool:
-    """Whether it is a built-in operator on float32, the only type that tiled kernels know."""
+    """Whether it is a built-in operator on float32, the only type that Optimize-v1 tiles."""
     types = {value.dtype for value in node.inputs + node.outputs}
     return types == {"float32"} and OPERATORS.is_built_in(node.op)
 
@@ -54,16 +54,20 @@ def number_of(value: Value) -> float | None:
     return float(np.asarray(value.data).item()) if is_number else None
 
 
-class _Folder(GraphBuilder):
+class Folder(GraphBuilder):
     """Computes an operation on constants at once, unless that makes a large one of small ones."""
+
+    @staticmethod
+    def folds(node: Node) -> bool:
+        limit = _LARGEST_GROWN_CONSTANT * (64 if node.op in _WORTH_MEMORY else 1)
+        limit = max(sum(value.size for value in node.inputs), limit)
+        return all(x.kind == "constant" for x in node.inputs) and node.outputs[0].size <= limit
 
     def append(
         self, op: str, operands: Sequence[Value], attrs: Mapping[str, Any], types: list[TensorType]
     ) -> tuple[Value, ...]:
         results = super().append(op, operands, attrs, types)
-        limit = _LARGEST_GROWN_CONSTANT * (64 if op in _WORTH_MEMORY else 1)
-        limit = max(sum(value.size for value in operands), limit)
-        if any(value.kind != "constant" for value in operands) or results[0].size > limit:
+        if not self.folds(self.nodes[-1]):
             return results
         node = self.nodes.pop()
         data = [np.asarray(v.data, float if v.dtype[0] == "f" else v.dtype) for v in operands]

@@ -27,9 +27,9 @@ from relay_gym.compilers.tuning.schedules import vector_axes
 from relay_gym.compilers.tuning.space import Space
 from relay_gym.compilers.tuning.tiled import rules
 from relay_gym.compilers.tuning.tiled.describing import Call
-from relay_gym.compilers.tuning.tiled.grouping import FUSIONS, Grouping, group_nodes
+from relay_gym.compilers.tuning.tiled.grouping import FUSIONS, group_nodes
 from relay_gym.compilers.tuning.tiled.profiles import Profile, profile_of
-from relay_gym.compilers.tuning.tiled.rewriting import LAYOUTS, Partition
+from relay_gym.compilers.tuning.tiled.rewriting import LAYOUTS, Grouping, Partition
 from relay_gym.compilers.tuning.tiled.simplifying import frozen, simplified
 from relay_gym.compilers.tuning.tiled.tilings import TILINGS, cpu_of
 from relay_gym.graph.ir import Array, Graph, Value
@@ -126,12 +126,12 @@ class TiledSpace(Space[Job]):
         for id_, call in self.calls(plan).items():
             alike[call.kernel].append(id_)
         for kernel, ids in alike.items():
-            anchors = (chain.nodes[0].op.removeprefix("nn.") for chain in partition.groups[ids[0]])
+            name = partition.groups[ids[0]].name
             possible = {layout for id_ in ids for layout in partition.possible_layouts.get(id_, ())}
             layouts = tuple(layout for layout in LAYOUTS if layout in possible)
             profile = profile_of(kernel, self.footprint)
             profile = profile._replace(winograd=0) if self.exact else profile
-            jobs.append(Job(kernel.key, "+".join(anchors), kernel, profile, len(ids), layouts))
+            jobs.append(Job(kernel.key, name, kernel, profile, len(ids), layouts))
         return tuple(sorted(jobs, key=lambda job: -job.work))
 
     def share_of_work(self) -> float:
@@ -167,7 +167,7 @@ class TiledSpace(Space[Job]):
 
         tilings = dict(plan.schedules)
         with ThreadPoolExecutor(current_pool().size) as threads:
-            list(threads.map(build, self.kernels(plan) if plan.uses else ()))
+            list(threads.map(build, self.kernels(plan) if plan != Plan() else ()))
 
     def liberties(self, plan: Plan) -> dict[str, Any]:
         """Bounds take long to find. So the default, which only sets a time, shares the widest."""
@@ -204,7 +204,9 @@ class TiledSpace(Space[Job]):
             schedules = ((k.key, heuristic.complete(k, (), self.machine)) for k in kernels)
             return fused._replace(schedules=tuple(schedules))
 
-        return Standalone(source, self.remembered(("rest", plan.passes, plan.uses), scheduled))
+        return Standalone(
+            source, self.remembered(("rest", plan.passes, plan.uses, plan.edges), scheduled)
+        )
 
     def _pack(self, passes: tuple[str, ...], panels: Panels, weight: Value) -> Array:
         """A value is known by its id, which holds only after the same passes."""

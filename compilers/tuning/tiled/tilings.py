@@ -121,7 +121,10 @@ def _split(p: Profile, tiling: Tiling, cpu: Cpu) -> Iterable[str]:
 
 def _block(p: Profile, tiling: Tiling, cpu: Cpu) -> Iterable[int]:
     count = units(p, tiling)[1] if p.form != Form.ROWS else 0
-    return [size for size in TILINGS.table["block"].values if size < max(count, 1)]
+    sizes = [size for size in TILINGS.table["block"].values if size < max(count, 1)]
+    if p.form == Form.MASKED_ATTENTION:  # A block skips only what is hidden in all of its rows.
+        return [size for size in sizes if 0 < size <= max(count / 6, 2)] or sizes
+    return sizes
 
 
 def _pieces(p: Profile, tiling: Tiling, cpu: Cpu) -> Iterable[int]:

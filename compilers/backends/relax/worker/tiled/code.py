@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from tvm import tirx
@@ -15,6 +16,7 @@ Expr = Any
 """A TIR expression, or an int."""
 
 _MOST_ON_STACK = 8192
+_LONGEST_SHUFFLED_STRIDE = 4
 
 
 class Code:
@@ -44,13 +46,12 @@ class Code:
         """
         if isinstance(value, tirx.Var) or is_number(value):
             return value
-        self.store(place := self.buffer("step", 1, value.ty.dtype.lanes), 0, value)
+        self.store(place := self.buffer("step", 1, *kind_of(value)), 0, value)
         return self.let(read(place, 0))
 
-    def buffer(self, name: str, size: int, lanes: int = 1) -> Any:
+    def buffer(self, name: str, size: int, lanes: int = 1, dtype: str = "float32") -> Any:
         """Memory for the rest of the block. Only what is on the stack can stay in registers."""
-        dtype = f"float32x{lanes}" if lanes > 1 else "float32"
-        buffer = tirx.decl_buffer((size,), dtype, name, layout=None)
+        buffer = tirx.decl_buffer((size,), vector_type(dtype, lanes), name, layout=None)
         on_stack = tirx.const(size * lanes <= _MOST_ON_STACK, "bool")
         self.add(tirx.AllocBuffer(buffer, annotations={"disable_lower_builtin": on_stack}))
         return buffer
@@ -69,6 +70,17 @@ class Code:
         kind = tirx.ForKind.PARALLEL if parallel else tirx.ForKind.SERIAL
         loop = tirx.For(variable, 0, extent, kind, self.body())
         self.add(loop)
+
+    @contextlib.contextmanager
+    def loops(self, extents: Sequence[Expr], shared: int = 0) -> Iterator[list[Expr]]:
+        """Nested loops. The threads share out the first `shared` of them."""
+        with contextlib.ExitStack() as nest:
+            tasks = math.prod(extents[:shared])
+            task, indices = nest.enter_context(self.loop("task", 0, tasks, True)), []
+            for extent in extents[:shared]:
+                tasks //= extent
+                indices.append(self.let(modulo(divide(task, tasks), extent), "i"))
+            yield indices + [nest.enter_context(self.loop("i", 0, n)) for n in extents[shared:]]
 
     @contextlib.contextmanager
     def when(self, condition: Expr) -> Iterator[None]:
@@ -108,16 +120,24 @@ class Tensor(NamedTuple):
     def load(self, column: Expr, lanes: int) -> Expr:
         if self.view.axes[0] in ((), ((self.view.shape[0], 0),)):
             return splat(read(self.buffer, self.view.offset), lanes)
-        return read(self.buffer, self._indices(column, lanes))
+        indices, stride = self.indices(column, lanes), self.view.innermost(0)[1]
+        if not (isinstance(indices, tirx.Ramp) and 1 < stride <= _LONGEST_SHUFFLED_STRIDE <= lanes):
+            return read(self.buffer, indices)
+        # Whole vectors that reach from the first element to the last, and no further.
+        starts = [i * lanes for i in range(stride - 1)] + [(lanes - 1) * (stride - 1)]
+        vectors = [read(self.buffer, ramp(indices.base + start, lanes)) for start in starts]
+        wanted = (i * stride for i in range(lanes))
+        picks = [at if at < lanes * (stride - 1) else at + stride - 1 for at in wanted]
+        return tirx.Shuffle(vectors, picks)
 
     def store(self, code: Code, column: Expr, lanes: int, value: Expr) -> None:
-        code.store(self.buffer, self._indices(column, lanes), value)
+        code.store(self.buffer, self.indices(column, lanes), value)
 
-    def _indices(self, column: Expr, lanes: int) -> Expr:
+    def indices(self, column: Expr, lanes: int) -> Expr:
         (digits,), (extent, stride) = self.view.axes, self.view.innermost(0)
         if len(digits) > 1 and extent % lanes:
             return self.view.offset + place(digits, ramp(column, lanes))
-        return ramp(self.view.offset + place(digits, column), lanes, stride)
+        return ramp(self.view.offset + place(digits, column), lanes, stride if digits else 0)
 
 
 def place(digits: Digits, index: Expr) -> Expr:
@@ -149,14 +169,32 @@ def ramp(start: Expr, lanes: int, stride: int = 1) -> Expr:
     return tirx.Ramp(start, stride, lanes) if lanes > 1 else start
 
 
-def splat(value: Expr, lanes: int) -> Expr:
-    value = tirx.const(value, "float32") if isinstance(value, float) else value
+def splat(value: Expr, lanes: int, dtype: str = "float32") -> Expr:
+    """`dtype` is that of a Python number."""
+    if isinstance(value, float | int):
+        value = tirx.const(float(value) if dtype[0] == "f" else int(value), vector_type(dtype, 1))
     return tirx.Broadcast(value, lanes) if lanes > 1 else value
+
+
+def vector_type(dtype: str, lanes: int) -> str:
+    """A truth is a byte that is 0 or 1, as in memory."""
+    return dtype.replace("bool", "uint8") + f"x{lanes}" * (lanes > 1)
+
+
+def kind_of(value: Expr) -> tuple[int, str]:
+    """Its lanes, and the type of each."""
+    return value.ty.dtype.lanes, str(value.ty.dtype).partition("x")[0]
+
+
+def converted(value: Expr, dtype: str) -> Expr:
+    lanes, old = kind_of(value)
+    return value if old == dtype else tirx.Cast(vector_type(dtype, lanes), value)
 
 
 def is_number(value: Expr) -> bool:
     """Whether it is a constant, alone or in every lane."""
-    return isinstance(value.value if isinstance(value, tirx.Broadcast) else value, tirx.FloatImm)
+    value = value.value if isinstance(value, tirx.Broadcast) else value
+    return isinstance(value, tirx.FloatImm | tirx.IntImm)
 
 
 def across(code: Code, combine: Callable[..., Expr], vector: Expr, lanes: int) -> Expr:

@@ -1,28 +1,22 @@
-"""A formula as code: on one vector of a stage's result, or on whole rows."""
+"""A formula as code, on one vector of one row."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Mapping, Sequence
 from typing import Any
-
-from tvm import tirx
 
 from relay_gym.compilers.backends.relax.worker.tiled.code import (
     Code,
     Expr,
     Tensor,
-    across,
-    column_start,
-    ramp,
+    converted,
+    kind_of,
     read,
     splat,
 )
-from relay_gym.compilers.backends.relax.worker.tiled.functions import EXACT, FAST
-from relay_gym.compilers.kernels.panels import Columns
-from relay_gym.compilers.kernels.stages import REDUCTIONS, Formula, Operand
-
-_REDUCERS = {"sum": (EXACT["add"], 0.0), "max": (EXACT["maximum"], -math.inf)}
+from relay_gym.compilers.backends.relax.worker.tiled.functions import EXACT, FAST, cast
+from relay_gym.compilers.kernels.stages import REDUCTIONS, SCANS, Formula, Operand, Step
 
 
 class Context:
@@ -39,70 +33,64 @@ class Context:
 
 
 class Row:
-    """One row of a formula."""
+    """A formula where the indices of all axes but the last are `at`."""
 
-    def __init__(
-        self, context: Context, formula: Formula, batch: Expr, row: Expr, lanes: int
-    ) -> None:
+    def __init__(self, context: Context, formula: Formula, at: Sequence[Expr], lanes: int) -> None:
         self.context, self.code, self.steps = context, context.code, formula.steps
         self.lanes, self.target = lanes, formula.target
-        self.tensors = {
-            operand: context.tensor(operand).at(batch, row).bound(self.code)
-            for operand in (*formula.loads, formula.target)
-        }
+        self.tensors = {x: context.tensor(x).at(*at).bound(self.code) for x in formula.operands}
 
     def finish(self, column: Expr, own: Expr, place: Expr | None = None) -> None:
         """Store one vector, by default in its own column. The formula has no reductions."""
         known = {i: own for i, step in enumerate(self.steps) if step.op == "own"}
-        self._store(column, known, column if place is None else place)
+        self.store(column, known, column if place is None else place)
 
-    def fill(self) -> None:
-        """Pass over the row once for each reduction, and once more to store it."""
-        code, lanes, steps = self.code, self.lanes, self.steps
-        columns = Columns(self.target.view.shape[2], lanes, 1)
-        reductions = [i for i, step in enumerate(steps) if step.op in REDUCTIONS]
-        dear = [i for i, step in enumerate(steps) if step.op in FAST and reductions]
-        kept = {i: code.buffer("kept", columns.all_vectors * lanes) for i in dear}
-        ready: dict[int, Callable[[Expr], Expr]] = {}
-        for position in reductions:
-            combine, neutral = _REDUCERS[steps[position].op]
-            total = code.buffer("total", 1, lanes)
-            code.store(total, 0, splat(neutral, lanes))
-            with code.loop("vector", 0, columns.all_vectors) as vector:
-                column = code.let(column_start(columns, vector), "column")
-                slot = ramp(vector * lanes, lanes)
-                known = {i: fetch(slot) for i, fetch in ready.items()}
-                value = code.let(self._value(steps[position].operands[0], column, known))
-                for i in known.keys() & kept.keys() - ready.keys():
-                    code.store(kept[i], slot, known[i])
-                    ready[i] = lambda slot, buffer=kept[i]: read(buffer, slot)  # type: ignore[misc]
-                if columns.extent % lanes:  # The last vector overlaps the one before.
-                    is_new = ramp(column, lanes) >= vector * lanes
-                    value = tirx.Select(is_new, value, splat(neutral, lanes))
-                code.store(total, 0, combine(read(total, 0), value))
-            result = code.let(splat(across(code, combine, read(total, 0), lanes), lanes))
-            ready[position] = lambda slot, result=result: result  # type: ignore[misc]
-        with code.loop("vector", 0, columns.all_vectors) as vector:
-            known = {i: fetch(ramp(vector * lanes, lanes)) for i, fetch in ready.items()}
-            column = code.let(column_start(columns, vector), "column")
-            self._store(column, known, column)
-
-    def _store(self, column: Expr, known: dict[int, Expr], place: Expr) -> None:
-        value = self._value(len(self.steps) - 1, column, known)
+    def store(self, column: Expr, known: dict[int, Expr], place: Expr) -> None:
+        value = self.value(len(self.steps) - 1, column, known)
         self.tensors[self.target].store(self.code, place, self.lanes, value)
 
-    def _value(self, position: int, column: Expr, known: dict[int, Expr]) -> Expr:
+    def value(self, position: int, column: Expr, known: dict[int, Expr], lanes: int = 0) -> Expr:
         """A product gets no variable, so that TVM can fuse it with the sum that takes it."""
         if position not in known:
-            op, operands, number, source = self.steps[position]
-            values = [self._value(operand, column, known) for operand in operands]
-            if op == "number":
-                value = splat(number, self.lanes)
-            elif source:
-                value = self.tensors[source].load(column, self.lanes)
-            elif op in FAST and self.context.fast_math:
-                value = FAST[op](self.code, *map(self.code.opaque, values))
+            step, lanes = self.steps[position], lanes or self.lanes
+            if step.source:
+                value = self._load(step, column, known, lanes)
             else:
-                value = EXACT[op](*(values if op == "add" else map(self.code.opaque, values)))
-            known[position] = value if op in ("multiply", "number") else self.code.opaque(value)
+                values = [self.value(operand, column, known, lanes) for operand in step.operands]
+                value = self._apply(step, values, lanes)
+            known[position] = value if step.op == "multiply" else self.code.opaque(value)
         return known[position]
+
+    def _apply(self, step: Step, values: list[Expr], lanes: int) -> Expr:
+        if step.op == "number":
+            return splat(step.number, lanes, step.dtype)
+        values = values if step.op == "add" else list(map(self.code.opaque, values))
+        if step.op == "cast":
+            return cast(values[0], step.dtype)
+        if step.op in FAST and self.context.fast_math and step.dtype == "float32":
+            return FAST[step.op](self.code, *values)
+        return EXACT[step.op](*values)
+
+    def _load(self, step: Step, column: Expr, known: dict[int, Expr], lanes: int) -> Expr:
+        """An index that is the same for a whole row moves the vector. Any other is a gather."""
+        assert step.source
+        tensor, scattered = self.tensors[step.source], []
+        for position, stride in step.source.view.lookups:
+            if self._is_same_in_row[position]:
+                index = converted(self.value(position, column, {}, 1), "int32")
+                tensor = tensor.moved(index * stride)
+            else:
+                index = converted(self.value(position, column, known, lanes), "int32")
+                scattered.append(index * splat(stride, *kind_of(index)))
+        if not scattered:
+            return tensor.load(column, lanes)
+        return read(tensor.buffer, sum(scattered, tensor.indices(column, lanes)))
+
+    @functools.cached_property
+    def _is_same_in_row(self) -> list[bool]:
+        same: list[bool] = []
+        for step in self.steps:
+            moves = step.source and any(stride for _, stride in step.source.view.axes[-1])
+            varies = moves or step.op in ("own", *REDUCTIONS, *SCANS)
+            same.append(not varies and all(same[i] for i in step.operands))
+        return same

@@ -11,7 +11,16 @@ import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
 from tvm import tirx
 
-from relay_gym.compilers.backends.relax.worker.tiled.code import Code, Expr, is_number, splat
+from relay_gym.compilers.backends.relax.worker.tiled.code import (
+    Code,
+    Expr,
+    converted,
+    is_number,
+    kind_of,
+    splat,
+    vector_type,
+)
+from relay_gym.compilers.kernels.stages import OF_FLOATS, OF_LIBM
 
 
 def _keeping_nans(extreme: Callable[..., Expr], x: Expr, y: Expr) -> Expr:
@@ -21,20 +30,53 @@ def _keeping_nans(extreme: Callable[..., Expr], x: Expr, y: Expr) -> Expr:
     return tirx.Select(tirx.EQ(y, y), extreme(y, x), y)
 
 
+def _test(relation: Callable[..., Expr]) -> Callable[..., Expr]:
+    return lambda x, y: converted(relation(x, y), "uint8")
+
+
+def _by_lane(name: str, x: Expr) -> Expr:
+    """A function of C's library. TVM knows no form of it for vectors."""
+    lanes, dtype = kind_of(x)
+    parts = [tirx.Shuffle([x], [i]) for i in range(lanes)] if lanes > 1 else [x]
+    parts = [tirx.call_pure_extern(dtype, name + "f" * (dtype == "float32"), x) for x in parts]
+    return tirx.Shuffle(parts, list(range(lanes))) if lanes > 1 else parts[0]
+
+
+def is_zero(x: Expr) -> Expr:
+    return tirx.EQ(x, splat(0, *kind_of(x)))
+
+
+def cast(x: Expr, dtype: str) -> Expr:
+    return converted(tirx.Not(is_zero(x)) if dtype == "bool" else x, vector_type(dtype, 1))
+
+
 EXACT: dict[str, Callable[..., Expr]] = {
-    "add": operator.add,
-    "subtract": operator.sub,
-    "multiply": operator.mul,
-    "divide": operator.truediv,
+    "add": tirx.Add,
+    "subtract": tirx.Sub,
+    "multiply": tirx.Mul,
+    "divide": tirx.Div,
+    "mod": tirx.Mod,
+    "floor_divide": tirx.FloorDiv,
+    "floor_mod": tirx.FloorMod,
     "maximum": functools.partial(_keeping_nans, tirx.Max),
     "minimum": functools.partial(_keeping_nans, tirx.Min),
-    "abs": tirx.abs,
-    "sqrt": tirx.sqrt,
-    "log": tirx.log,
-    "exp": tirx.exp,
-    "erf": tirx.erf,
-    "tanh": tirx.tanh,
-    "sigmoid": tirx.sigmoid,
+    "equal": _test(tirx.EQ),
+    "not_equal": _test(lambda x, y: tirx.Not(tirx.EQ(x, y))),
+    "less": _test(tirx.LT),
+    "less_equal": _test(tirx.LE),
+    "greater": _test(tirx.GT),
+    "greater_equal": _test(tirx.GE),
+    "where": lambda truth, x, y: tirx.Select(is_zero(truth), y, x),
+    "logical_not": lambda x: converted(is_zero(x), "uint8"),
+    "left_shift": operator.lshift,
+    "right_shift": operator.rshift,
+    **{
+        f"{kind}_{name}": getattr(tirx, f"bitwise_{name}")
+        for kind in ("logical", "bitwise")
+        for name in ("and", "or", "xor")
+    },
+    **{name: getattr(tirx, name) for name in ("abs", "bitwise_not", *OF_FLOATS)},
+    **{name: functools.partial(_by_lane, name) for name in OF_LIBM},
 }
 
 _ROUNDER = 1.5 * 2**23
@@ -42,6 +84,8 @@ _ROUNDER = 1.5 * 2**23
 _LN2_HEAD = 355 / 512
 """Short enough that its product with an exponent is exact."""
 _ERF_IS_ONE = 3.5
+_TINY, _HUGE = 2.0**-100, float(np.finfo(np.float32).max)
+_ROOT_OF_HALF = int(np.sqrt(np.float32(0.5)).view(np.int32))
 
 
 def _exp(code: Code, x: Expr) -> Expr:
@@ -52,6 +96,23 @@ def _exp(code: Code, x: Expr) -> Expr:
     rest = code.let(n * (_LN2_HEAD - math.log(2)) + (n * -_LN2_HEAD + x))
     bits = tirx.reinterpret(str(x.ty.dtype).replace("float", "uint"), shifted)
     return _horner(_exp_series(), rest) * tirx.reinterpret(str(x.ty.dtype), bits << 23)
+
+
+def _log(code: Code, x: Expr) -> Expr:
+    """n log 2 for the exponent n, and a series of atanh for the rest, which lies near 1."""
+    lanes, _ = kind_of(x)
+    floats, integers = (vector_type(dtype, lanes) for dtype in ("float32", "int32"))
+    scaled = code.opaque(tirx.Select(x < _TINY, x * 2.0**32, x))
+    bits = code.opaque(tirx.reinterpret(integers, scaled))
+    n = code.opaque((bits - _ROOT_OF_HALF) >> 23)
+    rest = code.opaque(tirx.reinterpret(floats, bits - (n << 23)))
+    s = code.opaque((rest - 1.0) / (rest + 1.0))
+    series = s * _horner([2 / k for k in range(1, 11, 2)], code.let(s * s))
+    exponent = code.opaque(tirx.Cast(floats, tirx.Select(x < _TINY, n - 32, n)))
+    result = code.opaque(exponent * math.log(2) + series + tirx.Sub(x, x))  # It keeps a NaN.
+    for is_special, number in (x < 0.0, math.nan), (is_zero(x), -math.inf), (x > _HUGE, math.inf):
+        result = code.opaque(tirx.Select(is_special, splat(number, lanes), result))
+    return result
 
 
 def _erf(code: Code, x: Expr) -> Expr:
@@ -74,11 +135,12 @@ def _tanh(code: Code, x: Expr) -> Expr:
 
 FAST: dict[str, Callable[[Code, Expr], Expr]] = {
     "exp": _exp,
+    "log": _log,
     "erf": _erf,
     "sigmoid": _sigmoid,
     "tanh": _tanh,
 }
-"""Each is within 6e-6: `exp` relative to its result, and the others relative to 1."""
+"""For float32. `log` loses only a last digit, `exp` 6e-6 of its result, and the others 6e-6."""
 
 
 @functools.cache

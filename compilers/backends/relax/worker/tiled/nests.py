@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tvm import tirx
@@ -15,12 +15,16 @@ from relay_gym.compilers.backends.relax.worker.tiled.code import (
     column_start,
     column_starts,
     divide,
+    kind_of,
     least,
     modulo,
     most,
+    read,
     splat,
+    vector_type,
 )
 from relay_gym.compilers.backends.relax.worker.tiled.formulas import Context, Row
+from relay_gym.compilers.backends.relax.worker.tiled.groups import Group, fill, reach
 from relay_gym.compilers.backends.relax.worker.tiled.products import Panel, Span, multiply, pack
 from relay_gym.compilers.backends.relax.worker.tiled.sweeps import Sweeper
 from relay_gym.compilers.backends.relax.worker.tiled.winograd import Winograd
@@ -28,7 +32,6 @@ from relay_gym.compilers.kernels.blocks import Blocks
 from relay_gym.compilers.kernels.panels import Columns, argument_sizes, columns_of, stages_of
 from relay_gym.compilers.kernels.stages import (
     STAGED,
-    Formula,
     Fused,
     Operand,
     Product,
@@ -38,11 +41,17 @@ from relay_gym.compilers.kernels.stages import (
 )
 from relay_gym.compilers.kernels.views import View
 
+_MOST_PACKED = 1 << 26
+"""The windows of an image, written out, can be many times its size."""
+
 
 def function_of(kernel: Fused, tiling: Tiling, threads: int) -> Any:
     """The TIR function. It takes flat buffers, the result last, and constants in their panels."""
-    sizes = argument_sizes(kernel, tiling)
-    buffers = [tirx.decl_buffer((n,), "float32", f"a{i}", layout=None) for i, n in enumerate(sizes)]
+    types = zip(argument_sizes(kernel, tiling), kernel.dtypes, strict=True)
+    buffers = [
+        tirx.decl_buffer((size,), vector_type(dtype, 1), f"a{i}", layout=None)
+        for i, (size, dtype) in enumerate(types)
+    ]
     context = Context(dict(enumerate(buffers)), threads, kernel.fast_math)
     _Nest(context, kernel, tiling).write()
     function = tirx.PrimFunc([*buffers[1:], buffers[0]], context.code.body())
@@ -70,13 +79,17 @@ class _Nest:
                     winograd.block(span, tiles)
             case (Product() as product, Sweep() as sweep):
                 self._sweep(sweep, product)
-            case (Product() as product, *later):
-                self._products(product, later)  # type: ignore[arg-type]
             case (Sweep() as sweep,):
                 self._sweep(sweep, None)
+            case _ if self.kernel.hands_on:
+                self._products(stages)  # type: ignore[arg-type]
             case _:
                 for stage in stages:
-                    self._rows(stage.formula)
+                    if isinstance(stage, Product):
+                        self._products([stage])
+                    elif isinstance(stage, Rows):
+                        lanes = self.tiling.lanes * self.tiling.vectors
+                        fill(self.context, stage, lanes, self.parallel)
 
     @contextlib.contextmanager
     def _tasks(
@@ -96,26 +109,39 @@ class _Nest:
             mine = (code.let(divide(i * columns.tiles, blocks.groups)) for i in (group, group + 1))
             yield batch, span, tuple(mine)
 
-    def _products(self, first: Product, later: list[Rows | Product]) -> None:
-        """A product, and the stages that go on with its rows."""
+    def _products(self, stages: Sequence[Product | Rows]) -> None:
+        """Products, and the formulas before and after them, on each block of their rows."""
         code, context = self.code, self.context
-        batches, rows, extent = first.formula.target.view.shape
+        first = next(stage for stage in stages if isinstance(stage, Product))
+        batches, rows, _ = first.formula.target.view.shape
+        masked = next((s for s in stages if isinstance(s, Rows) and s.mask), None)
         with self._tasks(batches, rows, columns_of(first, self.tiling)) as (batch, span, tiles):
-            for stage, following in zip([first, *later], [*later, None], strict=True):
-                if following:
-                    handed = stage.formula.target
-                    view = View.plain((rows, extent)).broadcast(handed.view.shape)
-                    scratch = Tensor(code.buffer("handed", span.most * extent), view)
-                    context.in_cache[handed] = scratch.moved(span.first * -extent).bound(code)
+            limit = masked and reach(context, masked, batch, span, self._columns(masked).lanes)
+            for stage in stages:
+                target, columns = stage.formula.target, columns_of(stage, self.tiling)
+                if target.argument < 0:
+                    extent, dtype = columns.extent, stage.formula.steps[-1].dtype
+                    view = View.plain((rows, extent)).broadcast(target.view.shape)
+                    scratch = Tensor(code.buffer("handed", span.most * extent, 1, dtype), view)
+                    context.in_cache[target] = scratch.moved(span.first * -extent).bound(code)
                 if isinstance(stage, Rows):
-                    lanes = Columns.of(extent, self.tiling.lanes).lanes
-                    lanes *= 1 if extent % (2 * lanes) else 2  # Two sums hide each other's wait.
                     with code.loop("row", span.first, span.last) as row:
-                        Row(context, stage.formula, batch, row, lanes).fill()
+                        Group(
+                            context, stage, (batch, row), (), self._columns(stage), 0, limit
+                        ).write()
                     continue
-                mine = tiles if stage is first else (0, columns_of(stage, self.tiling).tiles)
+                mine = tiles if len(stages) == 1 else (0, columns.tiles)
+                if masked and stage is first:
+                    mine = 0, code.let(divide(limit + (columns.width - 1), columns.width))
                 with code.loop("panel", *mine) as tile:
-                    self._multiply(stage, batch, span, tile, exact=stage is not first)
+                    terms = None if stage is first else limit
+                    self._multiply(stage, batch, span, tile, stage.left.argument < STAGED, terms)
+
+    def _columns(self, stage: Rows) -> Columns:
+        """Two vectors at once hide each other's wait."""
+        extent = stage.formula.target.view.shape[2]
+        lanes = Columns.of(extent, self.tiling.lanes).lanes
+        return Columns.of(extent, lanes * (1 if extent % (2 * lanes) else 2), extent)
 
     def _multiply(
         self,
@@ -124,6 +150,7 @@ class _Nest:
         span: Span,
         tile: Expr,
         exact: bool = False,
+        terms: Expr | None = None,
         writes: list[Expr] | None = None,
     ) -> None:
         """One tile of columns. `writes` are their places in the target, if it holds them alone."""
@@ -131,12 +158,13 @@ class _Nest:
         starts = column_starts(self.code, columns, tile)
 
         def finish(row: Expr, sums: list[Expr]) -> None:
-            result = Row(self.context, stage.formula, batch, row, columns.lanes)
+            result = Row(self.context, stage.formula, (batch, row), columns.lanes)
             for start, place, value in zip(starts, writes or starts, sums, strict=True):
                 result.finish(start, value, place)
 
         left = self.context.tensor(stage.left).at(batch)
         panel = self._panel(stage.right, columns, batch, tile, starts)
+        panel = panel._replace(dtype=stage.dtype, pairs=stage.pairs, terms=terms)
         multiply(self.code, left, panel, span, self.tiling, finish, exact)
 
     def _sweep(self, stage: Sweep, before: Product | None) -> None:
@@ -171,16 +199,10 @@ class _Nest:
                 with code.loop("y", lines.first, lines.last) as y:
                     sweeper.line(number, y, self.tiling.rows)
 
-    def _rows(self, formula: Formula) -> None:
-        _, rows, extent = formula.target.view.shape
-        lanes = Columns.of(extent, self.tiling.lanes * self.tiling.vectors).lanes
-        with self.code.loop("row", 0, rows, self.parallel) as row:
-            Row(self.context, formula, 0, row, lanes).fill()
-
     def _prepare(self, right: Operand, columns: Columns) -> None:
         if self.kernel.is_constant(right):
             self.panels[right] = self.context.buffers[right.argument]
-        elif self.tiling.pack:
+        elif self.tiling.pack and math.prod(right.view.shape) <= _MOST_PACKED:
             self.panels[right] = pack(self.code, self.context.tensor(right), columns, self.parallel)
 
     def _panel(
@@ -195,8 +217,10 @@ class _Nest:
         """Copy an image, with zeros around it. Vectors lie along the copy's innermost axis."""
         assert stage.image and stage.staged
         code, image = self.code, stage.image
-        buffer = self.context.buffers[STAGED] = code.buffer("padded", math.prod(stage.staged.shape))
         source = self.context.tensor(image.source)
+        dtype = kind_of(read(source.buffer, 0))[1]
+        buffer = code.buffer("padded", math.prod(stage.staged.shape), 1, dtype)
+        self.context.buffers[STAGED] = buffer
         last = stage.staged.run(1) > 1
         groups = ([0], [2], [3, 1]) if last else ([0, 1], [2], [3])
         source = source._replace(view=source.view.grouped(*groups))
@@ -204,20 +228,20 @@ class _Nest:
         (planes, lines, length), (_, height, width) = target.view.shape, source.view.shape
         margin = image.across.before * (stage.staged.shape[1] if last else 1)
 
-        def fill(line: Tensor, start: int, count: int, origin: Tensor | None = None) -> None:
+        def copy(line: Tensor, start: int, count: int, origin: Tensor | None = None) -> None:
             if count:
                 columns = Columns.of(count, self.tiling.lanes)
                 with code.loop("vector", 0, columns.all_vectors) as vector:
                     at, lanes = code.let(column_start(columns, vector)), columns.lanes
-                    value = origin.load(at, lanes) if origin else splat(0.0, lanes)
+                    value = origin.load(at, lanes) if origin else splat(0, lanes, dtype)
                     line.store(code, at + start, lanes, value)
 
         with code.loop("line", 0, planes * lines, self.parallel) as index:
             plane, y = code.let(divide(index, lines)), code.let(modulo(index, lines))
             line, y = target.at(plane, y).bound(code), y - image.down.before
             with code.when(tirx.all(y >= 0, y < height)):
-                fill(line, 0, margin)
-                fill(line, margin, width, source.at(plane, y).bound(code))
-                fill(line, margin + width, length - margin - width)
+                copy(line, 0, margin)
+                copy(line, margin, width, source.at(plane, y).bound(code))
+                copy(line, margin + width, length - margin - width)
             with code.otherwise():
-                fill(line, 0, length)
+                copy(line, 0, length)

@@ -13,7 +13,9 @@ from relay_gym.compilers.backends.relax.worker.tiled.code import (
     Expr,
     Tensor,
     column_starts,
+    converted,
     divide,
+    kind_of,
     least,
     ramp,
     read,
@@ -51,6 +53,11 @@ class Panel(NamedTuple):
     """Where each vector lies along the tensor's columns."""
     lanes: int
     packed: bool
+    dtype: str = "float32"
+    pairs: bool = False
+    """These two are as in `Product`."""
+    terms: Expr | None = None
+    """How many of the terms count, if not all. They must lie in one run."""
 
     @staticmethod
     def number(buffer: Any, index: Expr, terms: int, columns: Columns) -> Panel:
@@ -63,7 +70,8 @@ class Panel(NamedTuple):
 def pack(code: Code, right: Tensor, columns: Columns, parallel: bool) -> Any:
     """A new buffer with the panels of (batch, terms, columns)."""
     batches, terms, _ = right.view.shape
-    buffer = code.buffer("panels", batches * columns.tiles * terms * columns.width)
+    size = batches * columns.tiles * terms * columns.width
+    buffer = code.buffer("panels", size, 1, kind_of(read(right.buffer, 0))[1])
     with code.loop("panel", 0, batches * columns.tiles, parallel) as index:
         batch = code.let(divide(index, columns.tiles), "batch")
         starts = column_starts(code, columns, index - batch * columns.tiles)
@@ -87,12 +95,14 @@ def multiply(
     """The rows of `span` of (rows, terms) times a panel. With `exact`, no other row is read."""
     (total, terms), lanes, vectors = left.view.shape, right.lanes, len(right.starts)
     rows, pieces = min(tiling.rows, total), tiling.pieces if terms % tiling.pieces == 0 else 1
+    if right.terms is not None:
+        pieces, tiling = 1, tiling._replace(unroll=math.gcd(tiling.unroll, 2, tiling.lanes))
     rest, width = total % rows, lanes * vectors
     has_tail = rest and span.aligned and (exact or rows - rest > _TOLERATED_WASTE * total)
     whole = span.aligned and not rest
     left, right = left.bound(code), right._replace(tensor=right.tensor.bound(code))
-    tile = code.buffer("tile", rows * vectors, lanes)
-    partial = code.buffer("partial", span.most * width) if pieces > 1 else None
+    tile = code.buffer("tile", rows * vectors, lanes, right.dtype)
+    partial = code.buffer("partial", span.most * width, 1, right.dtype) if pieces > 1 else None
     count = code.let(divide(span.last - span.first + (rows - 1), rows), "tiles")
     with code.loop("piece", 0, pieces) as piece, code.loop("tile", 0, count) as number:
         start = code.let(span.first + number * rows, "start")
@@ -126,9 +136,8 @@ def multiply(
             slots = [
                 ramp(((row - span.first) * vectors + v) * lanes, lanes) for v in range(vectors)
             ]
-            before = (
-                tirx.if_then_else(piece > 0, read(partial, s), splat(0.0, lanes)) for s in slots
-            )
+            zero = splat(0, lanes, right.dtype)
+            before = (tirx.if_then_else(piece > 0, read(partial, s), zero) for s in slots)
             values = [code.let(value + old) for value, old in zip(values, before, strict=True)]
             with code.when(piece < pieces - 1):
                 for slot, value in zip(slots, values, strict=True):
@@ -168,14 +177,15 @@ def _sums(
     )
     run = math.gcd(terms, left_run, right_run)
     unroll = math.gcd(unroll, run)
-    sums = code.buffer("sums", len(lines) * vectors, lanes)
+    sums = code.buffer("sums", len(lines) * vectors, lanes, right.dtype)
     for i in range(len(lines) * vectors):
-        code.store(sums, i, splat(0.0, lanes))
+        code.store(sums, i, splat(0, lanes, right.dtype))
     with code.loop("run", 0, terms // run) as outer:
         first = code.let(piece * terms + outer * run, "first")
         left_at = code.let(lines[0].moved(-lines[0].view.offset).at(first).view.offset)
         right_at = panel.at(first).bound(code)
-        with code.loop("term", 0, run // unroll) as step:
+        steps = divide(run if right.terms is None else right.terms, unroll)
+        with code.loop("term", 0, steps) as step:
             if ahead:
                 start = ahead.start + (outer * run + step * unroll) * ahead.share
                 for line in range(0, unroll * ahead.share, _LINE):
@@ -184,12 +194,15 @@ def _sums(
             for u in range(unroll):
                 term = right_at.moved(step * (unroll * right_step) + u * right_step)
                 numbers = (read(x.buffer, near + x.view.offset + u * left_step) for x in lines)
-                lefts = [splat(number, lanes) for number in numbers]
-                _outer_product(code, sums, lefts, [term.load(at, lanes) for at in right.starts])
+                lefts = [splat(converted(number, right.dtype), lanes) for number in numbers]
+                rights = [converted(term.load(at, lanes), right.dtype) for at in right.starts]
+                _outer_product(code, sums, lefts, rights, _of_pairs if right.pairs else tirx.Mul)
     return sums
 
 
-def _outer_product(code: Code, sums: Any, lefts: list[Expr], rights: list[Expr]) -> None:
+def _outer_product(
+    code: Code, sums: Any, lefts: list[Expr], rights: list[Expr], times: Callable[..., Expr]
+) -> None:
     """Add each product to its sum. The shorter side stays in registers while the other passes."""
     tall = len(lefts) >= len(rights)
     kept = [code.let(factor) for factor in (rights if tall else lefts)]
@@ -197,7 +210,18 @@ def _outer_product(code: Code, sums: Any, lefts: list[Expr], rights: list[Expr])
         factor = code.let(passing)
         for j, other in enumerate(kept):
             slot = i * len(rights) + j if tall else j * len(rights) + i
-            code.store(sums, slot, factor * other + read(sums, slot))
+            code.store(sums, slot, times(factor, other) + read(sums, slot))
+
+
+def _of_pairs(x: Expr, y: Expr) -> Expr:
+    """The sum of two products of int16 in each lane.
+
+    On x86 LLVM makes one instruction of it, and with VNNI one of it and the addition that follows.
+    """
+    count = 2 * kind_of(x)[0]
+    x, y = (converted(tirx.reinterpret(f"int16x{count}", each), "int32") for each in (x, y))
+    products = tirx.Mul(x, y)
+    return tirx.Add(*(tirx.Shuffle([products], list(range(first, count, 2))) for first in (0, 1)))
 
 
 def _prefetch(code: Code, buffer: Any, index: Expr) -> None:

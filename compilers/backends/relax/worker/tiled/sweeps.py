@@ -107,6 +107,6 @@ class Sweeper:
                 value = value * splat(1.0 / tirx.Cast("float32", count), lanes)
             code.store(tile, slot, value)
         with code.loop("pixel", 0, len(inside)) as i:
-            result = Row(self.context, self.stage.formula, 0, row + i, lanes)
+            result = Row(self.context, self.stage.formula, (0, row + i), lanes)
             for v, column in enumerate(self.writes):
                 result.finish(column, read(tile, i * vectors + v))

@@ -32,9 +32,9 @@ _MOST_COPIES = 32
 _cursor = 0
 
 
-def call_kernel(op: Any, *operands: Any, shape: Shape, **which: Any) -> Any:
+def call_kernel(op: Any, *operands: Any, shape: Shape, dtype: str, **which: Any) -> Any:
     """The lowering of a tiled kernel's node."""
-    return op.call_dps_packed(_symbol(**which), operands, relax.TensorType(shape, "float32"))
+    return op.call_dps_packed(_symbol(**which), operands, relax.TensorType(shape, dtype))
 
 
 def compiled(kernel: Fused, tiling: Tiling, machine: Machine, **_: Any) -> Compiled:
@@ -66,7 +66,7 @@ def time_tilings(
         wanted = list(enumerate(argument_sizes(kernel, tiling)))
         for position, size in set(wanted) - set(shared):
             cold = footprint if kernel.constant[position] else 0
-            shared[position, size] = itertools.cycle(_samples(size, cold))
+            shared[position, size] = itertools.cycle(_samples(size, kernel.dtypes[position], cold))
         result, *operands = (shared[key] for key in wanted)
         calls.append(functools.partial(next, map(function, *operands, result)))
     stage("run")
@@ -97,13 +97,16 @@ def _in_memory(kernel: Fused, tiling: Tiling, machine: Machine) -> Any:
     return _build(function, target_of(machine))["kernel"]
 
 
-def _samples(size: int, footprint: int) -> list[Any]:
+def _samples(size: int, dtype: str, footprint: int) -> list[Any]:
     """Tensors to use in turn. Those of a weight are the next parts of a program's footprint.
 
     A kernel alone would find its weights in the nearest cache, which it never does in a model.
+    Integers are zeros, since they may be indices.
     """
     global _cursor
     step = -(-size // _ALIGNED) * _ALIGNED
+    if dtype != "float32":
+        return [tvm.runtime.tensor(_numbers(size).astype(dtype))]
     if footprint <= 8 * step:
         return [tvm.runtime.tensor(_numbers(size))]
     arena, tensors = _arena(footprint // 4), []

@@ -101,7 +101,7 @@ class Winograd:
         """From the image with its padding."""
         _, height, width, _ = self.source.view.shape
         y, x = y - self.image.down.before, x - self.image.across.before
-        inside = tirx.all(*(tirx.Cast("uint32", i) < n for i, n in ((y, height), (x, width))))
+        inside = tirx.all(tirx.GE(y, 0), tirx.LT(y, height), tirx.GE(x, 0), tirx.LT(x, width))
         value = self.source.at(number, y, x).load(channel, lanes)
         return tirx.if_then_else(inside, value, splat(0.0, lanes))
 
@@ -183,7 +183,7 @@ class Winograd:
                 code.loop("x", 0, least(image.width - left, size)) as x,
             ):
                 pixel = code.let((number * image.height + top + y) * image.width + left + x)
-                result = Row(self.context, self.stage.formula, 0, pixel, lanes)
+                result = Row(self.context, self.stage.formula, (0, pixel), lanes)
                 result.finish(column, read(pixels, y * size + x))
 
 

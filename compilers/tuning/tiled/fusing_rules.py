@@ -1,0 +1,82 @@
+"""Rules of thumb for whether to store a value."""
+
+from __future__ import annotations
+
+import math
+
+from relay_gym.compilers.kernels.stages import ELEMENTWISE, OF_FLOATS, Fused, Product, Sweep
+from relay_gym.compilers.tuning.tiled.expressions import group_shapes, is_anchor, reduces
+from relay_gym.compilers.tuning.tiled.fusing import RECOMPUTE, STORE, Edge, Flow, joined
+from relay_gym.compilers.tuning.tiled.memory import VIEWS
+from relay_gym.compilers.tuning.tiled.tilings import Cpu
+from relay_gym.graph.ir import Node, Value
+
+_ROWS_PER_THREAD = 24
+_LONGEST_SEARCH = 12
+
+
+def choice_by_rules(flow: Flow, edge: Edge, cpu: Cpu) -> str:
+    """Compute nothing twice that costs more than reading it, and keep the threads busy."""
+    if edge.choice == RECOMPUTE:
+        return RECOMPUTE if _is_cheap(edge) else STORE
+    (before,), (after,) = edge.before, edge.after
+    old, new = before.call.kernel, after.call.kernel
+    if _products(new) and len(new.stages) > len(old.stages):
+        if (
+            not is_anchor(edge.node)
+            and not reduces(edge.node)
+            and isinstance(new.stages[-1], Product)
+        ):
+            whole = joined(before.group, flow.chain(edge.node))  # It would be a left operand.
+            if not whole or _products(whole.call.kernel) == _products(old):
+                return STORE
+            new = whole.call.kernel
+        return edge.choice if _hands_on_well(new, cpu) else STORE
+    is_once = edge.visits <= max(edge.value.size, _terms_behind(flow, edge.value))
+    return (
+        edge.choice if is_once or (edge.value.size == 1 and edge.node.op in ELEMENTWISE) else STORE
+    )
+
+
+def _products(kernel: Fused) -> list[Product]:
+    return [stage for stage in kernel.stages if isinstance(stage, Product)]
+
+
+def _is_cheap(edge: Edge) -> bool:
+    """Whether it is as quickly made from an input as it is read."""
+    node, large = edge.node, [x for x in edge.node.inputs if x.size == edge.value.size]
+    stays = all(
+        len(a.call.kernel.stages) == len(b.call.kernel.stages)
+        for a, b in zip(edge.before, edge.after, strict=True)
+    )
+    is_light = node.op in ELEMENTWISE and node.op not in (*OF_FLOATS, "divide")
+    is_once = edge.visits <= len(edge.after) * edge.value.size
+    return stays and is_light and is_once and [x.kind for x in large] == ["input"]
+
+
+def _hands_on_well(kernel: Fused, cpu: Cpu) -> bool:
+    """Such a kernel cannot use Winograd's method, and its threads can share out only its rows."""
+    first, *later = _products(kernel)
+    if first.filters and first.right.view.shape[1] >= 9 * 16:
+        return False
+    if isinstance(kernel.stages[-1], Sweep):
+        return True
+    batch, rows, _ = first.formula.target.view.shape
+    if later and not kernel.is_constant(later[-1].right):
+        return batch * rows >= 4 * cpu.threads
+    weights = sum(math.prod(stage.right.view.shape) for stage in (first, *later))
+    if later and 4 * weights > 1024 * cpu.second_cache:  # Each block of rows reads them all anew.
+        return False
+    return cpu.threads == 1 or batch * rows >= _ROWS_PER_THREAD * cpu.threads
+
+
+def _terms_behind(flow: Flow, value: Value) -> int:
+    """If it comes from a reduction, element by element: how many terms that has in all."""
+    waiting, most = [value], 0
+    for _ in range(_LONGEST_SEARCH):
+        node: Node | None = flow.graph.producers.get(waiting.pop().id) if waiting else None
+        if node and reduces(node):
+            most = max(most, math.prod(group_shapes(node)[0]))
+        elif node and node.op in (*ELEMENTWISE, *VIEWS):
+            waiting += [x for x in node.inputs if x.size == value.size and x.kind == "result"]
+    return most

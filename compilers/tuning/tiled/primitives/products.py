@@ -1,0 +1,178 @@
+"""Matrix products, `einsum`, and the quantised operators."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from relay_gym.compilers.tuning.tiled.expressions import MATRIX_PRODUCTS
+from relay_gym.compilers.tuning.tiled.memory import VIEWS
+from relay_gym.compilers.tuning.tiled.primitives.elements import over
+from relay_gym.compilers.tuning.tiled.primitives.movements import spread
+from relay_gym.compilers.tuning.tiled.primitives.writing import Rule, Writer, spelled
+from relay_gym.graph.ir import Node, Value
+from relay_gym.graph.operators.contraction import einsum_labels
+from relay_gym.graph.tracing.shapes import reshape
+from relay_gym.graph.tracing.terms import Term, call, cast
+
+_FEWEST_COLUMNS = 4
+_ROUNDER = 1.5 * 2**23
+"""Adding and subtracting it rounds a float32 to a whole number, and a tie to the even one."""
+
+
+def operand_type(writer: Writer, node: Node) -> str:
+    """That of a product's sums, or int16 where both operands are sure to fit in it."""
+
+    def bound(value: Value) -> float:
+        maker = writer.producers.get(value.id)
+        if value.kind == "constant":
+            return float(np.abs(np.asarray(value.data, float)).max())
+        if value.dtype in ("int8", "uint8") or not maker:
+            return 2.0 ** (8 * np.dtype(value.dtype).itemsize)
+        if maker.op in ("subtract", "add") and all(
+            x.size < value.size or x.kind == "constant" for x in maker.inputs[1:]
+        ):
+            return sum(map(bound, maker.inputs))
+        is_same = maker.op in VIEWS or (maker.op == "cast" and maker.dtype[0] != "f")
+        return bound(maker.inputs[0]) if is_same else math.inf
+
+    dtype = node.outputs[0].dtype
+    if dtype == "int32" and all(x.dtype == "int16" or bound(x) < 2**15 for x in node.inputs):
+        return "int16"
+    return dtype
+
+
+def _matrix_product(writer: Writer, node: Node, x: Value, y: Value) -> Any:
+    """A kernel's own has two matrices of one type. A thin one is a sum of products instead."""
+    (result,), a, dtype = node.outputs, node.attrs, operand_type(writer, node)
+    flips = a.get("transpose_a", False), a.get("transpose_b", node.op == "nn.dense")
+    columns = result.shape[-1] if len(y.shape) > 1 else 1
+    is_row = result.size == columns * math.prod(y.shape[:-2])
+    is_thin = columns < _FEWEST_COLUMNS or (is_row and y.kind != "constant")
+    pairs = dtype == "int16" and len(y.shape) == 2  # For which the terms must lie side by side.
+    if x.dtype == y.dtype == dtype and len(x.shape) > 1 and not is_thin and (flips[1] or not pairs):
+        return None
+
+    def rewritten(node: Node, *operands: Term) -> Term:
+        x, y = (_swapped(t) if flip else t for t, flip in zip(operands, flips, strict=True))
+        x = x if x.rank > 1 else reshape(x, (1, x.size))
+        y = y if y.rank > 1 else reshape(y, (y.size, 1))
+        if is_thin:
+            x, y = call("expand_dims", x, axis=-1), call("expand_dims", y, axis=-3)
+            product = over("sum", cast(x, result.dtype) * cast(y, result.dtype), (-2,))
+        elif pairs:
+            x = reshape(cast(x, dtype), (x.size // x.shape[-1], x.shape[-1]))
+            product = call("nn.dense", x, cast(_swapped(y), dtype), out_dtype=result.dtype)
+        else:
+            product = call("matmul", cast(x, dtype), cast(y, dtype), out_dtype=result.dtype)
+        return reshape(product, result.shape)
+
+    return spelled(rewritten)(writer, node, x, y)
+
+
+def _swapped(x: Term) -> Term:
+    return call("transpose", x, axes=(*range(x.rank - 2), x.rank - 1, x.rank - 2))
+
+
+def _einsum(node: Node, *operands: Term) -> Term | None:
+    """Two operands at a time, those with the smallest result first. A diagonal is left to TVM."""
+    given, wanted, sizes = einsum_labels([x.shape for x in operands], node.attrs["equation"])
+    if any(len(set(labels)) < len(labels) for labels in given):
+        return None
+
+    def size(labels: Sequence[str]) -> int:
+        return math.prod(sizes[label] for label in labels)
+
+    def arranged(x: Term, labels: Sequence[str], *groups: Sequence[str]) -> Term:
+        """With an axis for each group, and summed over the labels that are in none."""
+        kept = [labels.index(label) for group in groups for label in group]
+        summed = tuple(i for i in range(x.rank) if i not in kept)
+        x = over("sum", spread(x, [sizes[label] for label in labels]), summed)
+        return reshape(
+            call("transpose", x, axes=(*kept, *summed)) if x.rank else x, list(map(size, groups))
+        )
+
+    def needed(*pair: int) -> set[str]:
+        later = {
+            *wanted,
+            *(label for i, (_, labels) in enumerate(left) if i not in pair for label in labels),
+        }
+        return {label for i in pair for label in left[i][1]} & later
+
+    left = list(zip(operands, given, strict=True))
+    while len(left) > 1:
+        i, j = min(
+            itertools.combinations(range(len(left)), 2), key=lambda pair: size([*needed(*pair)])
+        )
+        kept, (y, second), (x, first) = needed(i, j), left.pop(j), left.pop(i)
+        batch, terms = (
+            [k for k in first if k in second and (k in kept) == stays] for stays in (True, False)
+        )
+        rows, columns = (
+            [k for k in a if k in kept and k not in b]
+            for a, b in ((first, second), (second, first))
+        )
+        x, y = arranged(x, first, batch, rows, terms), arranged(y, second, batch, terms, columns)
+        labels = [*batch, *rows, *columns]
+        product = call("matmul", x, y) if size(terms) > 1 else x * y
+        left.append((reshape(product, [sizes[label] for label in labels]), labels))
+    return arranged(*left[0], *([label] for label in wanted))
+
+
+def _along(vector: Term, axis: int, x: Term) -> Term:
+    return reshape(
+        vector, (vector.size, *[1] * (x.rank - 1 - axis % x.rank)) if vector.size > 1 else ()
+    )
+
+
+def _real(x: Term, scale: Term, zero: Term, axis: int = -1) -> Any:
+    wide = "int64" if x.dtype == "int32" else "int32"
+    return cast(cast(x, wide) - cast(_along(zero, axis, x), wide), "float32") * _along(
+        scale, axis, x
+    )
+
+
+def _quantized(node: Node, zero: Term, *reals: Term) -> Term | None:
+    """The sum of the rounded terms. An int32 has more digits than they, and is left to TVM."""
+    if (dtype := node.outputs[0].dtype) == "int32":
+        return None
+    total: Any = cast(zero, "float32")
+    for real in reals:
+        total = total + (real + _ROUNDER - _ROUNDER)
+    return cast(total.at_least(np.iinfo(dtype).min).at_most(np.iinfo(dtype).max), dtype)
+
+
+def _add(node: Node, x: Term, y: Term, *encodings: Term) -> Term | None:
+    scale, zero = (reshape(each, ()) for each in encodings[4:])
+    a = node.attrs
+    reals = (
+        _real(x, *encodings[:2], axis=a["lhs_axis"]),
+        _real(y, *encodings[2:4], axis=a["rhs_axis"]),
+    )  # type: ignore[misc]
+    return _quantized(node, zero, *(real / scale for real in reals))
+
+
+def _integer_product(node: Node, x: Term, weight: Term, *encodings: Term) -> Term:
+    pairs = zip((x, weight), encodings, strict=False)
+    centred = (cast(cast(each, "int32") - reshape(zero, ()), "int16") for each, zero in pairs)
+    return call(node.op.removeprefix("q"), *centred, **node.attrs)
+
+
+_SPELLED: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(["qnn.conv2d", "qnn.dense"], _integer_product),
+    "einsum": _einsum,
+    "qnn.add": _add,
+    "qnn.dequantize": lambda node, *operands: _real(*operands, axis=node.attrs["axis"]),  # type: ignore[misc]
+    "qnn.quantize": lambda node, x, scale, zero: _quantized(
+        node, _along(zero, node.attrs["axis"], x), x / _along(scale, node.attrs["axis"], x)
+    ),
+    "qnn.requantize": lambda node, x, scale, zero, to, new_zero: _quantized(
+        node, reshape(new_zero, ()), _real(x, scale, zero, node.attrs["axis"]) / reshape(to, ())
+    ),
+}
+RULES: dict[str, Rule] = {op: spelled(function) for op, function in _SPELLED.items()}
+RULES |= dict.fromkeys(MATRIX_PRODUCTS, _matrix_product)
