@@ -27,7 +27,8 @@ def tried(folder: Path, env_id: str, shows_plan: bool) -> float:
     case, peers = (read_record(folder / f"{x}.json", FORMAT, 1) for x in ("case", "peers"))
     start = time.monotonic()
     graph = relay_gym.load(folder / case["source"], case["dims"])
-    graph = prepared(with_inputs(graph, read_inputs(folder / "inputs.npz"))).graph
+    graph = with_inputs(graph, read_inputs(folder / "inputs.npz"))
+    graph = prepared(graph, centring=env_id != "Optimize-v2").graph
     env = gymnasium.make(f"relay_gym/{env_id}", benchmark=graph, threads=1).unwrapped
     env.reset()
     draft = env.draft.follow(State.heuristic)
