@@ -96,7 +96,7 @@ class Climber(Planner):
         first_try = None if left is None else 0 if self._is_spent else left // 2
         best: list[tuple[Rollout, int]] = []
         with counted_calls(first_try) as calls, contextlib.suppress(BudgetSpent):
-            best = self._play([(start, 0)], self._guide)
+            best = self._play([(start, 0)])
             for _ in range(SEARCH_CALLS - 1):
                 if calls.count >= SEARCH_CALLS:
                     break
@@ -105,16 +105,22 @@ class Climber(Planner):
                 if left is None or other[-1][1] <= left - calls.count:
                     best = max(best, other, key=lambda path: path[-1][0].total)
         self._is_spent = left is not None and not best
-        moves = best[-1][0].moves if best else one_by_one(self._guide)([start])
+        moves = best[-1][0].moves if best else one_by_one(self.guide_in(self.env))([start])
         return [move.action for move in moves]
 
-    def _play(self, path: list[tuple[Rollout, int]], agent: Agent) -> list[tuple[Rollout, int]]:
+    def guide_in(self, env: Env) -> Agent:
+        """The guide, for one step in a fork."""
+        return self._guide
+
+    def _play(
+        self, path: list[tuple[Rollout, int]], agent: Agent | None = None
+    ) -> list[tuple[Rollout, int]]:
         """Go on from the last point: a fork, and the calls that led to it. `agent` acts once."""
         while not path[-1][0].is_over:
             rollout = path[-1][0].fork()
             with counted_calls() as calls:
-                advance(one_by_one(agent), [rollout])
-            path, agent = [*path, (rollout, path[-1][1] + calls.count)], self._guide
+                advance(one_by_one(agent or self.guide_in(rollout.env)), [rollout])
+            path, agent = [*path, (rollout, path[-1][1] + calls.count)], None
         return path
 
 

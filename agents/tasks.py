@@ -172,6 +172,16 @@ _declare(
     pretrained="tuning.model:pretrained",
 )
 _declare(
+    "Optimize-v2",
+    env="optimize:ProgramOptimizeEnv",
+    text="optimize.replies:TEXT",
+    recipe="tuning.tile_network:PROGRAM_RECIPE",
+    dataset="benchmark://programs-v0",
+    heuristic="tuning.players:Follower",
+    search="tuning.players:Search",
+    pretrained="tuning.model:for_programs",
+)
+_declare(
     "Layout-v0",
     env="layout:LayoutEnv",
     recipe="cost_model.recipe:RANK_RECIPE",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +14,14 @@ from lightgbm.basic import LightGBMError
 from relay_gym.agents.learning.weights import Weights, save_weights
 from relay_gym.agents.tasks import Agent
 from relay_gym.agents.tuning import candidates
-from relay_gym.agents.tuning.players import player
+from relay_gym.agents.tuning.players import Follower, player
 from relay_gym.agents.tuning.ranker import Ranker
+from relay_gym.agents.tuning.wishes import by_estimate, obedient
 from relay_gym.compilers.kernels.stages import Tiling
+from relay_gym.compilers.tuning.state import State
 from relay_gym.compilers.tuning.tiled.profiles import Profile
 from relay_gym.compilers.tuning.tiled.space import TiledSpace
-from relay_gym.compilers.tuning.tiled.tilings import TILINGS, Cpu
+from relay_gym.compilers.tuning.tiled.tilings import TILINGS, Cpu, cpu_of
 from relay_gym.core.errors import FormatError
 from relay_gym.core.storage import PathLike, read_record, storage_errors, write_record
 from relay_gym.envs.optimize.tiled_observation import as_logs, candidate_rows
@@ -120,3 +122,19 @@ def shipped() -> Model:
 
 def pretrained(env: Env, seed: int, folder: Path | None = None) -> Agent:
     return player((Model.load(folder) if folder else shipped()).tiling)
+
+
+def for_programs(env: Env, seed: int, folder: Path | None = None) -> Agent:
+    """For Optimize-v2: these tilings, and the edges for which the estimate of the time is least."""
+    model = Model.load(folder) if folder else shipped()
+
+    def guide(state: State) -> Sequence[float]:
+        space, start = state.space, State(state.measurer)
+        if state.phase != "kernels":
+            return obedient(space.remembered("wish", lambda: by_estimate(start)), State.heuristic)(
+                state
+            )
+        tiling = model.tiling(state.kernel.profile, cpu_of(space.machine), state.values)
+        return [action == (state.decision, tiling[len(state.values)]) for action in state.options]
+
+    return Follower(env, guide)

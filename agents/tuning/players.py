@@ -1,4 +1,4 @@
-"""Agents that know a tiling for each kernel, and play it from observations alone."""
+"""Agents that know a tiling for each kernel. Those of Optimize-v1 need only observations."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from relay_gym.agents.baselines import Climber
 from relay_gym.agents.tasks import Agent
 from relay_gym.compilers.kernels.stages import Tiling
 from relay_gym.compilers.tuning.decisions import Action
+from relay_gym.compilers.tuning.state import Guide, State
 from relay_gym.compilers.tuning.tiled import rules
 from relay_gym.compilers.tuning.tiled.profiles import Profile
 from relay_gym.compilers.tuning.tiled.space import TiledSpace
@@ -44,3 +45,20 @@ def heuristic(env: Env, seed: int) -> Agent:
 
 def search(env: Env, seed: int) -> Agent:
     return Climber(env, seed, heuristic(env, seed))
+
+
+class Follower:
+    """Takes a guide's first choice in the state of its environment, and so plays in no other."""
+
+    def __init__(self, env: Env, guide: Guide = State.heuristic) -> None:
+        self.env: Any = env.unwrapped
+        self.guide = guide
+
+    def __call__(self, observation: Observation, mask: Mask) -> int:
+        draft: State = self.env.draft
+        return draft.space.actions(self.env.passes)[draft.first_choice(self.guide)]
+
+
+class Search(Climber):
+    def guide_in(self, env: Env) -> Agent:
+        return Follower(env)

@@ -20,9 +20,11 @@ from relay_gym.agents.tasks import Agent
 from relay_gym.agents.tuning.advisors import Advisor, advisor_for, usual
 from relay_gym.agents.tuning.candidates import pick
 from relay_gym.agents.tuning.model import Model
+from relay_gym.agents.tuning.players import Follower
+from relay_gym.agents.tuning.wishes import edge_changes, episode
 from relay_gym.compilers.backends.plans import ALL_IMAGES, Plan
 from relay_gym.compilers.runtime.tasks import Verdict
-from relay_gym.compilers.tuning.decisions import KEEP, Action
+from relay_gym.compilers.tuning.decisions import KEEP
 from relay_gym.compilers.tuning.heuristic import for_channels
 from relay_gym.compilers.tuning.measurer import DEFAULT
 from relay_gym.compilers.tuning.space import Space
@@ -40,6 +42,8 @@ _LAST_TIMINGS = 1.5
 """Seconds for the timing that is under way at the end, and for that of the last program."""
 _DOUBTFUL_USES = ("norms", "attention", "pools", "depthwise")
 """The others always gain."""
+_DOUBTFUL_ESTIMATE = 1.1
+"""A change to the edges is not timed if the model expects its program to take so much longer."""
 
 
 def tune(
@@ -82,6 +86,8 @@ def tune(
 
 def guide_of(agent: Agent, env: Optimize) -> Guide:
     """It likes only the action that the agent would take."""
+    if isinstance(agent, Follower):
+        return agent.guide
     numbers = env.draft.space.actions(env.passes)
 
     def guide(state: State) -> list[bool]:
@@ -108,26 +114,6 @@ def _keeping(state: State) -> Sequence[float]:
     return state.heuristic() if state.values else [action == KEEP for action in state.options]
 
 
-def _episode(start: State, wish: Plan, guide: Guide) -> State:
-    """With the passes and uses of `wish`, and its other choices where it has any that apply."""
-    state, layouts, schedules = start, dict(wish.layouts), dict(wish.schedules)
-    uses = (Action("use", name) for name in start.space.uses if name in wish.uses)
-    for action in (*(Action("pass", name) for name in wish.passes), *uses, KEEP):
-        if state.phase == "graph" and action in state.options:
-            state = state.choose(action)
-
-    def obedient(state: State) -> Sequence[float]:
-        wanted = None
-        if state.phase == "channels":
-            layout = layouts.get(state.key, layouts.get(ALL_IMAGES))
-            wanted = KEEP if layout == 0 else Action("channels", layout)
-        elif schedule := schedules.get(state.key):
-            wanted = Action(state.decision, schedule[len(state.values)])
-        return [a == wanted for a in state.options] if wanted in state.options else guide(state)
-
-    return state.follow(obedient)
-
-
 def _without(names: set[str], wish: Plan) -> Plan:
     passes = tuple(name for name in wish.passes if name not in names)
     return wish._replace(passes=passes, uses=wish.uses - names)
@@ -152,7 +138,7 @@ class _Search:
                 thread.submit(self.measurer.check, DEFAULT, env.patience)
             tried = []
             for wish, tried_guide in self._first_plans(guide):
-                state = _episode(env.draft, wish, tried_guide)
+                state = episode(env.draft, wish, tried_guide)
                 tried.append((self._rank(state), state, wish, tried_guide))
                 if tried[-1][0] == 0:
                     break
@@ -162,7 +148,7 @@ class _Search:
 
     def _first_plans(self, guide: Guide) -> Iterator[tuple[Plan, Guide]]:
         """The guide's, and then ever more careful ones, in case TVM gets it wrong."""
-        wish = self.env.draft.follow(guide).plan._replace(layouts=(), schedules=())
+        wish = self.env.draft.follow(guide).plan._replace(edges=(), layouts=(), schedules=())
         for names in ((), ("rest",), ("rest", "fast_math")):
             yield _without(set(names), wish), guide
         for name in dict.fromkeys(wish.passes[::-1]):
@@ -192,17 +178,21 @@ class _Search:
             return state.plan.passes, frozenset(kernel.key for kernel in state.kernels)
 
         seen = {essence(self.best)}
-        for change in self._changes():
+        for change in self._changes(go_on):
             if not go_on():
                 break
-            rival = _episode(self.env.draft, wish := change(self.wish), self.guide)
+            rival = episode(self.env.draft, wish := change(self.wish), self.guide)
             if essence(rival) not in seen:
                 seen.add(essence(rival))
                 if all(self._time_ratio(rival) < _CLEAR_WIN**2 for _ in range(2)):
                     self.best, self.wish, self.rank = rival, wish, self._rank(rival)
 
-    def _changes(self) -> Iterator[Callable[[Plan], Plan]]:
-        space, partial = self.space, functools.partial
+    def _changes(self, go_on: Callable[[], bool]) -> Iterator[Callable[[Plan], Plan]]:
+        space, partial, before = self.space, functools.partial, None
+        while space.edge_choices and before is not self.best:
+            before = self.best
+            changes = edge_changes(self.env.draft, self.wish, self.guide, go_on)
+            yield from (change for ratio, change in changes if ratio < _DOUBTFUL_ESTIMATE)
         yield partial(_with_layout, ALL_IMAGES, max(space.layouts, key=self._score_of_layout))
         for name in dict.fromkeys((*_DOUBTFUL_USES, *self.wish.passes)):
             yield partial(_without, {name})
@@ -226,7 +216,7 @@ class _Search:
             count = sum(len(tuner.tried) for tuner in tuners)
             self.report(f"{count} schedules, the best kernels take {1e3 * total:.3g} ms")
         found = tuple((tuner.kernel.key, tuner.best) for tuner in tuners)
-        rival = _episode(self.env.draft, self.wish._replace(schedules=found), self.guide)
+        rival = episode(self.env.draft, self.wish._replace(schedules=found), self.guide)
         if rival.plan != self.best.plan and self._time_ratio(rival) * _CLEAR_WIN < 1:
             self.best = rival
             for tuner in (tuner for tuner in tuners if len(tuner.tried) > 1):

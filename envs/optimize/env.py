@@ -13,6 +13,7 @@ from typing import Any, ClassVar
 import numpy as np
 from gymnasium import spaces
 
+from relay_gym.benchmarks import get_dataset
 from relay_gym.compilers.backends import Checker, PlanRunner, get_backend, target_config
 from relay_gym.compilers.backends.plans import Plan
 from relay_gym.compilers.backends.relax import RelaxBackend
@@ -33,6 +34,8 @@ from relay_gym.compilers.tuning.state import State
 from relay_gym.core.errors import UsageError, look_up, unknown, whole_number
 from relay_gym.core.storage import cache_dir, write_record
 from relay_gym.envs.base import Info, Mask, MaskedEnv, Observation, Version
+from relay_gym.envs.optimize.estimates import estimate
+from relay_gym.envs.optimize.records import best_speedup
 from relay_gym.envs.passes import listed_passes
 from relay_gym.envs.reward_mix import weighted_terms
 from relay_gym.envs.scene import Option, Scene
@@ -54,6 +57,8 @@ REWARDS: dict[str, Callable[[Measurement, Measurement], float]] = {
     "code_size": lambda default, ours: max(default.code_size, 1) / max(ours.code_size, 1),
 }
 """How many times better a program is than the baseline's. The reward is log2 of that."""
+MODEL = "model"
+"""The reward that estimates `speedup`, and compiles nothing."""
 
 _QUESTIONS = {"graph": "a pass to run, or keep to go on", "channels": "a layout of channels"}
 
@@ -65,6 +70,8 @@ class OptimizeVersion(Version):
     observe: Callable[[State, Mapping[Action, int]], Observation]
     takes_functions: bool = False
     """As terms of the reward."""
+    programs: str | None = None
+    """The dataset that episodes without a benchmark are drawn from. `MODEL` was fitted to it."""
 
 
 class Optimize(MaskedEnv):
@@ -97,14 +104,19 @@ class Optimize(MaskedEnv):
         given = options if benchmark is ... else {"benchmark": benchmark, **options}
         settings = self.version.options(given)
         benchmark, self.fault_dir, passes = map(settings.pop, ("benchmark", "fault_dir", "passes"))
-        self._weights = weighted_terms(settings["reward"], REWARDS)
+        rewards = REWARDS | dict.fromkeys([MODEL] if self.version.programs else [])
+        self._weights = weighted_terms(settings["reward"], rewards)
         for name in self._weights:
             if not (callable(name) and self.version.takes_functions):
-                look_up("reward", name, REWARDS)
+                look_up("reward", name, rewards)
         if self.version.takes_functions and not isinstance(settings["reward"], str):
             settings["reward"] = list(self._weights.items())
         if settings.get("baseline", "default") not in BASELINES:
             raise unknown("baseline", settings["baseline"], BASELINES)
+        if MODEL in self._weights and (len(self._weights) > 1 or settings["baseline"] == "default"):
+            raise UsageError("the reward model stands alone, and needs the baseline heuristic")
+        programs = self.version.programs
+        self._programs = get_dataset(programs).split(settings["split"]) if programs else None
         threads = usable_cores() if settings["threads"] is None else settings["threads"]
         settings["threads"] = whole_number("threads", threads, 1, MAX_THREADS)
         settings["dense"] = bool(settings["dense"])
@@ -164,14 +176,19 @@ class Optimize(MaskedEnv):
         return None if self.render_mode is None else self._rendered(self.draft.describe())
 
     def _start(self, seed: int) -> Info:
-        if self.benchmark is None:
+        source = self.benchmark or (self._programs and self._programs.random_benchmark(seed))
+        if not source:
             raise UsageError(f"{self.env_id.removeprefix('relay_gym/')} needs a benchmark")
         machine = find_machine(self.settings["target"], self.settings["threads"])
-        facts = self.benchmark.graph, self.backend, machine, self.passes, self.exact
+        facts = source.graph, self.backend, machine, self.passes, self.exact
         kind = self.version.space  # A scored episode gains nothing from what others have asked.
         self._draft = State(Measurer(kind(*facts)) if self.sealed else get_measurer(kind, *facts))
-        self._paid = 0.0
-        return {}
+        self._paid, self._program = 0.0, source.uri
+        info: Info = {"program": source.uri} if self._programs else {}
+        is_usual = self._weights == {"speedup": 1} and self.settings.get("baseline") == "heuristic"
+        if self._programs and is_usual and (best := best_speedup(source.uri)):
+            info |= {"best_speedup": best, "best_known": math.log2(best)}
+        return info
 
     def _advance(self, action: int) -> tuple[float, bool, Info]:
         choice, before = self._choices[action], self._draft
@@ -190,10 +207,15 @@ class Optimize(MaskedEnv):
 
     def _scene(self) -> Scene:
         aims = " and ".join(getattr(term, "__name__", str(term)) for term in self._weights)
-        rival = "TVM's default" if self.baseline == DEFAULT else "the rules of thumb"
+        is_heuristic = self.settings.get("baseline") == "heuristic"
+        rival = "the rules of thumb" if is_heuristic else "TVM's default"
+        goal = f"Choose passes, a layout and schedules that beat {rival} in {aims}."
+        meaning = "leaves a thing as TVM has it"
+        if self._draft.space.edge_choices:
+            goal = f"Choose what to store, layouts and tilings that beat {rival} in {aims}."
+            meaning = "stores a value, keeps a layout, or finishes a tiling in the plainest way"
         return Scene(
-            f"Choose passes, a layout and schedules that beat {rival} in {aims}."
-            " The action keep leaves a thing as TVM has it.",
+            f"{goal} The action keep {meaning}.",
             f"{listing(self.graph)[0]}\n{self._draft.describe()}",
             self._question(),
             tuple(Option(*each) for each in self.action_meanings().items()),
@@ -202,7 +224,15 @@ class Optimize(MaskedEnv):
     def _question(self) -> str:
         draft = self._draft
         if draft.phase == "graph" and draft.space.uses:
-            return f"Choose what to use, {_QUESTIONS['graph']}. Start with use:kernels."
+            hint = " Start with use:kernels." * ("kernels" in draft.space.uses)
+            return f"Choose what to use, {_QUESTIONS['graph']}.{hint}"
+        if draft.phase == "edge":
+            edge = draft.kernel
+            readers = ", ".join(reader.group.name for reader in edge.before)
+            return (
+                f"Store {edge.key} ({edge.name} of {edge.sizes}) with keep, or compute it"
+                f" {edge.visits / edge.value.size:.3g} times in all in its readers ({readers})?"
+            )
         question = f"Choose {_QUESTIONS.get(draft.decision, draft.decision)}."
         question += " The axes count from 0." * draft.decision.endswith("axis")
         if kernel := draft.kernel:
@@ -223,6 +253,10 @@ class Optimize(MaskedEnv):
     def _score(self, draft: State, action: int) -> tuple[float, Info]:
         """What the choices are worth. Nothing is paid or charged where the baseline fails."""
         measurer, plan = draft.measurer, draft.completed()
+        if MODEL in self._weights:
+            theirs, ours = (estimate(draft.space, each) for each in (self.baseline, plan))
+            figures = {MODEL: theirs / ours, "model_ms": 1e3 * ours}
+            return self._weights[MODEL] * math.log2(theirs / ours), figures
         default = measurer.check(self.baseline, self.patience)
         is_timed = any(map(_takes_time, self._weights))
         result = self._measure(draft) if is_timed else measurer.check(plan)
@@ -249,7 +283,7 @@ class Optimize(MaskedEnv):
             fields: Info = {
                 "verdict": result.verdict,
                 "message": result.message,
-                "benchmark": self._uri,
+                "benchmark": self._program,
             }
             fields |= {"toolchain": state.toolchain, "plan": draft.describe().splitlines()}
             write_record(folder / "fault.json", "optimize-fault", 1, fields)
@@ -261,7 +295,7 @@ class Optimize(MaskedEnv):
         return str(self.observe("ir"))
 
     def _kernel_text(self) -> str:
-        if not (kernel := self.draft.kernel):
+        if not (kernel := self.draft.kernel) or self.draft.phase == "edge":
             return ""
         schedule = dict(self.draft.completed().schedules).get(kernel.key)
         return self.draft.space.kernel_text(kernel, schedule)

@@ -17,10 +17,11 @@ from relay_gym.envs.written_programs import fenced
 from relay_gym.graph.text.printer import listing
 
 _START = re.compile(r"^\s*passes *:", re.MULTILINE | re.IGNORECASE)
-_LIST = re.compile(r"(passes|uses) *:(.*)", re.IGNORECASE)
+_LIST = re.compile(r"(passes|uses|stored) *:(.*)", re.IGNORECASE)
 _LAYOUT = re.compile(r"(?:(\d{1,4}) x )?(keep|channels: ?\w+)")
 _KERNEL = re.compile(r"(?:\d+ x )?([^\[]+\[[^\]]*\]) *:(.*)")
 _KERNELS_TOLD = 16
+_FIGURES = "ms", "speedup", "kernels", "model_ms", "model"
 
 _MEANINGS = {
     "algorithm": "direct has vectors along the columns, and transposed along the rows",
@@ -48,13 +49,17 @@ Answer with a whole plan in the form of this one, which follows rules of thumb:
 {uses}- A line such as `2 x channels:{layout}` gives the next two kernels that make images a \
 layout with the channels last, or in blocks of that size, and `1 x keep` leaves one as it is. \
 There are: {layouts}.
-- Each further line schedules one distinct kernel. A kernel that you leave out stays at its \
-plainest. A choice that you leave out follows the rules of thumb.{meanings}
+- Each further line schedules one distinct kernel. A kernel that you leave out {left_out}. \
+A choice that you leave out follows the rules of thumb.{meanings}
 
 Earlier choices decide the later options. Along the plan above they are:
 {options}"""
 _USES = """- `uses:` turns on our own kernels (`kernels`), the joining of neighbours into them, \
 `fast_math`, and schedules for the `rest`. There are: {}.
+"""
+_STORED = """- `uses:` may turn on `fast_math`, and schedules for the `rest`, if any is left to TVM.
+- `stored:` names the values that go to memory. Any other is computed by each kernel that reads \
+it, if it can be. Storing other values makes other kernels: leave out the lines of those.
 """
 
 
@@ -68,22 +73,36 @@ def actions_of(start: State, text: str) -> list[Action]:
     for name in sorted({*lists["uses"]}, key=lambda name: name != "kernels"):
         state = state.choose(_option(state, "use", name))
     state = state.choose(KEEP) if state.phase == "graph" else state
+    state = _past_the_edges(state, lists.get("stored"))
     while state.phase == "channels":
         layout = layouts[state.position] if state.position < len(layouts) else str(KEEP)
         state = state.choose(KEEP if layout == str(KEEP) else _option(state, *layout.split(":")))
     labels = [plain(label(kernel)) for kernel in state.kernels]
     for name in schedules.keys() - {*labels}:
         raise unknown("kernel", name, [*map(label, state.kernels)] or ["none"])
-    lines = [schedules[name].popleft() if schedules[name] else None for name in labels]
+    left_out: dict[str, str] | None = {} if state.space.edge_choices else None
+    lines = [schedules[name].popleft() if schedules[name] else left_out for name in labels]
     while state.phase != "done":
         state = state.choose(_next_choice(state, lines[state.position]))
     return [*state.actions[len(start.actions) :]]
 
 
+def _past_the_edges(state: State, stored: list[str] | None) -> State:
+    """With no list, by the rules of thumb."""
+    names = {f"%{name.removeprefix('%')}" for name in stored or ()}
+    count = len(state.space.graph_of(state.plan).nodes)
+    for name in sorted(names - {f"%{number}" for number in range(count)}):
+        raise UsageError(f"{name:.60} cannot be stored. There are %0 to %{count - 1}")
+    while state.phase == "edge":
+        wanted = KEEP if state.key in names else state.options[-1]
+        state = state.choose(state.first_choice(State.heuristic) if stored is None else wanted)
+    return state
+
+
 def _read(
     text: str,
 ) -> tuple[dict[str, list[str]], list[str], dict[str, collections.deque[dict[str, str] | None]]]:
-    """The lists of passes and uses, a layout for each image, and the choices for each kernel."""
+    """The lists of names, a layout for each image, and the choices for each kernel."""
     text = without_thoughts(text, _START.search)
     if not (starts := [found.start() for found in _START.finditer(text)]):
         raise UsageError("the reply holds no plan that begins with the line passes:")
@@ -148,13 +167,15 @@ def _prompt(env: Optimize) -> str:
             options[state.position].append(f"{state.decision}: {_values(state.options)}")
     layouts = [Action("channels", layout) for layout in space.layouts]
     told = [name for name in space.decisions.names if name in _MEANINGS]
+    uses = _USES.format(", ".join(space.uses)) if space.uses else ""
     return _PROMPT.format(
         aim=env.scene().goal,
         machine=f"{space.machine.target}, with {env.settings['threads']} threads",
         program=fenced(listing(env.graph)[0]),
         plan=last.describe(),
-        passes=", ".join(env.passes),
-        uses=_USES.format(", ".join(space.uses)) if space.uses else "",
+        passes=", ".join(env.passes) or "none",
+        uses=_STORED if space.edge_choices else uses,
+        left_out="follows the rules of thumb" if space.edge_choices else "stays at its plainest",
         layout=_values(layouts[-1:]),
         layouts=_values(layouts),
         meanings="".join(f"\n  - {name}: {_MEANINGS[name]}" for name in told),
@@ -170,8 +191,9 @@ def _grade(env: Optimize, reply: str) -> Grade:
     except UsageError as error:
         return Grade(FAULT_REWARD, f"{error!s:.600}")
     _, reward, _, _, info = env.fork().multistep(env.action_names.index(str(a)) for a in actions)
-    figures = (f"{name} {info[name]:.4g}" for name in ("ms", "speedup", "kernels") if name in info)
-    return Grade(reward, ", ".join(filter(None, [info["verdict"], info["message"], *figures])))
+    figures = (f"{name} {info[name]:.4g}" for name in _FIGURES if name in info)
+    verdict = info.get("verdict"), info.get("message")
+    return Grade(reward, ", ".join(filter(None, [*verdict, *figures])))
 
 
 TEXT = TextForm(_prompt, _grade, lambda env: f"```\n{env.draft.describe()}\n```")

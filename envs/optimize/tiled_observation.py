@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from numpy.typing import ArrayLike
 
 from relay_gym.compilers.kernels.stages import Tiling
 from relay_gym.compilers.tuning.decisions import KEEP, Action
@@ -17,7 +18,7 @@ from relay_gym.compilers.tuning.tiled.features import Features, features
 from relay_gym.compilers.tuning.tiled.profiles import Profile
 from relay_gym.compilers.tuning.tiled.rewriting import Partition
 from relay_gym.compilers.tuning.tiled.space import TiledSpace
-from relay_gym.compilers.tuning.tiled.tilings import TILINGS, Cpu
+from relay_gym.compilers.tuning.tiled.tilings import TILINGS, Cpu, cpu_of
 from relay_gym.envs.base import Observation
 from relay_gym.envs.optimize.observation import (
     LARGEST,
@@ -27,7 +28,7 @@ from relay_gym.envs.optimize.observation import (
     node_arrays,
     node_spaces,
 )
-from relay_gym.graph.ir import Array
+from relay_gym.graph.ir import Array, Node
 from relay_gym.graph.operators.sets import OPSETS, V0_OPERATORS
 
 OPERATOR_NAMES = tuple(dict.fromkeys([*V0_OPERATORS, *OPSETS["all-v1"]]))
@@ -52,7 +53,13 @@ def observation_space(actions: int) -> spaces.Dict:
 
 def observe(state: State, actions: Mapping[Action, int]) -> Observation:
     assert isinstance(state.space, TiledSpace)
-    job, cpu = state.kernel, state.space.cpu
+    graph = _graph(state.space.partition(state.plan))
+    return {name: array.copy() for name, array in graph.items()} | kernel_arrays(state, actions)
+
+
+def kernel_arrays(state: State, actions: Mapping[Action, int]) -> dict[str, Array]:
+    """All but the graph."""
+    job, cpu = None if state.phase == "edge" else state.kernel, cpu_of(state.space.machine)
     candidates = np.zeros((len(actions), len(CANDIDATE_FEATURES)), np.float32)
     progress = np.zeros(3, np.float32)
     if job:
@@ -61,9 +68,7 @@ def observe(state: State, actions: Mapping[Action, int]) -> Observation:
     if job and state.phase == "kernels":
         rows = [actions[action] for action in state.options if action != KEEP]
         candidates[rows] = candidate_rows(job.profile, state.values, cpu)
-    graph = _graph(state.space.partition(state.plan))
     return {
-        **{name: array.copy() for name, array in graph.items()},
         "processor": as_logs(cpu),
         **choice_arrays(state, actions),
         "kernel": as_logs(job.profile if job else [0] * len(Profile._fields)),
@@ -82,7 +87,7 @@ def candidate_rows(profile: Profile, values: tuple[Any, ...], cpu: Cpu) -> Array
     return np.asarray(np.clip(rows / _SCALE, -LARGEST, LARGEST))
 
 
-def as_logs(counts: Sequence[int]) -> Array:
+def as_logs(counts: ArrayLike) -> Array:
     return np.asarray(np.log2(np.add(counts, 1)) / 10)
 
 
@@ -108,5 +113,9 @@ def _graph(partition: Partition) -> dict[str, Array]:
     groups = np.zeros(MAX_NODES, np.int32)
     shown = [min(numbers.get(node.outputs[0].id, 0), MAX_NODES) for node in nodes[:MAX_NODES]]
     groups[: len(shown)] = shown
-    left_out = as_logs([len(nodes) - len(shown)]).astype(np.float32)
-    return {**node_arrays(nodes, OPERATOR_NAMES), "groups": groups, "nodes_left_out": left_out}
+    return {**graph_arrays(nodes), "groups": groups}
+
+
+def graph_arrays(nodes: Sequence[Node]) -> dict[str, Array]:
+    left_out = as_logs([len(nodes[MAX_NODES:])]).astype(np.float32)
+    return {**node_arrays(nodes, OPERATOR_NAMES), "nodes_left_out": left_out}
