@@ -53,8 +53,8 @@ def side_by_side(calls: Mapping[Any, Call], threads: int, rounds: int = 6) -> di
         for name in [name for name in calls if best[name] <= limit]:
             time.sleep(_REST * (threads > 1))
             with _own_core() if threads > 1 and round_ % 2 else contextlib.nullcontext():
-                samples = (time_calls([calls[name]], _TURN)[0].seconds for _ in range(threads))
-                best[name] = min(best[name], *samples)
+                (timing,) = time_calls([calls[name]], _TURN * threads)
+            best[name] = min(best[name], timing.seconds)
     return best
 
 

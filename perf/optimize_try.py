@@ -48,7 +48,7 @@ def tried(folder: Path, env_id: str, shows_plan: bool) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="+", help="valid, models, or patterns such as 'conv*'")
-    parser.add_argument("--env", default="Optimize-v1")
+    parser.add_argument("--env", default="Optimize-v2")
     parser.add_argument("--brief", action="store_true", help="leave the plans out")
     arguments, speeds = parser.parse_args(), []
     for path in sorted(STORE.glob("*/peers.json")):
