@@ -145,6 +145,7 @@ def test_fusing_what_is_fused_has_no_effect():
     assert bench_of(net.build()).space.effect(("FuseOps",), "FuseOps") is False
 
 
+@pytest.mark.slow
 def test_each_machine_of_a_cluster_times_its_own_baseline():
     class TwoMachines(LocalPool):
         timed = ()

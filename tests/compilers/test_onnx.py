@@ -158,6 +158,15 @@ def test_what_the_importer_misreads_loads_rightly_or_is_refused(tmp_path, nodes)
     np.testing.assert_allclose(got, wanted, rtol=1e-3, atol=1e-4, strict=True)
 
 
+def test_large_nodes_are_read_rightly_after_a_trial_on_small_tensors(tmp_path):
+    text = """g (float[40, 30, 60] x) => (float[40, 30, 60] y, float scale) {
+      a, mean = LayerNormalization(x, v)  b = Div(a, v)  c = Softmax <axis = 1> (b)
+      y = Add(c, mean)  zeros = Sub(x, x)  q, scale, zero = DynamicQuantizeLinear(zeros)
+    }"""
+    path = write(tmp_path / "m.onnx", text, v=np.linspace(1, 2, 60, dtype="f"))
+    assert_agrees_with_onnx_runtime(relay_gym.load(path), path)
+
+
 @pytest.mark.parametrize("mode", ["SAME_UPPER", "SAME_LOWER", "VALID"])
 @pytest.mark.parametrize("op", ["Conv", "ConvTranspose", "MaxPool", "AveragePool"])
 def test_auto_pad_is_read(tmp_path, op, mode):
@@ -299,6 +308,7 @@ def test_a_refusal_names_its_cause(tmp_path, text, kind, cause):
         relay_gym.load(write(tmp_path / "m.onnx", text))
 
 
+@pytest.mark.slow
 def test_a_damaged_file_gets_one_of_our_errors(tmp_path):
     text = "g (float[n, 3] x) => (float[n, 3] y) { a = Softmax <axis = 1> (x)\n y = Mul(a, w) }"
     path = write(tmp_path / "m.onnx", text, w=np.ones(3, "f"))
@@ -360,6 +370,7 @@ def test_a_sample_of_the_node_tests_agrees():
     assert [row.endswith("| met |") for row in rows] == [True, True], rows
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("name", ["resnet18", "mobilenet-v2"])
 def test_what_pytorch_exports_agrees_with_onnx_runtime(tmp_path, name):

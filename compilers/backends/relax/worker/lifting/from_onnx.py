@@ -7,7 +7,8 @@ it. Every other node goes through the importer alone, and counts only if that ag
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -41,6 +42,16 @@ Shapes = Mapping[str, Sequence[int | str]]
 
 _PLAIN = set("Add Concat Conv Gather Gemm MatMul Mul Relu Reshape Sub Transpose".split())  # noqa: SIM905
 """The importer is trusted with these where a trial would be costly."""
+_AT_ANY_SIZE = """
+Abs BatchNormalization Cast Clip DequantizeLinear Div DynamicQuantizeLinear Elu Equal Erf Exp Gelu
+Greater HardSigmoid HardSwish InstanceNormalization LayerNormalization LeakyRelu Less Log LogSoftmax
+MatMulInteger Max Min Neg Pow QuantizeLinear ReduceMax ReduceMean ReduceMin ReduceSum Round Sigmoid
+Softmax Softplus Sqrt Tanh Where""".split()  # noqa: SIM905
+"""These are then tried on small tensors."""
+_BY_PLACE = """
+AveragePool ConvTranspose CumSum Einsum Expand Flatten GlobalAveragePool MaxPool Pad Resize Slice
+Split Squeeze Tile Unsqueeze""".split()  # noqa: SIM905
+"""These get one probe, since what may go wrong in them is which elements they read."""
 _COSTLY_ELEMENTS = 1 << 16
 _SLICE = onnx.helper.make_node("Slice", ["x", "starts", "ends", "axes"], ["y"])
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
@@ -229,10 +240,10 @@ class _Reader:
                 return results
             raise Unsupported("ONNX's own tools fail on its constant operands")
         self.doubtful.append(case)
-        if model := mended(case):
-            return self._tried(case, self._graph_of(case, model))
+        if mended(case):
+            return self._tried(case, lambda each: self._graph_of(each, mended(each)))
         try:
-            graph = self._tried(case, by_importer(case.model.graph, case.opset))
+            graph = self._tried(case, lambda each: by_importer(each.model.graph, each.opset))
         except Exception:
             if found := self._otherwise(case):
                 return found
@@ -245,28 +256,41 @@ class _Reader:
         if case.op == "Slice" and all(type(bound) is not Value for bound in case.operands[1:]):
             return next((results for _, results in case.answers() if not results[0].size), None)
         with contextlib.suppress(Exception):
-            model = onnx.inliner.inline_selected_functions(
-                case.model, [(case.node.domain, case.op)], inline_schema_functions=True
-            )
-            if all(node.op_type != case.op for node in model.graph.node):
-                return self._tried(case, self._graph_of(case, model))
+            if all(node.op_type != case.op for node in _defined(case).graph.node):
+                return self._tried(case, lambda each: self._graph_of(each, _defined(each)))
         return None
 
-    def _graph_of(self, case: Case, model: onnx.ModelProto) -> Graph:
+    def _graph_of(self, case: Case, model: Any) -> Graph:
         shapes = {name: type_.shape for name, type_ in case.inputs.items()}
-        return _Reader(model, self.trying).read(shapes, {}, {})
+        inner = _Reader(model, self.trying)
+        inner.solved = self.solved
+        return inner.read(shapes, {}, {})
 
-    def _tried(self, case: Case, graph: Graph) -> Graph:
-        """The graph, if it computes what ONNX says."""
-        elements = sum(value.size for value in graph.inputs + graph.outputs)
-        if not self.trying or (case.op in _PLAIN and elements > _COSTLY_ELEMENTS):
+    def _tried(self, case: Case, read: Callable[[Case], Graph]) -> Graph:
+        """The graph that `read` makes of it, if that computes what ONNX says."""
+        graph = read(case)
+        is_costly = sum(value.size for value in graph.inputs + graph.outputs) > _COSTLY_ELEMENTS
+        if not self.trying or (case.op in _PLAIN and is_costly):
             return graph
-        trials = [case.is_right(evaluate(graph, x), answer) for x, answer in case.answers()]
+        in_blocks = any(each.name == "block_size" and each.i for each in case.node.attribute)
+        can_shrink = is_costly and case.op in _AT_ANY_SIZE and not in_blocks
+        if can_shrink and (small := case.shrunk()).key != case.key:
+            self._tried(small, read)
+            return graph
+        answers = itertools.islice(
+            case.answers(), 1 if is_costly and case.op in _BY_PLACE else None
+        )
+        trials = [case.is_right(evaluate(graph, x), answer) for x, answer in answers]
         if not trials:
             raise Unsupported("ONNX's own tools cannot run it, so its import cannot be checked")
         if not all(trials):
             raise Unsupported("what TVM's importer makes of it differs from ONNX's result")
         return graph
+
+
+def _defined(case: Case) -> onnx.ModelProto:
+    chosen = [(case.node.domain, case.op)]
+    return onnx.inliner.inline_selected_functions(case.model, chosen, inline_schema_functions=True)
 
 
 def _dtype(given: onnx.ValueInfoProto) -> str:

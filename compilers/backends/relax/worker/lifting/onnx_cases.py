@@ -18,6 +18,8 @@ from relay_gym.graph.ir import Array, TensorType, Value
 Arrays = Mapping[str, Array]
 Runner = Callable[[onnx.ModelProto], Callable[[Arrays], Any]]
 
+_SHORT_AXIS = 11
+
 
 def onnx_runtime(model: onnx.ModelProto) -> Callable[[Arrays], Any]:
     import onnxruntime
@@ -77,6 +79,17 @@ class Case:
             if name in used:
                 graph.output.add(name=result)
         self.key: bytes = self.model.SerializeToString()
+
+    def shrunk(self) -> Case:
+        """The same node with short axes. That is valid only if nothing in it names a size."""
+
+        def cut(operand: Any) -> Any:
+            if isinstance(operand, Value):
+                return operand._replace(shape=tuple(min(n, _SHORT_AXIS) for n in operand.shape))
+            return None if operand is None else operand[..., *[slice(_SHORT_AXIS)] * operand.ndim]
+
+        used = [output.name for output in self.model.graph.output]
+        return Case(self.node, list(map(cut, self.operands)), used, self.model.opset_import)
 
     def _declare(self, name: str, operand: Any) -> str:
         graph = self.model.graph
