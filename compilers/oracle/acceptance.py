@@ -1,10 +1,11 @@
 """Whether an optimised program is right. Such programs are large, and most of them are right.
 
 So one run of the reference settles outputs that lie as near to it as rounding usually leaves them.
-Only others need the bounds of an `Expectation`, which cost ten times as much.
+Only others need the bounds of an `Expectation`, which cost some twenty times as much.
 
 Behind a step, as in a quantised network, there are no bounds: one rounding that falls the other way
-moves all that follows. Such outputs are held to how far noisy runs of the reference scatter.
+moves all that follows. For the largest programs they would take many minutes. Such outputs are held
+to how far noisy runs of the reference scatter.
 """
 
 from __future__ import annotations
@@ -17,10 +18,14 @@ import numpy as np
 
 from relay_gym.compilers.oracle.arguments import choose_trial, typical_size
 from relay_gym.compilers.oracle.comparison import ORDINARY, Expectation, Judgement, pieces_of
-from relay_gym.compilers.oracle.rounding import TINIEST, Liberties, noisy_outputs, usual_errors
+from relay_gym.compilers.oracle.rounding import (
+    TINIEST,
+    Liberties,
+    UsualError,
+    noisy_outputs,
+    usual_errors,
+)
 from relay_gym.compilers.runtime.tasks import Verdict
-from relay_gym.core.errors import TooLarge
-from relay_gym.graph.costs import MAX_MEGABYTES, check_comparison
 from relay_gym.graph.ir import FLOATS, Array, Graph, TensorType
 from relay_gym.graph.operators.numerics import MARGIN
 
@@ -43,7 +48,10 @@ _FARTHEST = _Distance(mean=0.3, largest=np.inf, line=0.7, scale=0.05, shift=0.05
 """However far noisy runs scatter, an output beyond this is not `ok`. Zeros lie at 1 or more."""
 _SLACK = _Distance(mean=2, largest=3, line=2, scale=4, shift=4)
 """How many times as far as any noisy run it may lie."""
-_MOST_RUNS = 8
+_MOST_BOUNDED = 5e7
+"""Elements in all results of a graph. Their bounds take some seconds."""
+_STRAYS, _FARTHEST_STRAY = 0.01, 0.01
+"""A deep network magnifies the errors of a share of its elements, up to a share of their size."""
 _SHORTEST_LINE = 64
 
 
@@ -52,6 +60,7 @@ class Acceptance:
 
     def __init__(self, graph: Graph) -> None:
         self.graph, self.trial = graph, choose_trial(graph, masking=True)
+        self._is_large = sum(v.size for n in graph.nodes for v in n.outputs) > _MOST_BOUNDED
         self._expectation = functools.cache(
             functools.partial(Expectation, graph, self.trial.arguments)
         )
@@ -64,19 +73,13 @@ class Acceptance:
         types = [TensorType(got.shape, got.dtype.name) for got in outputs]
         if types != [value.type for value in self.graph.outputs]:
             return self._expectation(**allowed).judge(outputs)
-        shares = usual_errors(self.graph, liberties)
-        nearness = map(self._is_near, outputs, self.trial.outputs, shares)
+        usual = usual_errors(self.graph, liberties)
+        nearness = map(self._is_near, outputs, self.trial.outputs, usual)
         if not (far := [index for index, is_near in enumerate(nearness) if not is_near]):
             return Judgement(Verdict.OK)
-        if all(_is_quantized_dynamically(self.graph, index) for index in far):
-            why = f"output {far[0]} differs by more than noisy runs do, or than can be judged"
-            judged = Judgement(Verdict.INCONCLUSIVE, why)
-        else:
-            try:
-                check_comparison(self.graph, MAX_MEGABYTES)
-            except TooLarge as error:
-                why = f"output {far[0]} is not near the reference, and for its bounds {error}"
-                return Judgement(Verdict.INCONCLUSIVE, why)
+        why = f"output {far[0]} differs by more than noisy runs do, or than they can excuse"
+        judged = Judgement(Verdict.INCONCLUSIVE, why)
+        if not self._is_large:
             judged = self._expectation(**allowed).judge(outputs)
         if judged.verdict is Verdict.INCONCLUSIVE:
             return self._by_scatter({index: outputs[index] for index in far}, liberties) or judged
@@ -93,24 +96,30 @@ class Acceptance:
         errors = (np.abs(np.subtract(*pair, dtype=float)) for pair in pairs)
         return max(float(np.max(each, initial=0, where=np.isfinite(each))) for each in errors)
 
-    def _is_near(self, got: Array, exact: Array, share: float) -> bool:
+    def _is_near(self, got: Array, exact: Array, usual: UsualError) -> bool:
         """A small element may err as a sum in the graph does, but not as a mask beside it does."""
         if (dtype := got.dtype.name) not in FLOATS:
             return np.array_equal(got, exact)
-        share, is_judged = min(MARGIN * share, ORDINARY[dtype]), False
-        least = share * min(typical_size(exact), self.trial.sums) + TINIEST[dtype]
+        share = min(MARGIN * usual.share, ORDINARY[dtype])
+        widest = max(share, min(usual.depth * share, _FARTHEST_STRAY))
+        typical, near = min(typical_size(exact), self.trial.sums), 0
+        spare = int(_STRAYS * got.size)
         for piece, expected in pieces_of(got, exact):
-            near = np.abs(piece - expected) < share * np.abs(expected) + least
-            if not (near.all() or np.all(near | _same(piece, expected))):
-                return False
-            is_judged = is_judged or bool(near.any())
-        return is_judged
+            errors, sizes = np.abs(piece - expected) - TINIEST[dtype], np.abs(expected) + typical
+            near += np.count_nonzero(is_near := errors < share * sizes)
+            if not is_near.all():
+                strays = ~(is_near | _same(piece, expected))
+                spare -= int(strays.sum())
+                if spare < 0 or not np.all(errors[strays] < widest * sizes[strays]):
+                    return False
+        return near > 0
 
     def _by_scatter(self, outputs: dict[int, Array], liberties: Liberties) -> Judgement | None:
         """`ok` if the outputs at these positions are like those of noisy runs, and near enough."""
-        found = np.array([_distance(got, self.trial.outputs[i]) for i, got in outputs.items()])
+        found = np.array([self._distance(got, i) for i, got in outputs.items()])
         widest = np.zeros_like(found)
-        for seed in range(_MOST_RUNS if np.all(found < _FARTHEST) else 0):
+        runs = 3 if self._is_large else 8
+        for seed in range(runs if np.all(found < _FARTHEST) else 0):
             widest = np.fmax(widest, self._scatter(liberties, seed)[list(outputs)])
             if np.all(found <= widest * _SLACK):
                 ours, theirs = (f"{100 * each[:, 0].max():.2g}%" for each in (found, widest))
@@ -121,13 +130,16 @@ class Acceptance:
     def _noisy_distances(self, liberties: Liberties, seed: int) -> Array:
         noisy = noisy_outputs(self.graph, self.trial.arguments, liberties, seed)
         typed = (x.astype(value.dtype) for x, value in zip(noisy, self.graph.outputs, strict=True))
-        return np.array(list(map(_distance, typed, self.trial.outputs)))
+        return np.array([self._distance(x, index) for index, x in enumerate(typed)])
 
-
-def _is_quantized_dynamically(graph: Graph, output: int) -> bool:
-    """A scale that is rounded leaves no element a bound, so the search for them is saved."""
-    nodes = graph.needed_for([graph.outputs[output]]).nodes
-    return any(node.op == "qnn.quantize" and node.inputs[1].kind == "result" for node in nodes)
+    def _distance(self, got: Array, index: int) -> _Distance:
+        """Masks, infinities and NaNs do not count. But it is NaN unless they are all in place."""
+        exact = self.trial.outputs[index]
+        limit = 1000 * self.trial.sums if got.dtype.kind == "f" else np.inf
+        plain = np.abs(exact.astype(got.dtype), dtype=float) < limit
+        if not np.all(plain | _same(got, exact) | np.isclose(got, exact, 1e-3, 0)):
+            return _Distance(*[np.nan] * len(_Distance._fields))
+        return _distance(np.where(plain, got, 0.0), np.where(plain, exact, 0.0))
 
 
 def _same(got: Array, exact: Array) -> Array:
@@ -135,13 +147,8 @@ def _same(got: Array, exact: Array) -> Array:
 
 
 def _distance(got: Array, exact: Array) -> _Distance:
-    """NaN, unless some element is finite and all others are as in the reference."""
-    finite = np.isfinite(exact.astype(got.dtype))
-    if not (finite.any() and np.all(finite | _same(got, exact))):
-        return _Distance(*[np.nan] * len(_Distance._fields))
-    x = np.where(finite, exact, 0.0)
-    spread = x.std() or np.abs(x).max()
-    x, error = x / spread, np.where(finite, got - x, 0) / spread
+    spread = exact.std() or np.abs(exact).max()
+    x, error = exact / spread, (got - exact) / spread
     squares, sizes, lines = error**2, (x - x.mean()) ** 2, [0.0]
     for axis in range(x.ndim):
         if x.size >= _SHORTEST_LINE * x.shape[axis]:

@@ -59,6 +59,13 @@ class Tolerances(NamedTuple):
         return Tolerances(self.exact, allowed, self.hazardous or other.hazardous)
 
 
+class UsualError(NamedTuple):
+    share: float = 0
+    """The noise in a tensor as a share of its size, if no operation magnifies any."""
+    depth: int = 0
+    """The most sums on any way to it."""
+
+
 class _Tensor(NamedTuple):
     exact: Array
     runs: Sequence[Array] = ()
@@ -128,18 +135,18 @@ def noisy_outputs(
     return evaluate_exactly(graph, arguments, again)
 
 
-def usual_errors(graph: Graph, liberties: Liberties) -> list[float]:
-    """The noise in each output as a share of its size, if no operation magnifies any."""
-    shares: dict[int, float] = {}
+def usual_errors(graph: Graph, liberties: Liberties) -> list[UsualError]:
+    """Those of the outputs, worked out from the types alone."""
+    errors = [UsualError()] * len(graph.values)
     for node in graph.nodes:
-        if unit := _unit(node, False):
-            unit *= math.sqrt(_traits(node).terms(node))
+        terms = _traits(node).terms(node) if (unit := _unit(node, False)) else 1
         if liberties.winograd and takes_winograd(node):
             unit *= transforms(liberties.winograd).amplification
-        inherited = max((shares.get(value.id, 0) for value in node.inputs), default=0)
-        share = math.hypot(inherited, NOISE * max(unit, _unit(node, liberties.fast_math)))
-        shares.update((value.id, share) for value in node.outputs)
-    return [shares.get(value.id, 0) for value in graph.outputs]
+        own = NOISE * max(unit * math.sqrt(terms), _unit(node, liberties.fast_math))
+        shares, depths = zip(UsualError(), *(errors[v.id] for v in node.inputs), strict=True)
+        for value in node.outputs:
+            errors[value.id] = UsualError(math.hypot(max(shares), own), max(depths) + (terms > 1))
+    return [errors[value.id] for value in graph.outputs]
 
 
 def halved(dtype: str) -> str:

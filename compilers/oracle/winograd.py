@@ -11,15 +11,19 @@ import numpy as np
 from relay_gym.compilers.kernels.winograd import transforms
 from relay_gym.graph.ir import Array, Node
 from relay_gym.graph.operators.numerics import NOISE, UNIT
-from relay_gym.graph.operators.windows import transposed
+from relay_gym.graph.operators.windows import spatial, transposed
 
 
 def takes_winograd(node: Node) -> bool:
+    """Whether its last two axes have the form. The taps along a third count as more channels."""
     a = node.attrs
-    form = node.op, a.get("kernel_size"), a.get("strides"), a.get("dilation"), a.get("groups")
-    return form == ("nn.conv2d", (3, 3), (1, 1), (1, 1), 1) and sorted(a["data_layout"]) == [
-        *"CHNW"
-    ]
+    if node.op not in ("nn.conv2d", "nn.conv3d", "nn.conv2d_transpose") or a["groups"] > 1:
+        return False
+    return (a["kernel_size"][-2:], a["strides"][-2:], a["dilation"][-2:]) == (
+        (3, 3),
+        (1, 1),
+        (1, 1),
+    )
 
 
 def winograd_noise(node: Node, operands: Sequence[Array], tile: int) -> Any:
@@ -32,8 +36,11 @@ def winograd_noise(node: Node, operands: Sequence[Array], tile: int) -> Any:
     if not takes_winograd(node):
         return 0.0
     a = node.attrs
-    peaks = np.abs(transposed(operands[0], a["data_layout"], "NCHW")).max((2, 3))
-    filters = transposed(operands[1], a["kernel_layout"], "OIHW")
-    sizes = np.sqrt(peaks**2 @ np.einsum("oihw,oihw->io", filters, filters))
-    level = NOISE * UNIT["float32"] * math.sqrt(peaks.shape[1]) * transforms(tile).amplification
-    return transposed(level * sizes[..., None, None], "NCHW", a["out_layout"] or a["data_layout"])
+    space = spatial(len(a["kernel_size"]))
+    axes = tuple(range(-len(space), 0))
+    peaks = np.abs(transposed(operands[0], a["data_layout"], f"NC{space}")).max(axes)
+    filters = transposed(operands[1], a["kernel_layout"], f"IO{space}")
+    sizes = np.expand_dims(np.sqrt(peaks**2 @ (filters**2).sum(axes)), axes)
+    terms = filters[:, 0, ..., 0, 0].size
+    level = NOISE * UNIT["float32"] * math.sqrt(terms) * transforms(tile).amplification
+    return transposed(level * sizes, f"NC{space}", a["out_layout"] or a["data_layout"])

@@ -8,7 +8,7 @@ import torch
 from spoiling import rounded_at_every_step, spoilt
 
 import relay_gym
-from relay_gym.compilers.oracle import Expectation, acceptance, judge
+from relay_gym.compilers.oracle import Expectation, Judgement, acceptance, judge
 from relay_gym.compilers.oracle.acceptance import Acceptance
 from relay_gym.compilers.oracle.arguments import choose_arguments
 from relay_gym.graph.choices import Bounds
@@ -195,12 +195,28 @@ def test_masks_in_an_output_do_not_excuse_the_numbers_beside_them():
     assert expected.judge([np.where(CAUSAL, scores, 0)]).verdict == "wrong-result"
 
 
-def test_what_is_too_large_for_bounds_is_ok_only_if_it_is_near(monkeypatch):
-    monkeypatch.setattr(acceptance, "MAX_MEGABYTES", 0)
-    expected, arguments = for_optimize(graph := program("nn.dense(%x, %x)", "float32", (9, 9)))
+def test_a_program_that_is_too_large_for_bounds_is_still_judged(monkeypatch):
+    monkeypatch.setattr(acceptance, "_MOST_BOUNDED", 0)
+    graph = relay_gym.trace(lambda x: x @ x.T + CAUSAL * -1e9, torch.ones(6, 8))
+    expected, arguments = for_optimize(graph)
     [right] = rounded_at_every_step(graph, arguments)
-    verdicts = [expected.judge([x]).verdict for x in (right, 1.001 * right, right[1:])]
-    assert verdicts == ["ok", "inconclusive", "wrong-result"]
+    outputs = right, right[1:], 1.001 * right, np.where(CAUSAL, right, 1.001 * right)
+    verdicts = [expected.judge([x]).verdict for x in outputs]
+    assert verdicts == ["ok", "wrong-result", "inconclusive", "inconclusive"]
+
+
+@pytest.mark.parametrize(("layers", "error"), [(1, 2e-5), (30, 3e-4)])
+def test_only_a_deep_network_may_have_a_few_stray_elements(layers, error, monkeypatch):
+    body = "tanh(nn.dense(" * layers + "%x" + ", %x))" * layers
+    graph = with_inputs(program(body, "float32", (40, 40)), {"x": np.eye(40)[::-1] + 0.01})
+    expected, arguments = for_optimize(graph)
+    [right] = rounded_at_every_step(graph, arguments)
+    monkeypatch.setattr(Expectation, "judge", lambda *_: Judgement("not near"))
+    few, many = right.copy(), right.copy()
+    few[0] *= 1 + error * (np.arange(40) == right[0].argmax())
+    many[:2] *= 1 + error
+    verdicts = [expected.judge([x]).verdict for x in (right, few, many)]
+    assert verdicts == ["ok", "ok" if layers > 1 else "not near", "not near"]
 
 
 def quantized_network(dynamic):
@@ -216,8 +232,9 @@ def quantized_network(dynamic):
     return relay_gym.parse(f"def @main({types}) {{ {' '.join(lines)} %x6 }}")
 
 
-@pytest.mark.parametrize("dynamic", [True, False])
-def test_a_quantized_network_is_held_to_the_scatter_of_noisy_runs(dynamic):
+@pytest.mark.parametrize(("dynamic", "bounded"), [(True, 0), (False, math.inf)])
+def test_a_quantized_network_is_held_to_the_scatter_of_noisy_runs(dynamic, bounded, monkeypatch):
+    monkeypatch.setattr(acceptance, "_MOST_BOUNDED", bounded)
     expected, arguments = for_optimize(graph := quantized_network(dynamic))
     assert expected.judge(relay_gym.run(graph, arguments)).verdict == "ok"
     last_digits = np.random.default_rng(0).choice([1 - 1e-6, 1 + 1e-6], (96, 96))
@@ -237,3 +254,15 @@ def test_a_program_that_rounding_alone_scrambles_is_never_ok():
     graph = program("sin(multiply(floor(multiply(exp(%x), 1e7f)), 1000f))", "float32", (500,))
     expected, arguments = for_optimize(graph)
     assert expected.judge(rounded_at_every_step(graph, arguments)).verdict == "inconclusive"
+
+
+@pytest.mark.parametrize("convolve", ["conv2d", "conv3d", "conv_transpose2d"])
+def test_winograd_widens_the_bounds_of_each_convolution_that_may_use_it(convolve):
+    x = torch.ones(2, 4, *[6] * int(convolve[-2]))
+    w = torch.ones(*((4, 5) if "transpose" in convolve else (5, 4)), *[2] * (x.ndim - 4), 3, 3)
+    graph = relay_gym.trace(lambda x, w: getattr(torch.nn.functional, convolve)(x, w), x, w)
+    plain, wide = (
+        Expectation(graph, choose_arguments(graph), winograd=tile).bounds(1).allowed
+        for tile in (0, 4)
+    )
+    assert 2 < wide[graph.outputs[0].id].mean() / plain[graph.outputs[0].id].mean() < 20
