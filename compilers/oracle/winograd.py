@@ -19,11 +19,8 @@ def takes_winograd(node: Node) -> bool:
     a = node.attrs
     if node.op not in ("nn.conv2d", "nn.conv3d", "nn.conv2d_transpose") or a["groups"] > 1:
         return False
-    return (a["kernel_size"][-2:], a["strides"][-2:], a["dilation"][-2:]) == (
-        (3, 3),
-        (1, 1),
-        (1, 1),
-    )
+    form = [a[name][-2:] for name in ("kernel_size", "strides", "dilation")]
+    return form == [(3, 3), (1, 1), (1, 1)]
 
 
 def winograd_noise(node: Node, operands: Sequence[Array], tile: int) -> Any:
