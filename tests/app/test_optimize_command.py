@@ -20,7 +20,7 @@ numpy.save("y.npy", machine["main"](tvm.runtime.tensor(numpy.load("x.npy")))[0].
 """
 
 
-@pytest.mark.parametrize(("options", "name"), [([], "v1"), (["--env", "Optimize-v0"], "v0")])
+@pytest.mark.parametrize(("options", "name"), [([], "v2"), (["--env", "Optimize-v0"], "v0")])
 def test_it_writes_a_library_that_plain_tvm_runs_and_actions_that_replay(options, name, tmp_path):
     graph = graphs.convolutions()
     relay_gym.save(graph, tmp_path / "net.relay")
@@ -61,9 +61,9 @@ def test_bad_input_is_named(arguments, message):
     assert message in cli("optimize", *arguments, status=2).stderr
 
 
-@pytest.mark.parametrize(("name", "status"), [("Optimize-v0", 1), ("Optimize-v1", 0)])
+@pytest.mark.parametrize(("name", "status"), [("Optimize-v0", 1), ("Optimize-v2", 0)])
 def test_a_fault_of_the_default_pipeline_is_named(name, status, tmp_path):
-    """v1 has a kernel of its own for the operator that TVM gets wrong."""
+    """v2 has a kernel of its own for the operator that TVM gets wrong."""
     program = "def @main(%x: Tensor[(2), float32]) { nn.layer_norm(%x, %x, %x, scale=False) }"
     (tmp_path / "a.relay").write_text(program)
     result = cli("optimize", tmp_path / "a.relay", "--seconds", 0, "--env", name, status=status)

@@ -15,7 +15,7 @@ import pytest
 import relay_gym
 from relay_gym.compilers.tuning.measurer import usable_threads
 from relay_gym.core.storage import cache_dir
-from relay_gym.envs.optimize import TiledOptimizeEnv
+from relay_gym.envs.optimize import ProgramOptimizeEnv
 from relay_gym.envs.state import load_states
 from relay_gym.graph.operators import get_operator
 from support import cli, cli_json
@@ -110,7 +110,7 @@ def test_a_folder_works_and_replays_after_a_move_and_a_new_library_is_loaded(lib
     moved = shutil.move(tmp_path / "out", tmp_path / "another place")
     assert relay_gym.load_library(moved)(x)[0].tolist() == [0, 1, 4, 9]
     [state] = load_states(moved / "actions.jsonl")
-    env = TiledOptimizeEnv(**state.settings)
+    env = ProgramOptimizeEnv(**state.settings)
     assert env.apply(state)[2] and env.draft.describe() + "\n" == (moved / "plan.txt").read_text()
 
 
@@ -145,7 +145,7 @@ def test_native_goes_by_the_features_that_a_virtual_machine_shows(monkeypatch, t
     assert "avx512f" in targets.missing_features({"kind": "llvm", "mcpu": "skylake-avx512"})
 
 
-@pytest.mark.parametrize("version", ["Optimize-v0", "Optimize-v1"])
+@pytest.mark.parametrize("version", ["Optimize-v0", "Optimize-v2"])
 def test_a_token_past_the_table_raises(library, version):
     net = graphs.Network()
     table, ids = net.weight(10, 8), net.input("ids", (3,), "int64")
@@ -212,6 +212,22 @@ def test_a_variance_survives_a_large_mean(library, call):
     np.testing.assert_allclose(library(program)(**data)[0], right, atol=5e-3)
 
 
+def test_extremes_keep_a_nan_and_a_row_of_infinities(library):
+    calls = [f"{op}(%x, axis=[{axis}])" for op in ("max", "min") for axis in (1, 3)]
+    calls += ["max(%x)", "nn.global_max_pool2d(%x)", "argmax(%x, axis=[3])", "argmin(%x, axis=[1])"]
+    calls += ["nn.max_pool2d(%x, pool_size=[3, 3], padding=[1, 1, 1, 1])"]
+    calls += ["nn.adaptive_max_pool2d(%x, output_size=[2, 3])"]
+    calls += ["nn.max_pool1d(reshape(%x, newshape=[2, 36, 19]), pool_size=[2], strides=[2])"]
+    model = library(program := f"(%x: Tensor[(2, 9, 4, 19), float32]) {{ ({', '.join(calls)}) }}")
+    for special in np.nan, -np.inf, np.inf:
+        for share in 0.02, 0.3, 1:
+            x = RNG.standard_normal(shape := (2, 9, 4, 19)).astype("f")
+            x[RNG.random(shape) < share] = special
+            right = relay_gym.evaluate(graph_of(program), {"x": x})
+            for call, got, expected in zip(calls, model(x), right, strict=True):
+                np.testing.assert_array_equal(got, expected, f"{call} with {special}")
+
+
 def test_a_program_that_cannot_be_judged_gets_no_library(optimize, tmp_path):
     program = (
         "(%x: Tensor[(4), float32]) { divide(1f, subtract(multiply(sqrt(%x), sqrt(%x)), %x)) }"
@@ -220,7 +236,7 @@ def test_a_program_that_cannot_be_judged_gets_no_library(optimize, tmp_path):
     assert said["verdict"] == "inconclusive" and not (tmp_path / "out").exists()
 
 
-@pytest.mark.parametrize("version", ["Optimize-v0", "Optimize-v1"])
+@pytest.mark.parametrize("version", ["Optimize-v0", "Optimize-v2"])
 def test_a_chain_that_uses_each_step_twice_compiles(library, version):
     net = graphs.Network()
     y = x = net.input("x", (4, 16))

@@ -81,7 +81,7 @@ def optimize(
         _shared.workers(ray, count),
         gentle_stop() as stop,
     ):
-        found = programs.read(benchmark, sizes, inputs, run_python)
+        found = programs.read(benchmark, sizes, inputs, run_python, method.starts_from_tvm)
         if backend == "relay" and (demands := found[0].demands):
             raise UsageError(f"a library of Relay cannot raise if {demands[0]}: use relax")
         searcher = Searcher(method, target, threads, exact, seed, stop, bool(out))

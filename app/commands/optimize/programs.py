@@ -59,14 +59,18 @@ def sizes_of(assignments: Sequence[str] | None) -> list[dict[str, int]]:
 
 
 def read(
-    name: str, sizes: Sequence[dict[str, int]], inputs: Path | None, run_python: bool
+    name: str,
+    sizes: Sequence[dict[str, int]],
+    inputs: Path | None,
+    run_python: bool,
+    centring: bool,
 ) -> list[Program]:
     if isinstance(pool := current_pool(), LocalPool):
         pool.start(get_backend("relax"))  # TVM loads while the program does.
     data = Data(sizes[0], read_inputs(inputs) if inputs else None, run_python)
     if not ((path := local_path(name)).is_file() or data.dims or run_python):
         benchmark = get_benchmark(name)
-        graph, demands = prepared(data.given_to(benchmark.graph))
+        graph, demands = prepared(data.given_to(benchmark.graph), centring)
         own = benchmark if graph is benchmark.graph else None
         return [Program(benchmark.uri, {}, graph, demands, own)]
     source = data.source(path, Limits())
@@ -79,7 +83,7 @@ def read(
         arrays = _fitted(data.arrays or {}, one.graph, [other.graph for other in loaded])
         one = Data(dims, arrays).bound(one)
         one.require_sizes()
-        programs.append(Program(path.as_uri(), dims, *prepared(one.graph)))
+        programs.append(Program(path.as_uri(), dims, *prepared(one.graph, centring)))
     _warn_of_missing_weights(programs[0].graph)
     return programs
 

@@ -21,14 +21,12 @@ from relay_gym.compilers.tuning.decisions import Values
 from relay_gym.compilers.tuning.libraries import Size, export
 from relay_gym.compilers.tuning.measurer import DEFAULT, Borrowed, Measurement, usable_threads
 from relay_gym.compilers.tuning.state import Guide, State
-from relay_gym.compilers.tuning.tiled.space import TiledSpace
 from relay_gym.envs.optimize import Optimize, OptimizeEnv
 
 _SECONDS_TO_REWRITE = 0.4
 _SHARE_TO_REWRITE = 0.03
 _SECONDS_TO_CONFIRM = 2.0
 _CLEAR_WIN = 0.95
-_LEAST_SHARE_FOR_V1 = 0.4
 
 
 class Winner(NamedTuple):
@@ -58,7 +56,7 @@ class Searcher:
         The largest size goes first, and settles the form of the weights for the others.
         """
         self.sharing = {} if len(programs) > 1 else None
-        found, rewrites = {}, not self.exact and self.method.kinds[0] is not OptimizeEnv
+        found, rewrites = {}, not self.exact and self.method.kind is not OptimizeEnv
         for program in sorted(programs, key=lambda p: -sum(v.size for v in p.graph.inputs)):
             winner = found[program.size] = self._winner(program, seconds / len(programs), rewrites)
             if winner.result.verdict != "ok":
@@ -77,14 +75,14 @@ class Searcher:
             best, left = self._search(rival, left, title), 0
             plan = Borrowed(best.draft.space, best.draft.plan)
             result, default = self._measured(env, plan, seconds)
-            if result.verdict == "ok" and not result.speedup < 1:
+            if result.verdict == "ok":
                 return Winner(other, best, result, default)
         with ThreadPoolExecutor(1) as thread:
             if self.exports and not left and self.sharing is None:
                 thread.submit(_export_early, program, env.draft.follow(self._advice(env)["guide"]))
             best = self._search(env, left, title)
         result, default = self._measured(env, best.draft.plan, left)
-        if result.speedup < 1 and default.verdict == "ok":
+        if result.speedup < 1 and default.verdict == "ok" and self.method.starts_from_tvm:
             taken = result.baseline_seconds
             best, result = finished(env), default._replace(seconds=taken, baseline_seconds=taken)
         return Winner(program, best, result, default)
@@ -98,18 +96,12 @@ class Searcher:
 
     def _environment(self, program: Program) -> Optimize:
         options = self.method.options | {"target": self.target, "exact": self.exact}
-        for kind in self.method.kinds:
-            env = kind(program.benchmark or program.graph, threads=self._threads, **options)
-            env.reset(seed=self.seed)
-            space = env.draft.space
-            if isinstance(space, TiledSpace) and space.share_of_work() >= _LEAST_SHARE_FOR_V1:
-                break
+        env = self.method.kind(program.benchmark or program.graph, threads=self._threads, **options)
+        env.reset(seed=self.seed)
         return env
 
     def _is_faster(self, rival: Optimize, env: Optimize) -> bool:
         """Whether the first plan for a rewritten program passes the original's check, and wins."""
-        if {type(rival), type(env)} & {OptimizeEnv}:
-            return False
         measurer = env.draft.measurer
         ours, theirs = (e.draft.follow(self._advice(e)["guide"]).plan for e in (env, rival))
         if measurer.check(borrowed := Borrowed(rival.draft.space, theirs)).verdict != "ok":
