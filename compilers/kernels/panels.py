@@ -65,7 +65,7 @@ class Panels(NamedTuple):
     def pack(self, data: Array) -> Array:
         assert not isinstance(self.stage, Rows) and self.stage.right
         if isinstance(self.stage, Product) and self.stage.pairs:
-            data = data.ravel().view(np.int32)
+            data = data.ravel().view(f"i{2 * data.itemsize}")
         if not self.winograd:
             return self._cut(self.stage.right.view.of(data))
         assert isinstance(self.stage, Product) and self.stage.filters

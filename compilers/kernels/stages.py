@@ -119,7 +119,7 @@ class Product(NamedTuple):
     dtype: str = "float32"
     """That of the sums. An operand may be narrower."""
     pairs: bool = False
-    """Whether each term of both operands is two int16, held as one int32."""
+    """Whether each term of both operands is two small integers, held as one of twice the size."""
 
     def swapped(self) -> Product:
         """The transposed product, whose vectors lie along this one's rows."""
@@ -156,6 +156,8 @@ class Rows(NamedTuple):
     formula: Formula
     across: int = 1
     down: bool = False
+    planes: int = 1
+    """Into how many parts its batch is cut, for each of which a padded copy is made and used."""
     mask: Mask | None = None
     """Between two products: the columns past the last that it lets through are skipped."""
 
@@ -167,7 +169,7 @@ class Fused(NamedTuple):
     """One kernel. Its stages either fill parts of the result, or hand their results on.
 
     Those that hand on run on a block of rows in turn, while that is in the cache. They are a
-    convolution and a sweep, or else products and formulas that have the same rows.
+    convolution and a sweep, a padding and its windows, or products and formulas with equal rows.
     """
 
     stages: tuple[Stage, ...]

@@ -122,13 +122,18 @@ def _relaid(shape: Shape, src_layout: str, dst_layout: str) -> Shape:
     return tuple(dims)
 
 
-def _layout_transform(x: Array, src_layout: str, dst_layout: str) -> Array:
-    """With the axes of both layouts in alphabetical order, it is a reshape."""
+def layout_moves(shape: Shape, src_layout: str, dst_layout: str) -> list[list[int]]:
+    """An order of axes, a shape and another order. In alphabetical order, it is a reshape."""
     before, after = (
         np.argsort([k.upper() + k for k in layout_axes(each)]) for each in (src_layout, dst_layout)
     )
-    shape = np.take(_relaid(x.shape, src_layout, dst_layout), after)
-    return x.transpose(before).reshape(shape).transpose(np.argsort(after))
+    between = np.take(_relaid(shape, src_layout, dst_layout), after)
+    return [each.tolist() for each in (before, between, np.argsort(after))]
+
+
+def _layout_transform(x: Array, **layouts: str) -> Array:
+    before, shape, after = layout_moves(x.shape, **layouts)
+    return x.transpose(before).reshape(shape).transpose(after)
 
 
 _PLAIN = ("", "C", "NC", "NCW", "NCHW", "NCDHW", "NCEDHW", "NCFEDHW", "NCGFEDHW")

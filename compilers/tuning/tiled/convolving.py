@@ -88,7 +88,7 @@ def suits_a_sweep(node: Node) -> bool:
 def walks_of(node: Node) -> list[list[Walk]]:
     """For each axis, the walks that together make the result. They ignore the padding's zeros."""
     pairs = zip(windows_of(node), sides_of(node), strict=True)
-    if node.op in TRANSPOSED:
+    if node.op.endswith("transpose"):
         return list(itertools.starmap(_phases, pairs))
     return [[Walk(0, side, w.stride, w.kernel, w.dilation)] for w, side in pairs]
 

@@ -36,6 +36,7 @@ PARTS = ("concatenate", "nn.pad")
 _LARGEST_TENSOR = 1 << 28
 """Indices have 32 bits."""
 _MOST_STAGES = 64
+_PAIRS = {"int8": "int16", "int16": "int32"}
 _UNFINISHED = Formula((), Operand(0, View(())))
 
 
@@ -61,27 +62,25 @@ class Call(NamedTuple):
 def describe(group: Group, memory: Memory, fast_math: bool) -> Call:
     """Raises `Unviewable` if no kernel can compute this group from this memory."""
     describer = _Describer(group, memory)
-    describer.store(group.result, memory.find(group.result)[1])
+    describer.store(group.result, Operand(0, memory.find(group.result)[1]))
     values, stages = describer.arguments.values, describer.stages
     if max(value.size for value in values) > _LARGEST_TENSOR or len(stages) > _MOST_STAGES:
         raise Unviewable
-    types = [(value.size, value.dtype) for value in values]
+    sizes, dtypes = [value.size for value in values], [value.dtype for value in values]
     for stage in stages:
-        for operand in (
-            (stage.left, stage.right) if isinstance(stage, Product) and stage.pairs else ()
-        ):
-            types[operand.argument] = values[operand.argument].size // 2, "int32"
-    match stages:
-        case [Product() as first, Rows() as rows, Product() as last] if (
-            fast_math and not group.framer
-        ):
-            is_one_run = len(last.right.view.axes[1]) == 1 and last.left == rows.formula.target
-            if is_one_run and first.formula.target in rows.formula.loads:
-                stages[1] = rows._replace(mask=mask_of(rows.formula))
-    sizes, dtypes = zip(*types, strict=True)
+        for i, _ in (stage.left, stage.right) if isinstance(stage, Product) and stage.pairs else ():
+            sizes[i], dtypes[i] = sizes[i] // 2, _PAIRS[dtypes[i]]
+    if fast_math and not group.framer and list(map(type, stages)) == [Product, Rows, Product]:
+        stages[1] = _masked(*stages)  # type: ignore[arg-type]
     constant = tuple(value.kind == "constant" for value in values)
-    kernel = Fused(tuple(stages), sizes, dtypes, constant, fast_math)
+    kernel = Fused(tuple(stages), tuple(sizes), tuple(dtypes), constant, fast_math)
     return Call(kernel, tuple(values[1:]), group.result, describer.arguments.visits)
+
+
+def _masked(first: Product, rows: Rows, last: Product) -> Rows:
+    is_between = first.formula.target in rows.formula.loads and last.left == rows.formula.target
+    is_one_run = len(last.right.view.axes[1]) == 1
+    return rows._replace(mask=mask_of(rows.formula)) if is_between and is_one_run else rows
 
 
 class _Describer:
@@ -95,26 +94,50 @@ class _Describer:
         self.handed: dict[int, Operand] = {}
         self.begun: set[int] = set()
 
-    def store(self, value: Value, target: View) -> None:
-        """Append the stages that put a value at that place of the result."""
+    def store(self, value: Value, target: Operand, planes: int = 1) -> None:
+        """Append the stages that put a value in its place, which may be a part of a tensor."""
         source = value
         while (node := self.nodes.get(source.id)) and node.op in RESHAPES:
             source = node.inputs[0]
         if not node or node.op not in PARTS:
-            self._compute(Expression(value, self.arguments), Operand(0, target))
+            expression = Expression(value, self.arguments)
+            if expression.anchors or self.group.framer:
+                self._compute(expression, target)
+            else:
+                planes = self._pad_for(expression) if expression.padding else planes
+                self.stages.append(
+                    best_loops(expression.formula(target, {}), expression.groups, planes)
+                )
             return
         self.arguments.visits[source.id] += source.size
-        for part, place in _parts(node, target.reshaped(source.shape)):
+        for part, place in _parts(node, target.view.reshaped(source.shape)):
             if part.shape == place.shape:
-                self.store(part, place)
-            else:
-                formula = Expression(part, self.arguments).formula(Operand(0, View(())), {})
-                filling = formula._replace(target=Operand(0, place.flat()))
-                if filling.loads:
-                    raise Unviewable
-                self.stages.append(best_loops(filling, View.plain([math.prod(place.shape)])))
+                self.store(part, target._replace(view=place), planes)
+                continue
+            filling = Expression(part, self.arguments).formula(Operand(0, View(())), {})
+            if filling.loads:
+                raise Unviewable
+            filling = filling._replace(target=target._replace(view=place.flat()))
+            self.stages.append(best_loops(filling, View.plain([math.prod(place.shape)]), planes))
         if not all(isinstance(stage, Rows) for stage in self.stages):
             raise Unviewable
+
+    def _pad_for(self, expression: Expression) -> int:
+        """Append the stages of the padded copy that windows read, and return its planes."""
+        assert expression.padding
+        (padded,), widths = expression.padding.outputs, expression.padding.attrs["pad_width"]
+        inputs = (x.id for node in self.nodes.values() for x in node.inputs)
+        is_last = any(id_ in self.arguments.memory.layouts for id_ in inputs)
+        view = View.blocked(padded.shape, padded.shape[1]) if is_last else View.plain(padded.shape)
+        is_whole = expression.value == self.group.result and not self.stages
+        if any(map(any, widths[:2])) or len(expression.reductions) > 1 or not is_whole:
+            raise Unviewable
+        planes = math.prod(padded.shape[: 2 - is_last])
+        self.store(padded, Operand(STAGED, view), planes)
+        if any(isinstance(s, Rows) and (s.down or s.across > 1) for s in self.stages):
+            raise Unviewable
+        self.arguments.staged = {padded.id: view}
+        return planes
 
     def _compute(self, expression: Expression, target: Operand, frame: Frame | None = None) -> None:
         """With `frame`, the stages must have that one."""
@@ -122,10 +145,7 @@ class _Describer:
         begun = [self._begin(node) for node in anchors]
         is_alone = len(anchors) == 1 and not expression.reductions and target.argument == 0
         frames = [*(each for parts in begun for each, _ in parts), *[frame] * bool(frame)]
-        if not (frames or self.group.framer):
-            self.stages.append(best_loops(expression.formula(target, {}), expression.groups))
-            return
-        if any(node.outputs[0].size != expression.size for node in anchors):
+        if expression.padding or any(node.outputs[0].size != expression.size for node in anchors):
             raise Unviewable
         if not is_alone:
             are_matrices = all(node.op in MATRIX_PRODUCTS for node in anchors)
@@ -223,7 +243,7 @@ class _Describer:
     def _product(self, node: Node, stage: Product) -> Product:
         """With the type of its sums, and its terms in pairs where it can."""
         stage = stage._replace(dtype=node.outputs[0].dtype)
-        is_narrow = all(x.dtype == "int16" and x.size % 2 == 0 for x in node.inputs)
+        is_narrow = all(x.dtype in _PAIRS and x.size % 2 == 0 for x in node.inputs)
         if is_narrow and stage.dtype == "int32" and stage.left.argument > 0:
             with contextlib.suppress(Unviewable):
                 left = stage.left._replace(view=stage.left.view.paired(2))
@@ -261,8 +281,18 @@ class _Describer:
             if weights.shape[:2] != (a["channels"], taken):
                 raise Unviewable
             filters = weights.reshaped((groups, made, taken, *a["kernel_size"]))
-        is_plain = image and all(window[:3] == (3, 1, 1) for window in (image.down, image.across))
-        winograd = is_plain and groups == 1 and (weight.kind, x.dtype) == ("constant", "float32")
+        plain = [window[:3] == (3, 1, 1) for window in convolving.windows_of(node)[-2:]]
+        winograd = all(plain) and (groups, weight.kind, x.dtype) == (1, "constant", "float32")
+        if winograd and node.op == "nn.conv3d" and taken % 8 == 0:  # Its depth is more channels.
+            ((walk,), *_), (down, across) = (
+                convolving.walks_of(node),
+                convolving.windows_of(node)[1:],
+            )
+            planes = convolving.walked(view.transposed((0, 1, 3, 4, 2)), [walk])
+            planes = source._replace(view=planes.grouped([0, 4], [5, 1], [2], [3]))
+            image = Image(planes, down, across, *convolving.sides_of(node)[1:])
+            weights = weights.grouped([0], [2, 1], [3], [4])
+        winograd = winograd and bool(image)
         found: list[tuple[Frame, Stage]] = []
         every = itertools.islice(itertools.product(*convolving.walks_of(node)), _MOST_STAGES + 1)
         for walks in sorted(every, key=lambda walks: -math.prod(w.taps * w.phases for w in walks)):

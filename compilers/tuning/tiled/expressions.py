@@ -10,6 +10,7 @@ from relay_gym.compilers.kernels.stages import (
     ELEMENTWISE,
     REDUCTIONS,
     SCANS,
+    STAGED,
     Formula,
     Operand,
     Step,
@@ -67,6 +68,8 @@ class Arguments:
         self.values, self.nodes, self.memory = [result], nodes, memory
         self.visits: dict[int, int] = collections.Counter()
         """How many elements of each of the nodes it computes."""
+        self.staged: Mapping[int, View] = {}
+        """Where an earlier stage has put a padded tensor."""
 
     def take(self, holder: Value, view: View) -> Operand:
         """Each use of a tensor is an argument of its own, since a constant may be packed for it."""
@@ -84,6 +87,7 @@ class Expression:
         self.value, self.arguments, self.nodes = value, arguments, arguments.nodes
         found = self._reached()
         self.anchors = [node for node in found if is_anchor(node)]
+        self.padding = next((node for node in found if node.op == "nn.pad"), None)
         self.reductions = [node for node in found if reduces(node)]
         cores = {node.outputs[0].id for node in self.anchors + self.reductions}
         cores |= {node.inputs[0].id for node in self.reductions if node.op in REDUCTIONS}
@@ -97,6 +101,9 @@ class Expression:
             elif value.size != self.size:
                 raise Unviewable
         if len(self.reductions) > 1 and any(node.op in SCANS for node in self.reductions):
+            raise Unviewable
+        windows = (node for node in self.reductions if _is_windowed(node))
+        if self.padding and self.padding.outputs[0] not in (node.inputs[0] for node in windows):
             raise Unviewable
         self._steps: list[Step] = []
         self._known: dict[tuple[int, View], int] = {}
@@ -114,7 +121,7 @@ class Expression:
         while waiting:
             if (id_ := waiting.pop().id) in self.nodes and id_ not in found:
                 found[id_] = node = self.nodes[id_]
-                waiting += () if is_anchor(node) else node.inputs
+                waiting += () if is_anchor(node) or node.op == "nn.pad" else node.inputs
         return [found[id_] for id_ in sorted(found)]
 
     def _in_order_of(self, cores: set[int]) -> Fit:
@@ -136,6 +143,8 @@ class Expression:
     def _position(self, value: Value, fit: Fit, count: int) -> int:
         """That of the step which gives a value, where it is needed `count` times."""
         node = self.nodes.get(value.id)
+        if staged := self.arguments.staged.get(value.id):
+            return self._add(Step("load", source=Operand(STAGED, fit(staged)), dtype=value.dtype))
         if node and node.op in VIEWS:
             return self._position(node.inputs[0], _through(node, node.inputs[0], fit), count)
         holder, view = (

@@ -21,21 +21,24 @@ def choice_by_rules(flow: Flow, edge: Edge, cpu: Cpu) -> str:
         return RECOMPUTE if _is_cheap(edge) else STORE
     (before,), (after,) = edge.before, edge.after
     old, new = before.call.kernel, after.call.kernel
-    if _products(new) and len(new.stages) > len(old.stages):
-        if (
-            not is_anchor(edge.node)
-            and not reduces(edge.node)
-            and isinstance(new.stages[-1], Product)
-        ):
+    if _products(new) and new.hands_on and len(new.stages) > len(old.stages):
+        if _products(old) and not (is_anchor(edge.node) or reduces(edge.node)):
             whole = joined(before.group, flow.chain(edge.node))  # It would be a left operand.
-            if not whole or _products(whole.call.kernel) == _products(old):
+            if not whole or len(_products(whole.call.kernel)) == len(_products(old)):
                 return STORE
             new = whole.call.kernel
         return edge.choice if _hands_on_well(new, cpu) else STORE
+    if is_anchor(edge.node) and after.group.result in flow.graph.outputs and _scatters_badly(new):
+        return STORE
     is_once = edge.visits <= max(edge.value.size, _terms_behind(flow, edge.value))
-    return (
-        edge.choice if is_once or (edge.value.size == 1 and edge.node.op in ELEMENTWISE) else STORE
-    )
+    is_number = edge.value.size == 1 and edge.node.op in ELEMENTWISE
+    return edge.choice if is_once or is_number else STORE
+
+
+def _scatters_badly(kernel: Fused) -> bool:
+    """Whether a product's vectors would be stored in more lines than one set of a cache holds."""
+    count, stride = kernel.stages[-1].formula.target.view.innermost(2)
+    return count > 8 and stride % 512 == 0 and bool(_products(kernel))
 
 
 def _products(kernel: Fused) -> list[Product]:

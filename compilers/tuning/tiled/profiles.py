@@ -102,7 +102,8 @@ class Profile(NamedTuple):
 @functools.lru_cache(maxsize=4096)
 def profile_of(kernel: Fused, footprint: int) -> Profile:
     """`footprint` is in bytes."""
-    first = next((s for s in kernel.stages if not isinstance(s, Rows)), kernel.stages[0])
+    main = kernel.stages[-kernel.hands_on]
+    first = next((stage for stage in kernel.stages if not isinstance(stage, Rows)), main)
     last, formulas = kernel.stages[-1], [stage.formula for stage in kernel.stages]
     batch, rows, columns = first.formula.target.view.shape
     sums = [
@@ -174,7 +175,7 @@ def _form(kernel: Fused) -> Form:
     products = sum(isinstance(stage, Product) for stage in kernel.stages)
     if isinstance(kernel.stages[-1], Sweep):
         return Form.PRODUCT_SWEEP if products else Form.SWEEP
-    if not kernel.hands_on:
+    if not (kernel.hands_on and products):
         return Form.PRODUCT if products else Form.ROWS
     if any(isinstance(stage, Rows) and stage.mask for stage in kernel.stages):
         return Form.MASKED_ATTENTION

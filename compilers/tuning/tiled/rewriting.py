@@ -5,14 +5,15 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from relay_gym.compilers.backends.plans import CHANNELS_LAST, Machine
 from relay_gym.compilers.kernels.panels import Panels, constant_panels
-from relay_gym.compilers.kernels.stages import OPERATOR, Tiling
+from relay_gym.compilers.kernels.stages import OPERATOR, Rows, Tiling
 from relay_gym.compilers.kernels.views import Unviewable
-from relay_gym.compilers.tuning.tiled.convolving import CONVOLUTIONS, POOLS, image_layout
+from relay_gym.compilers.tuning.tiled.convolving import CONVOLUTIONS, POOLS, image_layout, input_layout
 from relay_gym.compilers.tuning.tiled.describing import Call, Group, describe
 from relay_gym.compilers.tuning.tiled.expressions import is_anchor
 from relay_gym.compilers.tuning.tiled.memory import Memory
@@ -33,6 +34,15 @@ class Grouping(NamedTuple):
 
     def call(self, group: Group, layouts: Mapping[int, int]) -> Call:
         return describe(group, Memory(self.views, layouts), self.fast_math)
+
+
+def _likes_channels_last(call: Call, images: Sequence[Value]) -> bool:
+    """Whether a convolution's columns are the result's channels, or else those of an image are."""
+    shape, stages = call.result.shape, call.kernel.stages
+    if all(isinstance(stage, Rows) for stage in stages):
+        joins = len(stages) > 1  # A concatenation may have more channels.
+        return any(x.shape[:2] == shape[:2] or (joins and x.shape[2:] == shape[2:]) for x in images)
+    return stages[-1].formula.target.view.innermost(2)[1] == math.prod(shape[2:]) > 1
 
 
 class Partition:
@@ -60,11 +70,6 @@ class Partition:
         self.plain = dict(sorted(self.plain.items()))
         self.keys = {id_: call.kernel.key for id_, call in self.plain.items()}
 
-    @property
-    def work_of_rest(self) -> int:
-        """Roughly, in multiply-adds."""
-        return sum(get_operator(n.op).effort(n).steps + 4 * n.outputs[0].size for n in self.rest)
-
     @functools.cached_property
     def possible_layouts(self) -> dict[int, list[int]]:
         """For each channel-first image that only goes from kernel to kernel."""
@@ -73,15 +78,17 @@ class Partition:
             for value in call.arguments:
                 readers[value.id].add(id_)
         nodes = (node for group in self.groups.values() for node in group.nodes.values())
-        convolved = {n.inputs[0].id for n in nodes if n.op in CONVOLUTIONS and is_anchor(n)}
+        convolutions = (node for node in nodes if node.op in CONVOLUTIONS and is_anchor(node))
+        padded = {(n.inputs[0].id, "pad") for n in convolutions if input_layout(n)[1] == "C"}
         images, possible = set(), collections.defaultdict(list)
-        for id_, (_, arguments, result, _) in self.plain.items():
-            group = self.groups[id_]
-            is_image = any(value.id in images for value in arguments)
-            for node in sorted(group.nodes.values(), key=lambda node: node.outputs[0].id):
-                if node.op in POOLS or (node.op in CONVOLUTIONS and is_anchor(node)):
-                    is_image = image_layout(node)[1] == "C"
-            is_image |= id_ in convolved and self.grouping.graph.producers[id_].op == "nn.pad"
+        for id_, call in self.plain.items():
+            group, result = self.groups[id_], call.result
+            sources = [value for value in call.arguments if value.id in images]
+            if group.framer:
+                nodes = (n for n in group.nodes.values() if n.op in ("nn.conv2d", *POOLS))
+                is_image = [bool(sources), *(image_layout(node) == "NCHW" for node in nodes)][-1]
+            else:
+                is_image = _likes_channels_last(call, sources) or (id_, group.name) in padded
             if not is_image or len(result.shape) not in ((4,) if group.framer else (3, 4, 5)):
                 continue
             images.add(id_)

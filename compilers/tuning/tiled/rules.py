@@ -59,6 +59,8 @@ class _Shares:
 @functools.lru_cache(maxsize=4096)
 def by_rules(profile: Profile, cpu: Cpu, values: tuple[Any, ...] = ()) -> Tiling:
     """The tiling that starts with `values`: the tile with the fewest cycles, and then the rules."""
+    if values and (best := by_rules(profile, cpu))[: len(values)] == values:
+        return best
     tile = min(_tiles(profile, cpu, values), key=lambda t: cycles(profile, Tiling(*t), cpu))
     return finished(profile, cpu, tile)
 

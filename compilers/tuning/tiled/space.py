@@ -134,12 +134,6 @@ class TiledSpace(Space[Job]):
             jobs.append(Job(kernel.key, name, kernel, profile, len(ids), layouts))
         return tuple(sorted(jobs, key=lambda job: -job.work))
 
-    def share_of_work(self) -> float:
-        """How much of the graph's work tiled kernels can do."""
-        plan = Plan(uses=frozenset(self.uses))
-        ours = sum(job.work for job in self.kernels(plan))
-        return ours / max(ours + self.partition(plan).work_of_rest, 1)
-
     def options(self, kernel: Job, values: Values) -> list[Any]:
         return TILINGS.options(kernel.profile, values, self.cpu)
 

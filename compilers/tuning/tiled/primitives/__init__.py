@@ -17,15 +17,21 @@ from relay_gym.compilers.tuning.tiled.expressions import (
     reduces,
 )
 from relay_gym.compilers.tuning.tiled.memory import VIEWS
-from relay_gym.compilers.tuning.tiled.primitives import elements, images, movements, products
+from relay_gym.compilers.tuning.tiled.primitives import (
+    elements,
+    images,
+    movements,
+    products,
+    quantized,
+)
 from relay_gym.compilers.tuning.tiled.primitives.writing import Writer
 from relay_gym.compilers.tuning.tiled.simplifying import frozen
 from relay_gym.graph.decompositions import decomposition
 from relay_gym.graph.ir import FLOATS, Attrs, Graph, Node, TensorType, Value
 from relay_gym.graph.operators import OPERATORS
 
-_RULES = elements.RULES | movements.RULES | products.RULES | images.RULES
-_FEWEST_HALVED = 1 << 12
+_RULES = elements.RULES | movements.RULES | products.RULES | images.RULES | quantized.RULES
+_FEWEST_NARROWED = 1 << 12
 
 
 def in_primitives(graph: Graph, has_halves: bool) -> Graph:
@@ -38,20 +44,21 @@ def in_primitives(graph: Graph, has_halves: bool) -> Graph:
 
     writer, graph = _Lowerer(), prepared(frozen(graph), centring=False, guarding=False).graph
     graph = writer.build(outputs := writer.extend(graph, rewrite=first_result)).needed_for(outputs)
-    return _with_halved_weights(graph) if has_halves else graph
+    narrow = {"int16": "int8"} | ({"float32": "float16"} if has_halves else {})
+    return _with_narrow_weights(graph, narrow)
 
 
 def is_primitive(node: Node) -> bool:
     """Whether a kernel can compute it. Such operators as sorts and scatters are left to TVM."""
     if not OPERATORS.is_built_in(node.op):
         return False
-    if node.op in OF_FLOATS or node.op in OF_INTEGERS or is_anchor(node) or "avg" in node.op:
-        return (is_anchor(node) and "pool" not in node.op) or (node.dtype in FLOATS) != (
-            node.op in OF_INTEGERS
-        )
+    if node.op in OF_FLOATS or "avg" in node.op:
+        return node.dtype in FLOATS
+    if node.op in OF_INTEGERS:
+        return node.dtype not in FLOATS
     if node.op == "nn.pad":
         return node.inputs[1].kind == "constant"
-    return node.op in (*ELEMENTWISE, *VIEWS, *LOOKUPS, *PARTS) or reduces(node)
+    return node.op in (*ELEMENTWISE, *VIEWS, *LOOKUPS, *PARTS) or reduces(node) or is_anchor(node)
 
 
 class _Lowerer(Writer):
@@ -61,26 +68,27 @@ class _Lowerer(Writer):
         self, op: str, operands: Sequence[Value], attrs: Mapping[str, Any], types: list[TensorType]
     ) -> tuple[Value, ...]:
         node = Node(op, tuple(operands), Attrs(attrs), tuple(Value(-1, *each) for each in types))
-        rule = _RULES.get(op) if OPERATORS.is_built_in(op) and not self.folds(node) else None
-        if made := rule and rule(self, node, *operands):
-            return (made,) if isinstance(made, Value) else tuple(made)
-        return super().append(op, operands, attrs, types)
+        made = None
+        if OPERATORS.is_built_in(op) and not self.folds(node):
+            made = quantized.in_integers(self, node)
+            made = made or (_RULES[op](self, node, *operands) if op in _RULES else None)
+        made = (made,) if isinstance(made, Value) else made
+        results = tuple(made or super().append(op, operands, attrs, types))
+        if op == "qnn.dequantize":
+            self.dequantized[results[0].id] = node
+        return results
 
 
-def _with_halved_weights(graph: Graph) -> Graph:
-    """A matrix that loses nothing in float16 is held in that, so that half as much is read."""
-    weights = {n.inputs[1] for n in graph.nodes if n.op in MATRIX_PRODUCTS}
-    weights -= {x for n in graph.nodes for x in n.inputs[: 1 if n.op in MATRIX_PRODUCTS else None]}
-    halved = []
+def _with_narrow_weights(graph: Graph, narrow: Mapping[str, str]) -> Graph:
+    """A matrix that loses nothing in a narrower type is held in it, so that less is read."""
+    weights = {node.inputs[1] for node in graph.nodes if node.op in MATRIX_PRODUCTS}
+    for node in graph.nodes:
+        weights -= set(node.inputs[: 1 if node.op in MATRIX_PRODUCTS else None])
+    narrowed = []
     for value in weights - set(graph.outputs):
-        if (value.kind, value.dtype) == ("constant", "float32") and value.size >= _FEWEST_HALVED:
-            assert value.data is not None
+        if value.kind == "constant" and value.size >= _FEWEST_NARROWED and value.dtype in narrow:
+            data, dtype = np.asarray(value.data), narrow[value.dtype]
             with np.errstate(over="ignore"):
-                if all(
-                    np.array_equal(x, x.astype("float16"))
-                    for x in (value.data.flat[:64], value.data)
-                ):
-                    halved.append(
-                        value._replace(dtype="float16", data=value.data.astype("float16"))
-                    )
-    return graph.with_values(halved)
+                if all(np.array_equal(part, part.astype(dtype)) for part in (data.flat[:64], data)):
+                    narrowed.append(value._replace(dtype=dtype, data=data.astype(dtype)))
+    return graph.with_values(narrowed)

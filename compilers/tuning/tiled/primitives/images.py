@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -57,62 +59,106 @@ def _as_result(x: Term, node: Node) -> Term:
 
 
 def _padded(x: Term, widths: Sequence[tuple[int, int]], number: float = 0) -> Term:
-    return call("nn.pad", x, constant(number, x.dtype), pad_width=[(0, 0), (0, 0), *widths])
+    return call(
+        "nn.pad",
+        x,
+        constant(number, x.dtype),
+        pad_width=[(0, 0)] * (x.rank - len(widths)) + [*widths],
+    )
 
 
 def _convolution(writer: Writer, node: Node, x: Value, weight: Value) -> Any:
-    """A kernel's own has 2 or 3 sides. Only a plain one with 2 may need padding."""
+    """A kernel's own has 2 or 3 sides, and one type. Only a plain one with 2 may have padding."""
     a, moves, dtype = node.attrs, windows_of(node), operand_type(writer, node)
-    transposes, n = "transpose" in node.op, len(moves)
-    lead, channels = "IO" if transposes else "OI", x.shape[a["data_layout"].index("C")]
-    is_thin = not transposes and 1 < a["groups"] == channels > a["channels"] // _FEWEST_CHANNELS
-    is_typed = x.dtype == weight.dtype == dtype
-    if is_thin and convolving.is_depthwise(node) and is_typed and _sweeps(writer, node):
+    channels, transposes = x.shape[a["data_layout"].index("C")], node.op.endswith("transpose")
+    is_typed, sides = x.dtype == weight.dtype == dtype, max(len(moves), 2)
+    if transposes and all(w.stride == 1 and max(w.before, w.after) < w.span for w in moves):
+        return spelled(_mirrored)(writer, node, x, weight)
+    if not transposes and 1 < a["groups"] == channels > a["channels"] // _FEWEST_CHANNELS:
+        if a["channels"] > channels:
+            return spelled(_depthwise)(writer, node, x, weight)
+        dtype = node.outputs[0].dtype
+        is_typed = x.dtype == weight.dtype == dtype
+        if is_typed and _sweeps(writer, node):
+            return None
+        sides = 2 if len(moves) == 1 and x.id in writer.convolved else 3
+    elif node.op == "nn.conv2d" and (dtype, a["groups"], channels % 2) == ("int16", 1, 0):
+        is_last = (a["data_layout"], a["kernel_layout"]) == ("NHWC", "OHWI")
+        if not (is_last and is_typed) or any(a["padding"]):
+            return spelled(_in_pairs)(writer, node, x, weight)
+    widths = _needed_padding(node) if transposes or sides == 3 else [(0, 0)] * len(moves)
+    layouts = a["data_layout"], a["kernel_layout"], convolving.image_layout(node)
+    usual = [lead + spatial(sides) for lead in ("NC", "IO" if transposes else "OI", "NC")]
+    is_usual = list(layouts) == usual or node.op == "nn.conv2d"
+    if is_usual and is_typed and sides == len(moves) and not np.any(widths):
         return None
-    wanted = 3 if is_thin and (n != 1 or x.id not in writer.convolved) else max(n, 2)
-    dtype = node.outputs[0].dtype if is_thin else dtype
-    moves = [_NO_WINDOW] * (wanted - n) + moves
-    sides = [1] * (wanted - n) + [x.shape[axis] for axis in spatial_axes(a["data_layout"], n)]
-    widths = [(w.before, w.after) if wanted == 3 else (0, 0) for w in moves]
-    if transposes:
-        walks = [[convolving.Walk(0, 1, 1, 1, 1)]] * (wanted - n) + convolving.walks_of(node)
-        walks = [[walk for walk in each if walk.taps] for each in walks]
-        widths = [
-            (max([0, *(-w.start for w in each)]), max([0, *(w.end - side for w in each)]))
-            for each, side in zip(walks, sides, strict=True)
-        ]
-    usual = "NC" + spatial(wanted), lead + spatial(wanted)
-    is_usual = (a["data_layout"], a["kernel_layout"]) == usual and a["out_layout"] in ("", usual[0])
-    is_plain = node.op == "nn.conv2d" and wanted == 2
-    is_ready = (is_usual or is_plain) and not np.any(widths) and x.dtype == weight.dtype == dtype
-    if is_ready and (not is_thin or a["channels"] == channels):
-        return None
+    return spelled(functools.partial(_in_usual_form, sides, dtype, widths))(writer, node, x, weight)
 
-    def rewritten(node: Node, x: Term, weight: Term) -> Term:
-        x = _with_sides(cast(x, dtype), a["data_layout"], "NC", n, wanted)
-        weight = _with_sides(cast(weight, dtype), a["kernel_layout"], lead, n, wanted)
-        if is_thin:
-            x = picked(x, 1, np.arange(channels).repeat(a["channels"] // channels))
-            weight = reshape(weight, (a["channels"], 1, *weight.shape[2:]))
-        shifts = [
-            np.multiply(pair, w.stride if transposes else -1).tolist()
-            for w, pair in zip(moves, widths, strict=True)
-        ]
-        rest = [
-            w._replace(before=w.before + i, after=w.after + j)
-            for w, (i, j) in zip(moves, shifts, strict=True)
-        ]
-        attrs: dict[str, Any] = {
-            "groups": a["channels"] if is_thin else a["groups"],
-            **attrs_of(rest),
-        }
-        attrs |= {"output_padding": [w.output_padding for w in moves]} if transposes else {}
-        op = f"nn.conv{wanted}d{'_transpose' * transposes}"
-        return _as_result(
-            call(op, _padded(x, widths), weight, out_dtype=node.outputs[0].dtype, **attrs), node
-        )
 
-    return spelled(rewritten)(writer, node, x, weight)
+def _needed_padding(node: Node) -> list[tuple[int, int]]:
+    """What must be around the image, so that each tap meets something."""
+    if not node.op.endswith("transpose"):
+        return [(window.before, window.after) for window in windows_of(node)]
+    walks, x = convolving.walks_of(node), node.inputs[0]
+    widths = []
+    for axis, phases in zip(spatial_axes(input_layout(node), len(walks)), walks, strict=True):
+        overhangs = [(-walk.start, walk.end - x.shape[axis]) for walk in phases if walk.taps]
+        widths.append(tuple(np.max([(0, 0), *overhangs], 0).tolist()))
+    return widths
+
+
+def _in_usual_form(
+    sides: int, dtype: str, widths: list[tuple[int, int]], node: Node, x: Term, weight: Term
+) -> Term:
+    """With so many sides, operands of that type, and an image that has been padded so."""
+    a, moves, transposes = node.attrs, windows_of(node), node.op.endswith("transpose")
+    x = _with_sides(cast(x, dtype), a["data_layout"], "NC", len(moves), sides)
+    lead = "IO" if transposes else "OI"
+    weight = _with_sides(cast(weight, dtype), a["kernel_layout"], lead, len(moves), sides)
+    rest = [_NO_WINDOW] * (sides - len(moves))
+    for w, (before, after) in zip(moves, widths, strict=True):
+        step = w.stride if transposes else -1
+        rest.append(w._replace(before=w.before + before * step, after=w.after + after * step))
+    attrs = {"groups": a["groups"], "out_dtype": node.outputs[0].dtype, **attrs_of(rest)}
+    attrs |= {"output_padding": [w.output_padding for w in rest]} if transposes else {}
+    op = f"nn.conv{sides}d{'_transpose' * transposes}"
+    return _as_result(call(op, _padded(x, widths), weight, **attrs), node)
+
+
+def _depthwise(node: Node, x: Term, weight: Term) -> Term:
+    """A few results of each channel, as one result of each of its copies."""
+    a, usual = node.attrs, "OI" + spatial(x.rank - 2)
+    axis, made = a["data_layout"].index("C"), a["channels"]
+    x = picked(x, axis, np.arange(x.shape[axis]).repeat(made // x.shape[axis]))
+    weight = reshape(_relaid(weight, a["kernel_layout"], usual), (made, 1, *a["kernel_size"]))
+    return call(node.op, x, weight, **a | {"groups": made, "kernel_layout": usual})
+
+
+def _in_pairs(node: Node, x: Term, weight: Term) -> Term:
+    """Integers go two at a time, if the channels lie side by side. The casts make such a copy."""
+    a, layouts = node.attrs, {"data_layout": "NHWC", "kernel_layout": "OHWI", "out_layout": ""}
+    x = cast(_relaid(cast(x, "int32"), a["data_layout"], "NHWC"), "int16")
+    weight = cast(_relaid(cast(weight, "int32"), a["kernel_layout"], "OHWI"), "int16")
+    widths = [(0, 0), *((window.before, window.after) for window in windows_of(node)), (0, 0)]
+    x = call("nn.pad", x, constant(0, "int16"), pad_width=widths)
+    sums = call(node.op, x, weight, **a | layouts | {"padding": 0, "out_dtype": "int32"})
+    return _relaid(sums, "NHWC", convolving.image_layout(node))
+
+
+def _mirrored(node: Node, x: Term, weight: Term) -> Term:
+    """A transposed convolution without strides is an ordinary one with mirrored filters."""
+    a, moves = node.attrs, windows_of(node)
+    weight = _relaid(weight, a["kernel_layout"], "IO" + spatial(len(moves)))
+    taken, made, *kernel = weight.shape
+    weight = reshape(weight, (a["groups"], taken // a["groups"], made, math.prod(kernel)))
+    weight = call("transpose", call("reverse", weight, axis=3), axes=(0, 2, 1, 3))
+    weight = reshape(weight, (a["channels"], taken // a["groups"], *kernel))
+    moves = [
+        w._replace(before=w.span - 1 - w.before, after=w.span - 1 - w.after + w.output_padding)
+        for w in moves
+    ]
+    same = {name: a[name] for name in ("groups", "data_layout", "out_layout", "out_dtype")}
+    return call(node.op.removesuffix("_transpose"), x, weight, **attrs_of(moves), **same)
 
 
 def _pool(writer: Writer, node: Node, x: Value) -> Any:

@@ -129,6 +129,11 @@ def _shuffled(node: Node, x: Term) -> Term:
     return reshape(call("transpose", reshape(x, view), axes=order), result)
 
 
+def _layout_transform(node: Node, x: Term) -> Term:
+    before, shape, after = blocking.layout_moves(x.shape, **node.attrs)
+    return call("transpose", reshape(call("transpose", x, axes=before), shape), axes=after)
+
+
 def _triangle(node: Node, x: Term, diagonal: Term) -> Term:
     rows, columns = (constant(each, "int64") for each in np.indices(x.shape[-2:], sparse=True))
     above = reshape(cast(diagonal, "int64"), ()) + rows
@@ -156,6 +161,7 @@ _SPELLED: dict[str, Callable[..., Any]] = {
     "full": _filled,
     "full_like": lambda node, like, number: _filled(node, number),
     "gather_nd": _gather_nd,
+    "layout_transform": _layout_transform,
     "one_hot": _one_hot,
     "ones_like": lambda node, like: _filled(node, 1),
     "repeat": _along(lambda node, places: places.repeat(node.attrs["repeats"])),

@@ -1,10 +1,10 @@
-"""Matrix products, `einsum`, and the quantised operators."""
+"""Matrix products and `einsum`."""
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -20,8 +20,6 @@ from relay_gym.graph.tracing.shapes import reshape
 from relay_gym.graph.tracing.terms import Term, call, cast
 
 _FEWEST_COLUMNS = 4
-_ROUNDER = 1.5 * 2**23
-"""Adding and subtracting it rounds a float32 to a whole number, and a tie to the even one."""
 
 
 def operand_type(writer: Writer, node: Node) -> str:
@@ -33,9 +31,7 @@ def operand_type(writer: Writer, node: Node) -> str:
             return float(np.abs(np.asarray(value.data, float)).max())
         if value.dtype in ("int8", "uint8") or not maker:
             return 2.0 ** (8 * np.dtype(value.dtype).itemsize)
-        if maker.op in ("subtract", "add") and all(
-            x.size < value.size or x.kind == "constant" for x in maker.inputs[1:]
-        ):
+        if maker.op == "subtract" and maker.inputs[1].size < max(value.size, 2):  # A zero point.
             return sum(map(bound, maker.inputs))
         is_same = maker.op in VIEWS or (maker.op == "cast" and maker.dtype[0] != "f")
         return bound(maker.inputs[0]) if is_same else math.inf
@@ -123,56 +119,7 @@ def _einsum(node: Node, *operands: Term) -> Term | None:
     return arranged(*left[0], *([label] for label in wanted))
 
 
-def _along(vector: Term, axis: int, x: Term) -> Term:
-    return reshape(
-        vector, (vector.size, *[1] * (x.rank - 1 - axis % x.rank)) if vector.size > 1 else ()
-    )
-
-
-def _real(x: Term, scale: Term, zero: Term, axis: int = -1) -> Any:
-    wide = "int64" if x.dtype == "int32" else "int32"
-    return cast(cast(x, wide) - cast(_along(zero, axis, x), wide), "float32") * _along(
-        scale, axis, x
-    )
-
-
-def _quantized(node: Node, zero: Term, *reals: Term) -> Term | None:
-    """The sum of the rounded terms. An int32 has more digits than they, and is left to TVM."""
-    if (dtype := node.outputs[0].dtype) == "int32":
-        return None
-    total: Any = cast(zero, "float32")
-    for real in reals:
-        total = total + (real + _ROUNDER - _ROUNDER)
-    return cast(total.at_least(np.iinfo(dtype).min).at_most(np.iinfo(dtype).max), dtype)
-
-
-def _add(node: Node, x: Term, y: Term, *encodings: Term) -> Term | None:
-    scale, zero = (reshape(each, ()) for each in encodings[4:])
-    a = node.attrs
-    reals = (
-        _real(x, *encodings[:2], axis=a["lhs_axis"]),
-        _real(y, *encodings[2:4], axis=a["rhs_axis"]),
-    )  # type: ignore[misc]
-    return _quantized(node, zero, *(real / scale for real in reals))
-
-
-def _integer_product(node: Node, x: Term, weight: Term, *encodings: Term) -> Term:
-    pairs = zip((x, weight), encodings, strict=False)
-    centred = (cast(cast(each, "int32") - reshape(zero, ()), "int16") for each, zero in pairs)
-    return call(node.op.removeprefix("q"), *centred, **node.attrs)
-
-
-_SPELLED: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(["qnn.conv2d", "qnn.dense"], _integer_product),
-    "einsum": _einsum,
-    "qnn.add": _add,
-    "qnn.dequantize": lambda node, *operands: _real(*operands, axis=node.attrs["axis"]),  # type: ignore[misc]
-    "qnn.quantize": lambda node, x, scale, zero: _quantized(
-        node, _along(zero, node.attrs["axis"], x), x / _along(scale, node.attrs["axis"], x)
-    ),
-    "qnn.requantize": lambda node, x, scale, zero, to, new_zero: _quantized(
-        node, reshape(new_zero, ()), _real(x, scale, zero, node.attrs["axis"]) / reshape(to, ())
-    ),
+RULES: dict[str, Rule] = {
+    **dict.fromkeys(MATRIX_PRODUCTS, _matrix_product),
+    "einsum": spelled(_einsum),
 }
-RULES: dict[str, Rule] = {op: spelled(function) for op, function in _SPELLED.items()}
-RULES |= dict.fromkeys(MATRIX_PRODUCTS, _matrix_product)

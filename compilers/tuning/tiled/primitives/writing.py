@@ -21,6 +21,8 @@ class Writer(Folder):
         self._written: dict[object, tuple[Value, ...]] = {}
         self.convolved: set[int] = set()
         """The values that come from a convolution, and so can have their channels last."""
+        self.dequantized: dict[int, Node] = {}
+        """For each value that `qnn.dequantize` gives, that operation."""
 
     def append(
         self, op: str, operands: Sequence[Value], attrs: Mapping[str, Any], types: list[TensorType]

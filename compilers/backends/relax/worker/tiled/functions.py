@@ -146,7 +146,7 @@ FAST: dict[str, Callable[[Code, Expr], Expr]] = {
 @functools.cache
 def _exp_series() -> list[float]:
     reach = math.log(2) / 2
-    series = Chebyshev.interpolate(np.exp, 5, (-reach, reach)).convert(kind=Polynomial)
+    series = Chebyshev.interpolate(np.exp, 6, (-reach, reach)).convert(kind=Polynomial)
     return [1.0, *map(float, series.coef[1:])]
 
 
@@ -158,7 +158,7 @@ def _erf_series() -> list[float]:
         x = _ERF_IS_ONE * math.sqrt((t + 1) / 2)
         return math.erf(x) / x
 
-    series = Chebyshev.interpolate(np.vectorize(quotient), 11).convert(kind=Polynomial).coef
+    series = Chebyshev.interpolate(np.vectorize(quotient), 14).convert(kind=Polynomial).coef
     series[0] += (1 + 3e-7) / _ERF_IS_ONE - series.sum()  # So that the ends reach 1.
     return list(map(float, series))
 

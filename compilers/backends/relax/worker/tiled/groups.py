@@ -6,8 +6,9 @@ import contextlib
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from tvm import tirx
@@ -26,52 +27,55 @@ from relay_gym.compilers.backends.relax.worker.tiled.code import (
 from relay_gym.compilers.backends.relax.worker.tiled.formulas import Context, Row
 from relay_gym.compilers.backends.relax.worker.tiled.functions import EXACT, FAST
 from relay_gym.compilers.backends.relax.worker.tiled.products import Span
+from relay_gym.compilers.backends.relax.worker.tiled.transposing import each_row
 from relay_gym.compilers.kernels.panels import Columns
 from relay_gym.compilers.kernels.stages import HIDDEN, REDUCTIONS, SCANS, Rows, Step
 from relay_gym.compilers.kernels.views import common_loops, largest_divisor
 
 _COMBINED_BY = {"sum": "add", "max": "maximum", "min": "minimum", "prod": "multiply"}
 _COMBINED_BY |= {"cumsum": "add", "cumprod": "multiply"}
-_WIDEST_TILE, _WIDEST_GATHERED_TILE = 1024, 16
+_WIDEST_TILE, _WIDEST_GATHERED_TILE = 1024, 64
 _FEW_ROWS = 128
 """Up to this many rows are summed in registers, and as one run."""
 _MOST_KEPT = 1 << 18
 _TASKS_PER_THREAD = 16
 
 
-def fill(context: Context, stage: Rows, lanes: int, parallel: bool) -> None:
-    """A whole stage, with a loop for each digit of its views."""
-    views = [operand.view for operand in stage.formula.operands]
-    _, rows, extent = views[0].shape
-    outer, inner = (common_loops((v.axes[i] for v in views), views[0].shape[i]) for i in (0, 1))
-    if not stage.down:
-        outer, inner = outer + inner, ()
-    elif rows > _FEW_ROWS and inner[-1] > _FEW_ROWS:
+def fill(context: Context, stage: Rows, lanes: int, parallel: bool, *plane: Expr) -> None:
+    """A whole stage, or one of its planes, with a loop for each digit of its views."""
+    batches, rows, extent = stage.formula.target.view.shape
+    shape = stage.planes, batches // stage.planes, rows, extent
+    views = [operand.view.reshaped(shape) for operand in stage.formula.operands]
+    outer, inner = (common_loops((view.axes[i] for view in views), shape[i]) for i in (1, 2))
+    gathers = stage.across == 1 and any(view.innermost(3)[1] > 4 for view in views)
+    if not stage.down:  # Rows that share the lines of a transposed operand follow each other.
+        count = len(outer + inner) - gathers
+        outer, inner = (outer + inner)[:count], (outer + inner)[count:]
+    elif inner[-1] > _FEW_ROWS:
         run = largest_divisor(inner[-1], max(math.isqrt(rows), _FEW_ROWS))
-        inner = (*inner[:-1], inner[-1] // run, run)
-    stage = stage._replace(
-        formula=stage.formula.viewed(lambda v: v.reshaped((*outer, *inner, extent)))
-    )
-    scans = any(step.op in SCANS for step in stage.formula.steps)
-    columns = Columns.of(extent, lanes, extent)
+        inner = (*inner[:-1], inner[-1] // run, run) if run > 1 else inner
+    shape = *[stage.planes] * len(plane), *outer, *inner, extent
+    stage = stage._replace(formula=stage.formula.viewed(lambda view: view.reshaped(shape)))
+    columns, scans = Columns.of(extent, lanes, extent), _scans(stage)
     if stage.across == 1:
-        gathers = any(view.innermost(2)[1] > 4 for view in views)
         widest = _WIDEST_GATHERED_TILE if gathers else _WIDEST_TILE
         widest = 1 if stage.down and rows <= _FEW_ROWS and not scans else widest
-        tiles = max(
-            math.ceil(extent / widest), math.ceil(parallel * context.threads / math.prod(outer))
-        )
+        tiles = math.ceil(max(extent / widest, parallel * context.threads / math.prod(outer)))
         columns = Columns.of(extent, lanes, math.ceil(columns.all_vectors / tiles))
     elif stage.across < extent or scans:  # No vector may overlap the one before.
         columns = Columns.of(extent, math.gcd(columns.lanes, extent), extent)
-    # Rows that share the lines of a transposed operand follow each other.
-    split = len(outer) - (bool(outer) and stage.across == 1 and gathers)
-    extents = (*outer[:split], columns.tiles, *outer[split:])
-    counts = itertools.accumulate(extents, lambda a, b: a * b)
+    counts = itertools.accumulate((*outer, columns.tiles), operator.mul)
     few = sum(count < _TASKS_PER_THREAD * context.threads for count in counts)
-    with context.code.loops(extents, parallel * (few + 1)) as at:
-        tile = at.pop(split)
-        Group(context, stage, at, inner, columns, tile).write()
+    with context.code.loops((*outer, columns.tiles), parallel * (few + 1)) as (*at, tile):
+        Group(context, stage, (*plane, *at), inner, columns, tile).write()
+
+
+def _combiner(step: Step) -> Callable[..., Expr]:
+    return EXACT[_COMBINED_BY[step.op]]
+
+
+def _scans(stage: Rows) -> list[int]:
+    return [i for i, step in enumerate(stage.formula.steps) if step.op in SCANS]
 
 
 def reach(context: Context, stage: Rows, batch: Expr, span: Span, lanes: int) -> Expr:
@@ -102,6 +106,17 @@ def reach(context: Context, stage: Rows, batch: Expr, span: Span, lanes: int) ->
     return code.let(least(read(found, 0) * lanes, columns.extent), "reach")
 
 
+class _Element(NamedTuple):
+    """One vector of a group."""
+
+    row: Row
+    vector: Expr
+    column: Expr
+    known: dict[int, Expr]
+    place: Expr
+    """Where it is kept from pass to pass."""
+
+
 class Group:
     """One tile of columns, at the indices `at` and in all rows that the loops `inner` count.
 
@@ -126,6 +141,10 @@ class Group:
             self.vectors = self.code.let(divide(limit + (self.lanes - 1), self.lanes))
         self.is_whole = 1 < stage.across == columns.extent
         """Whether all columns reduce together, so that one vector holds the totals."""
+        axes = stage.formula.target.view.axes[len(at) :]
+        self.shrinks = any(not stride for axis in axes for _, stride in axis)
+        """Whether the result has one number for each group."""
+        self.first_row = [0] * len(inner)
         self.totals: dict[int, Any] = {}
         """For each step that has one number for each group: the buffer of these."""
         self.kept: dict[int, Any] = {}
@@ -137,70 +156,68 @@ class Group:
                 self._reduce(position)
             elif step.op in ("divide", "sqrt", "log") and self._follows_from_totals(position):
                 self._derive(position)
-        scans = {i: self._start(step) for i, step in enumerate(self.steps) if step.op in SCANS}
-        if self._shrinks() and self.is_whole:
-            row = Row(self.context, self.stage.formula, (*self.at, *[0] * len(self.inner)), 1)
+        scans = {i: self._start(self.steps[i]) for i in _scans(self.stage)}
+        if self.shrinks and self.is_whole:
+            row = Row(self.context, self.stage.formula, (*self.at, *self.first_row), 1)
             row.store(0, {i: read(buffer, 0) for i, buffer in self.totals.items()}, 0)
             return
-        with self._elements([1] * len(self.inner) if self._shrinks() else self.inner) as place:
-            row, vector, column, known, _ = place
+        with self._elements(self.first_row if self.shrinks else (), stores=True) as element:
+            row, vector, column, known, _ = element
             for position, buffer in scans.items():
                 value = row.value(self.steps[position].operands[0], column, known)
                 known[position] = self._scan(self.steps[position], buffer, vector, value)
             row.store(column, known, column)
 
     @contextlib.contextmanager
-    def _elements(
-        self, inner: Sequence[int], first: Sequence[Expr] = ()
-    ) -> Iterator[tuple[Row, Expr, Expr, dict[int, Expr], Expr]]:
-        """For each vector: its row, number and column, what is known, and its place in `kept`."""
-        code = self.code
-        with code.loops(inner) as rest:
-            indices = (*first, *rest)
-            row = Row(self.context, self.stage.formula, (*self.at, *indices), self.lanes)
+    def _elements(self, given: Sequence[Expr], stores: bool = False) -> Iterator[_Element]:
+        """The loops that are left when the first of `inner` have the `given` indices."""
+        code, formula, left = self.code, self.stage.formula, self.inner[len(given) :]
+        turns = bool(left) and not _scans(self.stage)
+        with contextlib.ExitStack() as nest:
+            indices = [*given, *nest.enter_context(code.loops(left[: len(left) - turns]))]
+            if turns:
+                at = *self.at, *indices
+                loop = each_row(self.context, formula, at, self.columns, self.tile, stores)
+                indices.append(nest.enter_context(loop))
+            row = Row(self.context, formula, (*self.at, *indices), self.lanes)
             number = sum(i * math.prod(self.inner[n + 1 :]) for n, i in enumerate(indices))
-            with code.loop("vector", 0, self.vectors) as vector:
-                column = code.let(column_start(self.columns, self.tile, vector), "column")
-                place = ramp((number * self.columns.vectors + vector) * self.lanes, self.lanes)
-                known = {i: read(buffer, self._slot(vector)) for i, buffer in self.totals.items()}
-                known |= {i: read(buffer, place) for i, buffer in self.kept.items()}
-                yield row, vector, column, known, place
+            vector = nest.enter_context(code.loop("vector", 0, self.vectors))
+            column = code.let(column_start(self.columns, self.tile, vector), "column")
+            place = ramp((number * self.columns.vectors + vector) * self.lanes, self.lanes)
+            known = {i: read(buffer, self._slot(vector)) for i, buffer in self.totals.items()}
+            known |= {i: read(buffer, place) for i, buffer in self.kept.items()}
+            yield _Element(row, vector, column, known, place)
 
     def _reduce(self, position: int) -> None:
-        """A long sum is made of the sums of its rows, which loses fewer digits."""
-        code, step, lanes, count = (
-            self.code,
-            self.steps[position],
-            self.lanes,
-            math.prod(self.inner),
-        )
-        size, combine = count * self.columns.width, EXACT[_COMBINED_BY[step.op]]
-        dear = self._dear(step.operands[0]) if size <= _MOST_KEPT and not self._shrinks() else ()
+        code, step, lanes = self.code, self.steps[position], self.lanes
+        size, combine = math.prod(self.inner) * self.columns.width, _combiner(step)
+        dear = self._dear(step.operands[0]) if size <= _MOST_KEPT and not self.shrinks else ()
         new = {i: code.buffer("kept", size, 1, self.steps[i].dtype) for i in dear}
         totals = self._start(step)
-        is_long = (
-            step.op == "sum" and count * (self.is_whole * self.columns.vectors or 1) > _FEW_ROWS
-        )
-        split = len(self.inner) - (not self.is_whole or self.columns.vectors < 8) if is_long else 0
-        with code.loops(self.inner[: max(split, 0)]) as first:
+        with code.loops(self._partial_sums() if step.op == "sum" else ()) as first:
             sums = self._start(step) if first else totals
-            with self._elements(self.inner[len(first) :], first) as place:
-                row, vector, column, known, at = place
+            with self._elements(first) as (row, vector, column, known, place):
                 value = row.value(step.operands[0], column, known)
                 for i, buffer in new.items():
-                    code.store(buffer, at, known[i])
+                    code.store(buffer, place, known[i])
                 if self.is_whole and self.columns.extent % lanes:  # The last vector overlaps.
                     is_new = ramp(column, lanes) >= vector * lanes
                     value = tirx.Select(is_new, value, self._neutral(step))
-                value = value if step.op == "sum" else code.let(value)
-                slot = self._slot(vector)
-                code.store(sums, slot, combine(value, read(sums, slot)))
+                value, slot = value if step.op == "sum" else code.opaque(value), self._slot(vector)
+                code.store(sums, slot, combine(read(sums, slot), value))
             if first:
                 with self._slots() as slot:
-                    code.store(totals, slot, combine(read(sums, slot), read(totals, slot)))
+                    code.store(totals, slot, combine(read(totals, slot), read(sums, slot)))
         self._fold(totals, combine)
         self.totals[position] = totals
         self.kept |= new
+
+    def _partial_sums(self) -> Sequence[int]:
+        """The loops for each of whose turns a long sum is made apart, which loses fewer digits."""
+        in_row = self.columns.vectors if self.is_whole else 1
+        if math.prod(self.inner) * in_row <= _FEW_ROWS:
+            return ()
+        return self.inner if in_row >= 8 else self.inner[:-1]
 
     def _fold(self, totals: Any, combine: Callable[..., Expr]) -> None:
         """Give each column the total of those that reduce with it."""
@@ -218,7 +235,7 @@ class Group:
 
     def _scan(self, step: Step, totals: Any, vector: Expr, value: Expr) -> Expr:
         """Along a vector, each lane takes in the one before it, then the two, then the four."""
-        code, lanes, combine = self.code, self.lanes, EXACT[_COMBINED_BY[step.op]]
+        code, lanes, combine = self.code, self.lanes, _combiner(step)
         for shift in (1 << i for i in range(lanes.bit_length() - 1) if self.is_whole):
             value, picks = code.opaque(value), list(range(lanes - shift, 2 * lanes - shift))
             value = combine(value, tirx.Shuffle([self._neutral(step), value], picks))
@@ -232,7 +249,7 @@ class Group:
         if self.is_whole or self.columns.vectors == 1:
             return
         buffer = self.code.buffer("derived", self.columns.width, 1, self.steps[position].dtype)
-        with self._elements([1] * len(self.inner)) as (row, vector, column, known, _):
+        with self._elements(self.first_row) as (row, vector, column, known, _):
             self.code.store(buffer, self._slot(vector), row.value(position, column, known))
         self.totals[position] = buffer
 
@@ -261,11 +278,6 @@ class Group:
             )
         numbers = {"add": 0, "multiply": 1, "maximum": ends[0], "minimum": ends[1]}
         return splat(numbers[_COMBINED_BY[step.op]], self.lanes, step.dtype)
-
-    def _shrinks(self) -> bool:
-        """Whether the result has one number for each group."""
-        view = self.stage.formula.target.view
-        return any(not s for axis in view.axes for _, s in axis)
 
     def _follows_from_totals(self, position: int) -> bool:
         def follows(i: int) -> bool:

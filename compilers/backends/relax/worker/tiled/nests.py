@@ -9,6 +9,7 @@ from typing import Any
 
 from tvm import tirx
 
+from relay_gym.compilers.backends.plans import Machine
 from relay_gym.compilers.backends.relax.worker.tiled.code import (
     Expr,
     Tensor,
@@ -41,18 +42,25 @@ from relay_gym.compilers.kernels.stages import (
 )
 from relay_gym.compilers.kernels.views import View
 
+_MOST_SCORES = 1 << 15
+"""A block's scores and their softmax should stay in the second cache."""
 _MOST_PACKED = 1 << 26
 """The windows of an image, written out, can be many times its size."""
 
 
-def function_of(kernel: Fused, tiling: Tiling, threads: int) -> Any:
+def function_of(kernel: Fused, tiling: Tiling, machine: Machine) -> Any:
     """The TIR function. It takes flat buffers, the result last, and constants in their panels."""
     types = zip(argument_sizes(kernel, tiling), kernel.dtypes, strict=True)
     buffers = [
         tirx.decl_buffer((size,), vector_type(dtype, 1), f"a{i}", layout=None)
         for i, (size, dtype) in enumerate(types)
     ]
-    context = Context(dict(enumerate(buffers)), threads, kernel.fast_math)
+    if any(isinstance(stage, Product) and stage.dtype[0] != "f" for stage in kernel.stages):
+        # An integer product needs a register of its own, and LLVM would regroup unrolled sums.
+        rows, vectors = tiling.rows, tiling.vectors
+        spills = rows * vectors + min(rows, vectors) + 2 > machine.registers
+        tiling = tiling._replace(rows=max(rows - spills, 1), unroll=1)
+    context = Context(dict(enumerate(buffers)), machine.threads, kernel.fast_math)
     _Nest(context, kernel, tiling).write()
     function = tirx.PrimFunc([*buffers[1:], buffers[0]], context.code.body())
     return function.with_attr("tirx.noalias", True)
@@ -81,6 +89,8 @@ class _Nest:
                 self._sweep(sweep, product)
             case (Sweep() as sweep,):
                 self._sweep(sweep, None)
+            case _ if stages[0].formula.target.argument == STAGED:
+                self._planes(stages)  # type: ignore[arg-type]
             case _ if self.kernel.hands_on:
                 self._products(stages)  # type: ignore[arg-type]
             case _:
@@ -109,11 +119,25 @@ class _Nest:
             mine = (code.let(divide(i * columns.tiles, blocks.groups)) for i in (group, group + 1))
             yield batch, span, tuple(mine)
 
+    def _planes(self, stages: Sequence[Rows]) -> None:
+        """Pad one plane of a tensor at a time, and reduce its windows while it is in the cache."""
+        planes, last = stages[0].planes, stages[0].formula.steps[-1]
+        size = sum(math.prod(stage.formula.target.view.shape) for stage in stages[:-1]) // planes
+        with self.code.loop("plane", 0, planes, self.parallel) as plane:
+            self.context.buffers[STAGED] = self.code.buffer("padded", size, 1, last.dtype)
+            self.context.skipped[STAGED] = plane * size
+            for stage in stages:
+                lanes = self.tiling.lanes * self.tiling.vectors
+                fill(self.context, stage, lanes, self.parallel and planes == 1, plane)
+
     def _products(self, stages: Sequence[Product | Rows]) -> None:
         """Products, and the formulas before and after them, on each block of their rows."""
         code, context = self.code, self.context
         first = next(stage for stage in stages if isinstance(stage, Product))
-        batches, rows, _ = first.formula.target.view.shape
+        batches, rows, extent = first.formula.target.view.shape
+        if len(stages) > 2 and not self.kernel.is_constant(first.right):  # It is attention.
+            most = max(_MOST_SCORES // (extent * self.tiling.rows), 4)
+            self.tiling = self.tiling._replace(block=min(self.tiling.block or most, most))
         masked = next((s for s in stages if isinstance(s, Rows) and s.mask), None)
         with self._tasks(batches, rows, columns_of(first, self.tiling)) as (batch, span, tiles):
             limit = masked and reach(context, masked, batch, span, self._columns(masked).lanes)

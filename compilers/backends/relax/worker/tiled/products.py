@@ -20,6 +20,7 @@ from relay_gym.compilers.backends.relax.worker.tiled.code import (
     ramp,
     read,
     splat,
+    vector_type,
 )
 from relay_gym.compilers.kernels.panels import Columns
 from relay_gym.compilers.kernels.stages import Tiling
@@ -194,10 +195,19 @@ def _sums(
             for u in range(unroll):
                 term = right_at.moved(step * (unroll * right_step) + u * right_step)
                 numbers = (read(x.buffer, near + x.view.offset + u * left_step) for x in lines)
-                lefts = [splat(converted(number, right.dtype), lanes) for number in numbers]
-                rights = [converted(term.load(at, lanes), right.dtype) for at in right.starts]
+                lefts = [splat(_widened(number, right), lanes) for number in numbers]
+                rights = [_widened(term.load(at, lanes), right) for at in right.starts]
                 _outer_product(code, sums, lefts, rights, _of_pairs if right.pairs else tirx.Mul)
     return sums
+
+
+def _widened(factor: Expr, panel: Panel) -> Expr:
+    """In the type of the sums. A pair of int8 becomes a pair of int16."""
+    lanes, dtype = kind_of(factor)
+    if not panel.pairs or dtype == panel.dtype:
+        return converted(factor, panel.dtype)
+    halves = converted(tirx.reinterpret(f"int8x{2 * lanes}", factor), "int16")
+    return tirx.reinterpret(vector_type("int32", lanes), halves)
 
 
 def _outer_product(

@@ -39,7 +39,7 @@ def call_kernel(op: Any, *operands: Any, shape: Shape, dtype: str, **which: Any)
 
 def compiled(kernel: Fused, tiling: Tiling, machine: Machine, **_: Any) -> Compiled:
     function, symbol = (
-        function_of(kernel, tiling, machine.threads),
+        function_of(kernel, tiling, machine),
         _symbol(kernel, tiling, machine),
     )
     return compile_kernel(function, target_of(machine), symbol, _build)
@@ -51,7 +51,7 @@ def build(kernel: Fused, tiling: Tiling, machine: Machine) -> None:
 
 
 def kernel_text(kernel: Fused, tiling: Tiling, machine: Machine) -> str:
-    return str(function_of(kernel, tiling, machine.threads).script())
+    return str(function_of(kernel, tiling, machine).script())
 
 
 def time_tilings(
@@ -93,7 +93,7 @@ def _build(function: Any, target: Any) -> Any:
 
 @functools.lru_cache(maxsize=64)
 def _in_memory(kernel: Fused, tiling: Tiling, machine: Machine) -> Any:
-    function = function_of(kernel, tiling, machine.threads).with_attr("global_symbol", "kernel")
+    function = function_of(kernel, tiling, machine).with_attr("global_symbol", "kernel")
     return _build(function, target_of(machine))["kernel"]
 
 

@@ -1,0 +1,116 @@
+"""The quantised operators, and products of dequantised operands, as sums of integers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from relay_gym.compilers.tuning.tiled.convolving import image_layout
+from relay_gym.compilers.tuning.tiled.expressions import MATRIX_PRODUCTS
+from relay_gym.compilers.tuning.tiled.primitives.writing import Rule, Writer, spelled
+from relay_gym.graph.ir import Node, Value
+from relay_gym.graph.operators.quantization import BYTES
+from relay_gym.graph.tracing.shapes import reshape
+from relay_gym.graph.tracing.terms import Term, call, cast
+
+_ROUNDER = 1.5 * 2**23
+"""Adding and subtracting it rounds a float32 to a whole number, and a tie to the even one."""
+_MOST_TERMS = 1 << 15
+"""So many products of two bytes cannot overflow an int32."""
+
+
+def in_integers(writer: Writer, node: Node) -> Value | None:
+    """A product of bytes that were dequantised, scaled after its sums and not before them."""
+    found = [writer.dequantized[x.id] for x in node.inputs if x.id in writer.dequantized]
+    if len(found) != 2 or any(each.dtype not in BYTES for each in found):
+        return None
+    (data, weights), a, (result,) = found, node.attrs, node.outputs
+    rank = len(weights.outputs[0].shape)
+    if node.op in MATRIX_PRODUCTS and rank > 1:
+        made, axis = rank - 1 - a.get("transpose_b", node.op == "nn.dense"), -1
+        terms = weights.outputs[0].shape[2 * rank - 3 - made]
+    elif node.op == "nn.conv2d" and _gains_as_integers(node):
+        made, axis = a["kernel_layout"].index("O"), image_layout(node).index("C")
+        terms = weights.outputs[0].size // a["channels"]
+    else:
+        return None
+    by_column = weights.inputs[1].size == 1 or weights.attrs["axis"] % rank == made
+    if data.inputs[1].size > 1 or not by_column or terms > _MOST_TERMS:
+        return None
+
+    def scaled(node: Node, x: Term, scale: Term, zero: Term, y: Term, *encoding: Term) -> Any:
+        x, y = (
+            _centred(x, zero, data.attrs["axis"]),
+            _centred(y, encoding[1], weights.attrs["axis"]),
+        )
+        sums = call(node.op, cast(x, "int16"), cast(y, "int16"), **a | {"out_dtype": "int32"})
+        return cast(sums, result.dtype) * _along(reshape(scale, ()) * encoding[0], axis, sums)
+
+    return spelled(scaled)(writer, node, *data.inputs, *weights.inputs)  # type: ignore[return-value]
+
+
+def _gains_as_integers(node: Node) -> bool:
+    """Integers go in pairs of channels, and Winograd's method on floats saves more than that."""
+    a = node.attrs
+    is_plain = (a["kernel_size"], a["strides"], a["dilation"]) == ((3, 3), (1, 1), (1, 1))
+    channels = node.inputs[0].shape[a["data_layout"].index("C")]
+    return a["groups"] == 1 and channels % 2 == 0 and not is_plain
+
+
+def _along(vector: Term, axis: int, x: Term) -> Term:
+    shape = (vector.size, *[1] * (x.rank - 1 - axis % x.rank)) if vector.size > 1 else ()
+    return reshape(vector, shape)
+
+
+def _centred(x: Term, zero: Term, axis: int) -> Any:
+    wide = "int64" if x.dtype == "int32" else "int32"
+    return cast(x, wide) - cast(_along(zero, axis, x), wide)
+
+
+def _real(x: Term, scale: Term, zero: Term, axis: int) -> Any:
+    return cast(_centred(x, zero, axis), "float32") * _along(scale, axis, x)
+
+
+def _quantized(node: Node, zero: Term, *reals: Term) -> Term | None:
+    """The sum of the rounded terms. An int32 has more digits than they, and is left to TVM."""
+    if (dtype := node.outputs[0].dtype) == "int32":
+        return None
+    total: Any = cast(zero, "float32")
+    for real in reals:
+        total = total + (real + _ROUNDER - _ROUNDER)
+    return cast(total.at_least(np.iinfo(dtype).min).at_most(np.iinfo(dtype).max), dtype)
+
+
+def _quantize(node: Node, x: Term, scale: Term, zero: Term) -> Term | None:
+    axis = node.attrs["axis"]
+    return _quantized(node, _along(zero, axis, x), x / _along(scale, axis, x))
+
+
+def _requantize(node: Node, x: Term, scale: Term, zero: Term, *new: Term) -> Term | None:
+    real = _real(x, scale, zero, node.attrs["axis"])
+    return _quantized(node, reshape(new[1], ()), real / reshape(new[0], ()))
+
+
+def _add(node: Node, x: Term, y: Term, *encodings: Term) -> Term | None:
+    scale, zero = (reshape(each, ()) for each in encodings[4:])
+    first = _real(x, encodings[0], encodings[1], node.attrs["lhs_axis"])
+    second = _real(y, encodings[2], encodings[3], node.attrs["rhs_axis"])
+    return _quantized(node, zero, first / scale, second / scale)
+
+
+def _product(node: Node, x: Term, weight: Term, zero: Term, its_zero: Term, *_: Term) -> Term:
+    operands = _centred(x, zero, -1), _centred(weight, its_zero, -1)
+    return call(node.op.removeprefix("q"), *operands, **node.attrs)
+
+
+_SPELLED: dict[str, Callable[..., Any]] = {
+    "qnn.add": _add,
+    "qnn.conv2d": _product,
+    "qnn.dense": _product,
+    "qnn.dequantize": lambda node, x, scale, zero: _real(x, scale, zero, node.attrs["axis"]),
+    "qnn.quantize": _quantize,
+    "qnn.requantize": _requantize,
+}
+RULES: dict[str, Rule] = {op: spelled(function) for op, function in _SPELLED.items()}

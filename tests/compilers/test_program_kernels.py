@@ -1,0 +1,246 @@
+"""The kernels of Optimize-v2 are right for every operator, whatever is fused and however tiled."""
+
+import itertools
+import math
+
+import numpy as np
+import pytest
+
+import relay_gym
+from relay_gym.compilers.backends import PlanRunner
+from relay_gym.compilers.backends.plans import Plan
+from relay_gym.compilers.kernels.stages import Product, Rows
+from relay_gym.compilers.tuning.measurer import Measurer, find_machine
+from relay_gym.compilers.tuning.state import State
+from relay_gym.compilers.tuning.tiled.primitives import in_primitives, is_primitive
+from relay_gym.compilers.tuning.tiled.profiles import Form
+from relay_gym.compilers.tuning.tiled.program_space import ProgramSpace
+from relay_gym.graph.builder import GraphBuilder
+from relay_gym.graph.operators.sets import OPSETS
+
+LEFT_TO_TVM = {"sort", "argsort", "topk", "searchsorted", "reverse_sequence", "nn.lrn"}
+LEFT_TO_TVM |= {"scatter_elements", "scatter_nd"}
+OPERATORS = sorted(set(OPSETS["all-v1"]) - LEFT_TO_TVM)
+
+
+class Program(GraphBuilder):
+    def x(self, *shape, dtype="float32"):
+        return self.input(f"x{len(self.values)}", shape, dtype)
+
+    def w(self, *shape):
+        rng = np.random.default_rng(len(self.values))
+        return self.constant(rng.standard_normal(shape, np.float32) / math.prod(shape[1:]) ** 0.5)
+
+    def bytes(self, *shape):
+        return self.constant(np.random.default_rng(0).integers(-128, 128, shape), "int8")
+
+    def real(self, x, scale=0.03, zero=0, axis=-1):
+        encoding = self.constant(scale, "float32"), self.constant(zero)
+        return self.call("qnn.dequantize", x, *encoding, axis=axis)
+
+    def image(self, *shape):
+        """One that can have its channels last."""
+        op, taps = f"nn.conv{len(shape) - 2}d", [1] * (len(shape) - 2)
+        return self.call(op, self.x(shape[0], 3, *shape[2:]), self.w(shape[1], 3, *taps))
+
+    def attention(self, masking, length=40):
+        q, k, v = (self.x(2, length, 12) for _ in range(3))
+        scores = masking(self.call("nn.batch_matmul", q, k, transpose_b=True))
+        return self.call("matmul", self.call("nn.softmax", scores), v)
+
+    def causal(self, scores):
+        visible = self.constant(np.tri(scores.shape[-1], dtype=bool))
+        return self.call("where", visible, scores, self.constant(-math.inf))
+
+    def gated(self, x):
+        gate, up = (self.call("nn.dense", x, self.w(40, x.shape[-1])) for _ in range(2))
+        hidden = self.call("multiply", self.call("nn.silu", gate), up)
+        return self.call("nn.dense", hidden, self.w(24, 40))
+
+
+def norm(b, op, x, **attrs):
+    return b.call(op, x, b.w(x.shape[1]), b.w(x.shape[1]), **attrs)
+
+
+PROGRAMS = {
+    "transposition": lambda b: b.call("transpose", b.call("abs", b.x(3, 37, 21)), axes=(0, 2, 1)),
+    "transposed sum": lambda b: b.call(
+        "sum", b.call("add", b.call("transpose", b.x(27, 150)), b.x(150, 27)), axis=[0]
+    ),
+    "long sum": lambda b: b.call("mean", b.call("abs", b.x(2, 150000))),
+    "group norm": lambda b: norm(b, "nn.group_norm", b.image(2, 24, 13, 11), num_groups=6),
+    "instance norm": lambda b: norm(b, "nn.instance_norm", b.image(2, 20, 3, 9, 7)),
+    "softmax of channels": lambda b: b.call("nn.softmax", b.image(2, 21, 5, 7), axis=1),
+    "scan across": lambda b: b.call("cumsum", b.call("tanh", b.x(3, 8200)), axis=1),
+    "scan down": lambda b: b.call("cumsum", b.x(3, 17, 21), axis=1, exclusive=True),
+    "argmax": lambda b: b.call("argmax", b.x(5, 43, 19), axis=[1]),
+    "padded pool": lambda b: b.call(
+        "nn.max_pool2d", b.call("abs", b.x(2, 3, 21, 37)), pool_size=3, strides=2, padding=1
+    ),
+    "pool of an image": lambda b: b.call(
+        "nn.avg_pool3d", b.image(2, 12, 5, 6, 9), pool_size=3, padding=1, ceil_mode=True, strides=2
+    ),
+    "depthwise": lambda b: b.call(
+        "nn.conv2d", b.x(2, 5, 9, 35), b.w(10, 1, 3, 5), groups=5, strides=(1, 3), padding=2
+    ),
+    "3-D convolution": lambda b: b.call(
+        "nn.conv3d", b.x(2, 16, 5, 7, 9), b.w(20, 16, 2, 3, 3), strides=(2, 1, 1), padding=1
+    ),
+    "one line": lambda b: b.call("nn.conv2d", b.x(1, 16, 1, 12), b.w(8, 16, 3, 3), padding=1),
+    "transposed convolution": lambda b: b.call(
+        "nn.relu",
+        b.call(
+            "nn.conv2d_transpose", b.x(2, 6, 7, 9), b.w(6, 8, 3, 8), strides=(2, 4), padding=(1, 2)
+        ),
+    ),
+    "phases without taps": lambda b: b.call(
+        "nn.conv1d_transpose", b.x(2, 6, 19), b.w(6, 9, 2), strides=[3], groups=2
+    ),
+    "resize": lambda b: b.call("image.resize2d", b.image(1, 9, 7, 10), size=(12, 23)),
+    "lookups": lambda b: b.call(
+        "take", b.call("exp", b.x(9, 20)), b.x(4, 5, dtype="int64"), axis=0
+    ),
+    "einsum": lambda b: b.call(
+        "einsum", b.x(2, 9, 8), b.w(5, 8, 7), b.x(2, 10, 7), equation="bni,oij,bmj->bonm"
+    ),
+    "causal attention": lambda b: b.attention(b.causal, 43),
+    "gated layer": lambda b: b.gated(b.x(2, 30, 16)),
+    "int8 matrices": lambda b: b.call(
+        "nn.dense",
+        b.real(b.x(13, 96, dtype="uint8"), zero=3),
+        b.real(b.bytes(50, 96), np.linspace(0.01, 0.02, 50), axis=0),
+    ),
+    "int8 convolution": lambda b: b.call(
+        "nn.conv2d",
+        b.real(b.x(2, 6, 9, 9, dtype="int8"), zero=-5),
+        b.real(b.bytes(12, 6, 3, 3)),
+        strides=2,
+        padding=1,
+    ),
+    "float16 matrices": lambda b: b.call(
+        "nn.dense", b.x(7, 128, dtype="float16"), b.constant(b.w(40, 128).data, "float16")
+    ),
+}
+
+
+def graph_of(write):
+    builder = Program()
+    return builder.build([write(builder)])
+
+
+def start(graph, threads=1, exact=False):
+    space = ProgramSpace(graph, "relax", find_machine("native", threads), (), exact)
+    return State(Measurer(space))
+
+
+def at_random(graph, seed):
+    rng = np.random.default_rng(seed)
+
+    def guide(state):
+        keeps = {"graph": 0.2, "edge": 0.2, "channels": 1, "kernels": 0}[state.phase]
+        return rng.random(len(state.options)) * [keeps, *[1] * (len(state.options) - 1)]
+
+    return start(graph, 1 + seed % 2).follow(guide)
+
+
+def run(state, *arrays):
+    program = state.space.program(state.plan)
+    return state.space.ask(PlanRunner.run, *program, arrays).unwrap()["outputs"]
+
+
+def the_kernel(name, **options):
+    (job,) = start(graph_of(PROGRAMS[name]), **options).follow(State.heuristic).kernels
+    return job
+
+
+def test_the_primitives_of_each_operator_compute_what_it_does():
+    for name in (name for name in OPERATORS if not name.startswith("qnn")):  # They round in float32.
+        dtypes = ["float64", "int32", "bool"]
+        generated = relay_gym.generate(opset=[name], max_ops=2, bounds={"dtypes": dtypes})
+        for graph in (each.graph for each in itertools.islice(generated, 3)):
+            simple, inputs = in_primitives(graph, False), relay_gym.random_inputs(graph)
+            assert all(is_primitive(node) or node.op == "einsum" for node in simple.nodes), name
+            results = (relay_gym.evaluate(each, inputs) for each in (simple, graph))
+            for got, wanted in zip(*results, strict=True):
+                np.testing.assert_allclose(got, wanted, 1e-6, 1e-6, err_msg=name, strict=True)
+
+
+@pytest.mark.parametrize(
+    "seed", [None, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3))]
+)
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_a_program_is_right_by_the_rules_and_at_random(name, seed):
+    graph = graph_of(PROGRAMS[name])
+    state = start(graph).follow(State.heuristic) if seed is None else at_random(graph, seed)
+    result = state.measurer.check(state.plan)
+    assert result.verdict == "ok", (result.message, state.describe())
+    assert not state.space.partition(state.plan).rest
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(40))
+def test_generated_graphs_stay_right(seed):
+    graph = next(relay_gym.generate(opset=OPERATORS, max_ops=8, seed=seed)).graph
+    state = at_random(graph, seed)
+    result = state.measurer.check(state.plan)
+    assert result.passed, (result.message, state.describe())
+    assert result.verdict == "ok" or state.measurer.check(Plan()).verdict != "ok"
+
+
+def test_a_gated_layer_is_one_kernel():
+    assert [type(stage) for stage in the_kernel("gated layer").kernel.stages] == [Product] * 3
+
+
+def test_attention_skips_what_is_masked_unless_it_must_be_exact():
+    assert the_kernel("causal attention").profile.form == Form.MASKED_ATTENTION
+    assert the_kernel("causal attention", exact=True).profile.form == Form.ATTENTION
+
+
+def test_attention_follows_a_mask_that_is_an_input():
+    graph = graph_of(lambda b: b.attention(lambda scores: b.call("add", scores, b.x(2, 40, 40))))
+    state, inputs = start(graph).follow(State.heuristic), relay_gym.random_inputs(graph)
+    assert state.kernels[0].profile.form == Form.MASKED_ATTENTION
+    mask = list(inputs.values())[-1]
+    mask[0, :, 9:], mask[1, :20, 17:], mask[1, 30:, :35] = -np.inf, np.finfo("float32").min, -np.inf
+    mask[1, 3] = np.finfo("float32").min
+    (got,), (wanted,) = run(state, *inputs.values()), relay_gym.evaluate(graph, inputs)
+    np.testing.assert_allclose(got, wanted, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtypes"),
+    [("int8 matrices", {"int16", "int32"}), ("int8 convolution", {"int32"})],
+)
+def test_bytes_are_multiplied_in_pairs_and_summed_in_32_bits(name, dtypes):
+    jobs = start(graph_of(PROGRAMS[name])).follow(State.heuristic).kernels
+    (kernel,) = (job.kernel for job in jobs if not isinstance(job.kernel.stages[0], Rows))
+    (product,) = kernel.stages
+    assert (product.pairs, product.dtype) == (True, "int32")
+    assert {kernel.dtypes[x.argument] for x in (product.left, product.right)} == dtypes
+
+
+def test_float16_is_summed_in_32_bits():
+    ones = np.ones((8, 4096), "float16")
+    graph = graph_of(lambda b: b.call("nn.dense", b.x(8, 4096, dtype="float16"), b.constant(ones)))
+    assert (run(start(graph).follow(State.heuristic), ones)[0] == 4096).all()
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("op", ["max", "min", "argmax", "argmin"])
+def test_an_extreme_keeps_nans_and_infinities(op, axis):
+    graph = graph_of(lambda b: b.call(op, b.x(21, 21), axis=[axis]))
+    x = np.random.default_rng(0).standard_normal((21, 21), np.float32)
+    x[0], x[1], x[2, 0], x[3, 20], x[4, [7, 12]] = -np.inf, np.inf, np.nan, np.nan, np.nan
+    x = np.ascontiguousarray(x if axis else x.T)
+    (got,) = run(start(graph).follow(State.heuristic), x)
+    np.testing.assert_array_equal(got, getattr(np, op)(x, axis))
+
+
+@pytest.mark.parametrize("exact", [False, True])
+@pytest.mark.parametrize("op", ["log", "erf"])
+def test_a_function_on_vectors_from_end_to_end(op, exact):
+    x = np.float32([*np.logspace(-44, 38, 500), 0, -1, np.inf, -np.inf, np.nan, 1, 1.0001])
+    graph = graph_of(lambda b: b.call(op, b.x(len(x))))
+    state = start(graph, exact=exact).follow(State.heuristic)
+    (wanted,) = relay_gym.evaluate(graph, {"x0": x})
+    np.testing.assert_allclose(run(state, x)[0], wanted, rtol=1e-6, atol=6e-6 * (op == "erf"))
