@@ -154,7 +154,9 @@ def the_kernel(name, **options):
 
 
 def test_the_primitives_of_each_operator_compute_what_it_does():
-    for name in (name for name in OPERATORS if not name.startswith("qnn")):  # They round in float32.
+    for name in (
+        name for name in OPERATORS if not name.startswith("qnn")
+    ):  # They round in float32.
         dtypes = ["float64", "int32", "bool"]
         generated = relay_gym.generate(opset=[name], max_ops=2, bounds={"dtypes": dtypes})
         for graph in (each.graph for each in itertools.islice(generated, 3)):

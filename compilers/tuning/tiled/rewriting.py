@@ -13,13 +13,17 @@ from relay_gym.compilers.backends.plans import CHANNELS_LAST, Machine
 from relay_gym.compilers.kernels.panels import Panels, constant_panels
 from relay_gym.compilers.kernels.stages import OPERATOR, Rows, Tiling
 from relay_gym.compilers.kernels.views import Unviewable
-from relay_gym.compilers.tuning.tiled.convolving import CONVOLUTIONS, POOLS, image_layout, input_layout
+from relay_gym.compilers.tuning.tiled.convolving import (
+    CONVOLUTIONS,
+    POOLS,
+    image_layout,
+    input_layout,
+)
 from relay_gym.compilers.tuning.tiled.describing import Call, Group, describe
 from relay_gym.compilers.tuning.tiled.expressions import is_anchor
 from relay_gym.compilers.tuning.tiled.memory import Memory
 from relay_gym.graph.builder import GraphBuilder
 from relay_gym.graph.ir import Array, Graph, Node, Value
-from relay_gym.graph.operators import get_operator
 
 LAYOUTS = (CHANNELS_LAST, 8, 16, 32)
 
