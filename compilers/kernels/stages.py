@@ -25,6 +25,7 @@ REDUCTIONS = ("sum", "max", "min", "prod")
 """The steps that make one number of a group of elements."""
 SCANS = ("cumsum", "cumprod")
 HIDDEN = -1e30
+_WINOGRAD = {"winograd2": 2, "winograd4": 4}
 OF_LIBM = ("erf", "tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh")
 OF_FLOATS = (
     *("sqrt", "log", "exp", "tanh", "sigmoid", "power", "floor", "ceil", "trunc", "sin", "cos"),
@@ -219,7 +220,7 @@ class Tiling(NamedTuple):
     @property
     def winograd(self) -> int:
         """The side of Winograd's output tile, or 0."""
-        return int(self.algorithm[-1]) if self.algorithm.startswith("winograd") else 0
+        return _WINOGRAD.get(self.algorithm, 0)
 
 
 def _swapped(operand: Operand) -> Operand:

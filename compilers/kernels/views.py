@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import operator
@@ -17,6 +18,7 @@ Digits = tuple[tuple[int, int], ...]
 
 The channels of NCHW8c have two digits, and an axis of one element has none.
 """
+Axes = tuple[Digits, ...]
 
 
 class Unviewable(Exception):
@@ -26,14 +28,14 @@ class Unviewable(Exception):
 class View(NamedTuple):
     """An index expression: a sum of loop counters and of looked-up numbers, each times a stride."""
 
-    axes: tuple[Digits, ...]
+    axes: Axes
     offset: Any = 0
     lookups: tuple[tuple[int, int], ...] = ()
     """For each index that comes from data: the formula's step that gives it, and its stride."""
 
     @staticmethod
     def plain(shape: Sequence[int]) -> View:
-        return View((merged([(math.prod(shape), 1)]),)).reshaped(shape)
+        return View(_reshaped((((math.prod(shape), 1),),), tuple(shape)))
 
     @staticmethod
     def blocked(shape: Sequence[int], block: int) -> View:
@@ -46,34 +48,20 @@ class View(NamedTuple):
 
     @property
     def shape(self) -> Shape:
-        return tuple(math.prod(extent for extent, _ in axis) for axis in self.axes)
+        return _shape(self.axes)
 
     def grouped(self, *groups: Iterable[int]) -> View:
         """Each group of axes as one. This also transposes, and drops axes of one element."""
-        axes = (merged(digit for i in group for digit in self.axes[i]) for group in groups)
-        return self._replace(axes=tuple(axes))
+        return View(_grouped(self.axes, *map(tuple, groups)), *self[1:])
 
     def flat(self) -> View:
-        return self._replace(axes=(merged(itertools.chain(*self.axes)),))
+        return self.grouped(range(len(self.axes)))
 
     def transposed(self, order: Iterable[int]) -> View:
         return self._replace(axes=tuple(self.axes[i] for i in order))
 
     def reshaped(self, shape: Sequence[int]) -> View:
-        left, axes = list(merged(itertools.chain(*self.axes))), []
-        for wanted in shape:
-            axis = []
-            while wanted > 1:
-                extent, stride = left.pop(0)
-                if wanted % extent:
-                    if extent % wanted:
-                        raise Unviewable
-                    left.insert(0, (extent // wanted, stride))
-                    extent, stride = wanted, stride * (extent // wanted)
-                axis.append((extent, stride))
-                wanted //= extent
-            axes.append(tuple(axis))
-        return self._replace(axes=tuple(axes))
+        return View(_reshaped(self.axes, tuple(shape)), *self[1:])
 
     def broadcast(self, shape: Sequence[int]) -> View:
         axes = ((),) * (len(shape) - len(self.axes)) + self.axes
@@ -136,6 +124,34 @@ class View(NamedTuple):
         extents, strides = [e for e, _ in digits], [s * flat.itemsize for _, s in digits]
         strided = np.lib.stride_tricks.as_strided(flat[self.offset :], extents, strides)
         return strided.reshape(self.shape)
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _shape(axes: Axes) -> Shape:
+    return tuple(math.prod(extent for extent, _ in axis) for axis in axes)
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _grouped(axes: Axes, *groups: tuple[int, ...]) -> Axes:
+    return tuple(merged(digit for i in group for digit in axes[i]) for group in groups)
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _reshaped(old: Axes, shape: Shape) -> Axes:
+    left, axes = list(merged(itertools.chain(*old))), []
+    for wanted in shape:
+        axis = []
+        while wanted > 1:
+            extent, stride = left.pop(0)
+            if wanted % extent:
+                if extent % wanted:
+                    raise Unviewable
+                left.insert(0, (extent // wanted, stride))
+                extent, stride = wanted, stride * (extent // wanted)
+            axis.append((extent, stride))
+            wanted //= extent
+        axes.append(tuple(axis))
+    return tuple(axes)
 
 
 def merged(digits: Iterable[tuple[int, int]]) -> Digits:

@@ -106,7 +106,7 @@ class Acceptance:
         spare = int(_STRAYS * got.size)
         for piece, expected in pieces_of(got, exact):
             errors, sizes = np.abs(piece - expected) - TINIEST[dtype], np.abs(expected) + typical
-            near += np.count_nonzero(is_near := errors < share * sizes)
+            near += int(np.count_nonzero(is_near := errors < share * sizes))
             if not is_near.all():
                 strays = ~(is_near | _same(piece, expected))
                 spare -= int(strays.sum())

@@ -23,7 +23,7 @@ class Walk(NamedTuple):
     """How a product moves along one axis of an image that needs no padding."""
 
     start: int
-    count: int
+    places: int
     stride: int
     taps: int
     dilation: int
@@ -36,7 +36,7 @@ class Walk(NamedTuple):
 
     @property
     def end(self) -> int:
-        return self.start + (self.count - 1) * self.stride + (self.taps - 1) * self.dilation + 1
+        return self.start + (self.places - 1) * self.stride + (self.taps - 1) * self.dilation + 1
 
 
 def windows_of(node: Node) -> list[Window]:
@@ -116,9 +116,15 @@ def walked(image: View, walks: Sequence[Walk]) -> View:
         if not 0 <= walk.start < walk.end <= image.shape[first]:
             raise Unviewable
         image = image.stepped(
-            first, walk.start, (walk.count, walk.stride), (walk.taps, walk.dilation)
+            first, walk.start, (walk.places, walk.stride), (walk.taps, walk.dilation)
         )
     return image
+
+
+def depth_as_channels(node: Node, image: View) -> View:
+    """A 3-D convolution's image as 2-D ones, each with the channels of all planes that it meets."""
+    (walk,), *_ = walks_of(node)
+    return walked(image.transposed((0, 1, 3, 4, 2)), [walk]).grouped([0, 4], [5, 1], [2], [3])
 
 
 def factors(image: View, filters: View, walks: Sequence[Walk]) -> tuple[View, View]:
@@ -146,7 +152,7 @@ def frame_of_image(node: Node, groups: int, walks: Sequence[Walk] = ()) -> Frame
     def frame(view: View) -> View:
         view = view.reshaped(shape).transposed(order)
         for walk, stride in zip(walks, node.attrs["strides"], strict=True):
-            view = view.stepped(3, walk.first_phase, (walk.count, stride), (walk.phases, 1))
+            view = view.stepped(3, walk.first_phase, (walk.places, stride), (walk.phases, 1))
         axes = range(len(view.axes))
         return view.grouped([0], [2, *axes[3::2]], [*axes[4::2], 1])
 

@@ -251,17 +251,13 @@ class _Describer:
                 return stage._replace(left=left, right=right, pairs=True)
         return stage
 
-    def _image(self, node: Node, source: Operand) -> Image:
-        (down, across), (height, width) = convolving.windows_of(node), convolving.sides_of(node)
-        return Image(source, down, across, height, width)
-
     def _convolution(self, node: Node) -> list[tuple[Frame, Stage]]:
         (x, weight), a, groups = node.inputs, node.attrs, node.attrs["groups"]
         order, letters = convolving.channels_first(node), spatial(len(x.shape) - 2)
         source = self._take(x, lambda view: view.transposed(order))
         image, staged, view = None, None, source.view
         if node.op == "nn.conv2d":
-            image = self._image(node, source)
+            image = _image(node, source)
             padded, is_split = image.padded_shape, groups > 1 and len(view.axes[1]) > 1
             if padded != view.shape or max(map(len, view.axes[2:])) > 1 or is_split:
                 staged = View.blocked(padded, padded[1]) if view.run(1) > 1 else View.plain(padded)
@@ -283,14 +279,8 @@ class _Describer:
             filters = weights.reshaped((groups, made, taken, *a["kernel_size"]))
         plain = [window[:3] == (3, 1, 1) for window in convolving.windows_of(node)[-2:]]
         winograd = all(plain) and (groups, weight.kind, x.dtype) == (1, "constant", "float32")
-        if winograd and node.op == "nn.conv3d" and taken % 8 == 0:  # Its depth is more channels.
-            ((walk,), *_), (down, across) = (
-                convolving.walks_of(node),
-                convolving.windows_of(node)[1:],
-            )
-            planes = convolving.walked(view.transposed((0, 1, 3, 4, 2)), [walk])
-            planes = source._replace(view=planes.grouped([0, 4], [5, 1], [2], [3]))
-            image = Image(planes, down, across, *convolving.sides_of(node)[1:])
+        if winograd and node.op == "nn.conv3d" and taken % 8 == 0:
+            image = _image(node, source._replace(view=convolving.depth_as_channels(node, view)))
             weights = weights.grouped([0], [2, 1], [3], [4])
         winograd = winograd and bool(image)
         found: list[tuple[Frame, Stage]] = []
@@ -328,7 +318,7 @@ class _Describer:
             source = self._take(x, lambda view: view.transposed(order))
         if len(source.view.axes[3]) > 1:
             raise Unviewable
-        image = self._image(node, source)
+        image = _image(node, source)
         if node.op == "nn.conv2d":
             order = permutation(a["kernel_layout"], "OIHW")
             right = self._take(
@@ -338,6 +328,11 @@ class _Describer:
         if node.op == "nn.max_pool2d":
             return Sweep("max", image, _UNFINISHED)
         return Sweep("padded mean" if a["count_include_pad"] else "mean", image, _UNFINISHED)
+
+
+def _image(node: Node, source: Operand) -> Image:
+    (*_, down, across), (*_, height, width) = convolving.windows_of(node), convolving.sides_of(node)
+    return Image(source, down, across, height, width)
 
 
 def _parts(node: Node, whole: View) -> list[tuple[Value, View]]:

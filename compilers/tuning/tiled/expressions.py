@@ -57,7 +57,7 @@ def group_shapes(node: Node) -> tuple[Shape, Shape]:
         return x, tuple(1 if i == node.attrs["axis"] else n for i, n in enumerate(x))
     if node.op in REDUCTIONS:
         return x, result
-    terms = (*x[:2], *(n for (walk,) in walks_of(node) for n in (walk.count, walk.taps)))
+    terms = (*x[:2], *(n for (walk,) in walks_of(node) for n in (walk.places, walk.taps)))
     return terms, (*x[:2], *(n for side in result[2:] for n in (side, 1)))
 
 

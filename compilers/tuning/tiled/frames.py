@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
@@ -21,6 +22,7 @@ def framed(shape: Shape, *groups: Iterable[int]) -> Frame:
     return lambda view: view.reshaped(shape).grouped(*groups)
 
 
+@functools.lru_cache(maxsize=1 << 12)
 def best_loops(formula: Formula, groups: View, planes: int = 1) -> Rows:
     """The stage of a formula whose views are flat, with the columns that suit vectors best.
 

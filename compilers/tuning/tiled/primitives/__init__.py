@@ -68,7 +68,7 @@ class _Lowerer(Writer):
         self, op: str, operands: Sequence[Value], attrs: Mapping[str, Any], types: list[TensorType]
     ) -> tuple[Value, ...]:
         node = Node(op, tuple(operands), Attrs(attrs), tuple(Value(-1, *each) for each in types))
-        made = None
+        made: Value | Sequence[Value] | None = None
         if OPERATORS.is_built_in(op) and not self.folds(node):
             made = quantized.in_integers(self, node)
             made = made or (_RULES[op](self, node, *operands) if op in _RULES else None)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -56,7 +56,7 @@ def _axes(node: Node) -> tuple[int, ...]:
     return reduced_axes(len(node.inputs[0].shape), node.attrs["axis"], node.attrs["exclude"])
 
 
-def over(op: str, x: Term, axes: tuple[int, ...]) -> Term:
+def over(op: str, x: Term, axes: Sequence[int]) -> Term:
     return call(op, x, axis=axes, keepdims=True) if axes else x
 
 

@@ -58,7 +58,7 @@ def _as_result(x: Term, node: Node) -> Term:
     )
 
 
-def _padded(x: Term, widths: Sequence[tuple[int, int]], number: float = 0) -> Term:
+def _padded(x: Term, widths: Sequence[tuple[int, int]], number: Any = 0) -> Term:
     return call(
         "nn.pad",
         x,

@@ -140,7 +140,7 @@ FAST: dict[str, Callable[[Code, Expr], Expr]] = {
     "sigmoid": _sigmoid,
     "tanh": _tanh,
 }
-"""For float32. `log` loses only a last digit, `exp` 6e-6 of its result, and the others 6e-6."""
+"""For float32. `erf` is within 2e-6, and the others lose a last digit or two."""
 
 
 @functools.cache

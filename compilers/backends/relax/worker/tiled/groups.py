@@ -44,7 +44,7 @@ _TASKS_PER_THREAD = 16
 def fill(context: Context, stage: Rows, lanes: int, parallel: bool, *plane: Expr) -> None:
     """A whole stage, or one of its planes, with a loop for each digit of its views."""
     batches, rows, extent = stage.formula.target.view.shape
-    shape = stage.planes, batches // stage.planes, rows, extent
+    shape: tuple[int, ...] = stage.planes, batches // stage.planes, rows, extent
     views = [operand.view.reshaped(shape) for operand in stage.formula.operands]
     outer, inner = (common_loops((view.axes[i] for view in views), shape[i]) for i in (1, 2))
     gathers = stage.across == 1 and any(view.innermost(3)[1] > 4 for view in views)

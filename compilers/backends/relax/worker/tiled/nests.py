@@ -155,7 +155,7 @@ class _Nest:
                         ).write()
                     continue
                 mine = tiles if len(stages) == 1 else (0, columns.tiles)
-                if masked and stage is first:
+                if limit is not None and stage is first:
                     mine = 0, code.let(divide(limit + (columns.width - 1), columns.width))
                 with code.loop("panel", *mine) as tile:
                     terms = None if stage is first else limit
