@@ -18,6 +18,8 @@ class Columns(NamedTuple):
     extent: int
     lanes: int
     vectors: int
+    line: int = 0
+    """If the columns are pixels: the length of their lines, at whose ends vectors move back too."""
 
     @staticmethod
     def of(extent: int, lanes: int, vectors: int = 1) -> Columns:
@@ -27,7 +29,8 @@ class Columns(NamedTuple):
 
     @property
     def all_vectors(self) -> int:
-        return math.ceil(self.extent / self.lanes)
+        line = self.line or self.extent
+        return self.extent // line * math.ceil(line / self.lanes)
 
     @property
     def tiles(self) -> int:
@@ -41,7 +44,9 @@ class Columns(NamedTuple):
         """The columns of each tile."""
         first = np.minimum(np.arange(self.tiles) * self.vectors, self.all_vectors - self.vectors)
         starts = (first[:, None] + np.arange(self.vectors)) * self.lanes
-        starts = np.minimum(starts, self.extent - self.lanes)
+        line = self.line or self.extent
+        lines, starts = np.divmod(starts, math.ceil(line / self.lanes) * self.lanes)
+        starts = lines * line + np.minimum(starts, line - self.lanes)
         return (starts[..., None] + np.arange(self.lanes)).reshape(self.tiles, -1)
 
 
@@ -85,7 +90,12 @@ def stages_of(kernel: Fused, tiling: Tiling) -> tuple[Stage, ...]:
 
 
 def columns_of(stage: Stage, tiling: Tiling) -> Columns:
-    return Columns.of(stage.formula.target.view.shape[2], tiling.lanes, tiling.vectors)
+    columns = Columns.of(stage.formula.target.view.shape[2], tiling.lanes, tiling.vectors)
+    if tiling.algorithm != "transposed" or not isinstance(stage, Product):
+        return columns
+    views = (operand.view for operand in (stage.right, *stage.formula.operands))
+    line = math.gcd(*(view.innermost(2)[0] for view in views))
+    return columns._replace(line=line) if line > columns.lanes and line % columns.lanes else columns
 
 
 def constant_panels(kernel: Fused, tiling: Tiling) -> dict[int, Panels]:

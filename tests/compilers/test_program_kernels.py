@@ -86,6 +86,9 @@ PROGRAMS = {
     "3-D convolution": lambda b: b.call(
         "nn.conv3d", b.x(2, 16, 5, 7, 9), b.w(20, 16, 2, 3, 3), strides=(2, 1, 1), padding=1
     ),
+    "short lines": lambda b: b.call("nn.conv2d", b.x(3, 2, 9, 21), b.w(6, 2, 3, 3)),
+    "two inputs": lambda b: b.call("nn.dense", b.x(30, 45), b.x(27, 45)),
+    "wide pool": lambda b: b.call("nn.avg_pool2d", b.x(2, 3, 22, 50), pool_size=7, strides=7),
     "one line": lambda b: b.call("nn.conv2d", b.x(1, 16, 1, 12), b.w(8, 16, 3, 3), padding=1),
     "transposed convolution": lambda b: b.call(
         "nn.relu",
@@ -239,10 +242,21 @@ def test_an_extreme_keeps_nans_and_infinities(op, axis):
 
 
 @pytest.mark.parametrize("exact", [False, True])
-@pytest.mark.parametrize("op", ["log", "erf"])
+@pytest.mark.parametrize("op", ["log", "erf", "sin", "cos"])
 def test_a_function_on_vectors_from_end_to_end(op, exact):
-    x = np.float32([*np.logspace(-44, 38, 500), 0, -1, np.inf, -np.inf, np.nan, 1, 1.0001])
+    x = np.float32(
+        [
+            *np.logspace(-44, 38 if op in ("log", "erf") else 8, 500),
+            0,
+            -1,
+            np.inf,
+            -np.inf,
+            np.nan,
+            1,
+            1.0001,
+        ]
+    )
     graph = graph_of(lambda b: b.call(op, b.x(len(x))))
     state = start(graph, exact=exact).follow(State.heuristic)
     (wanted,) = relay_gym.evaluate(graph, {"x0": x})
-    np.testing.assert_allclose(run(state, x)[0], wanted, rtol=1e-6, atol=6e-6 * (op == "erf"))
+    np.testing.assert_allclose(run(state, x)[0], wanted, rtol=1e-6, atol=2e-6 * (op != "log"))

@@ -36,6 +36,8 @@ PARTS = ("concatenate", "nn.pad")
 _LARGEST_TENSOR = 1 << 28
 """Indices have 32 bits."""
 _MOST_STAGES = 64
+_MOST_WEIGHTS_PER_PIXEL = 1 << 13
+"""Winograd's filters are larger. With more, reading them costs what the method saves."""
 _PAIRS = {"int8": "int16", "int16": "int32"}
 _UNFINISHED = Formula((), Operand(0, View(())))
 
@@ -282,7 +284,8 @@ class _Describer:
         if winograd and node.op == "nn.conv3d" and taken % 8 == 0:
             image = _image(node, source._replace(view=convolving.depth_as_channels(node, view)))
             weights = weights.grouped([0], [2, 1], [3], [4])
-        winograd = winograd and bool(image)
+        is_weighty = weight.size > _MOST_WEIGHTS_PER_PIXEL * (x.size // view.shape[1])
+        winograd = winograd and bool(image) and not (is_weighty and not self.group.framer)
         found: list[tuple[Frame, Stage]] = []
         every = itertools.islice(itertools.product(*convolving.walks_of(node)), _MOST_STAGES + 1)
         for walks in sorted(every, key=lambda walks: -math.prod(w.taps * w.phases for w in walks)):

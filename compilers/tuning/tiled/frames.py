@@ -22,6 +22,11 @@ def framed(shape: Shape, *groups: Iterable[int]) -> Frame:
     return lambda view: view.reshaped(shape).grouped(*groups)
 
 
+def overflows_a_set(count: int, stride: float) -> bool:
+    """Whether so many elements at that stride fall in more lines than a set of the cache holds."""
+    return count > 8 and stride % 512 == 0
+
+
 @functools.lru_cache(maxsize=1 << 12)
 def best_loops(formula: Formula, groups: View, planes: int = 1) -> Rows:
     """The stage of a formula whose views are flat, with the columns that suit vectors best.
@@ -79,15 +84,16 @@ class _Loops:
         lanes = extent / math.ceil(extent / lanes)
         total = len(self.formula.steps) / 2 / lanes + 6 / extent
         group = math.prod(self.shape[i] for i in self.reduced)
+        rows = [i for i in self.reduced if i not in columns][-1:] if self.reduced else self.free
+        rows = [i for i in rows if self.shape[i] >= 4 and inner not in self.reduced]
         for number, (view, strides) in enumerate(zip(self.views, self.strides, strict=True)):
             stride = strides[inner] if len(view.axes[inner]) == 1 else math.inf
             if stride <= (4 if number else 1) and (stride == 1 or not view.lookups):
                 cost = (1 if stride < 2 else 1.5 * stride) / lanes
-            else:  # It is turned in squares, or else goes element by element.
-                turns = any(
-                    s == 1 and n >= _LANES for s, n in zip(strides, self.shape, strict=True)
-                )
-                cost = 0.6 if turns and lanes > 3 and not view.lookups else 1.3 if number else 1.5
+            elif any(strides[i] == 1 for i in rows) and lanes > 3 and not view.lookups:
+                cost = 0.6  # It is turned in squares.
+            else:
+                cost = 5 if overflows_a_set(extent, stride) else 1.3 if number else 1.5
             total += cost * (self.passes if number else 1 / group if self.shrinks else 1)
         if inner in self.reduced:
             folded = math.prod(self.shape[i] for i in columns if i in self.reduced)

@@ -6,19 +6,22 @@ import math
 
 from relay_gym.compilers.kernels.stages import ELEMENTWISE, OF_FLOATS, Fused, Product, Sweep
 from relay_gym.compilers.tuning.tiled.expressions import group_shapes, is_anchor, reduces
+from relay_gym.compilers.tuning.tiled.frames import overflows_a_set
 from relay_gym.compilers.tuning.tiled.fusing import RECOMPUTE, STORE, Edge, Flow, joined
 from relay_gym.compilers.tuning.tiled.memory import VIEWS
+from relay_gym.compilers.tuning.tiled.profiles import profile_of
+from relay_gym.compilers.tuning.tiled.rules import by_rules
 from relay_gym.compilers.tuning.tiled.tilings import Cpu
 from relay_gym.graph.ir import Node, Value
 
 _ROWS_PER_THREAD = 24
-_LONGEST_SEARCH = 12
+_LONGEST_SEARCH = 16
 
 
 def choice_by_rules(flow: Flow, edge: Edge, cpu: Cpu) -> str:
     """Compute nothing twice that costs more than reading it, and keep the threads busy."""
     if edge.choice == RECOMPUTE:
-        return RECOMPUTE if _is_cheap(edge) else STORE
+        return RECOMPUTE if _is_cheap(flow, edge) else STORE
     (before,), (after,) = edge.before, edge.after
     old, new = before.call.kernel, after.call.kernel
     if _products(new) and new.hands_on and len(new.stages) > len(old.stages):
@@ -28,33 +31,43 @@ def choice_by_rules(flow: Flow, edge: Edge, cpu: Cpu) -> str:
                 return STORE
             new = whole.call.kernel
         return edge.choice if _hands_on_well(new, cpu) else STORE
-    if is_anchor(edge.node) and after.group.result in flow.graph.outputs and _scatters_badly(new):
-        return STORE
+    if is_anchor(edge.node) and after.group.result in flow.graph.outputs and _products(new):
+        return STORE if _scatters_badly(edge.node, new, cpu) else edge.choice
     is_once = edge.visits <= max(edge.value.size, _terms_behind(flow, edge.value))
     is_number = edge.value.size == 1 and edge.node.op in ELEMENTWISE
     return edge.choice if is_once or is_number else STORE
 
 
-def _scatters_badly(kernel: Fused) -> bool:
-    """Whether a product's vectors would be stored in more lines than one set of a cache holds."""
-    count, stride = kernel.stages[-1].formula.target.view.innermost(2)
-    return count > 8 and stride % 512 == 0 and bool(_products(kernel))
+def _scatters_badly(node: Node, kernel: Fused, cpu: Cpu) -> bool:
+    """Whether a product had better leave it to another kernel to put its channels first."""
+    if (
+        node.inputs[0].kind == "input"
+        and by_rules(profile_of(kernel, 0), cpu).algorithm == "transposed"
+    ):
+        return False
+    return overflows_a_set(*kernel.stages[-1].formula.target.view.innermost(2))
 
 
 def _products(kernel: Fused) -> list[Product]:
     return [stage for stage in kernel.stages if isinstance(stage, Product)]
 
 
-def _is_cheap(edge: Edge) -> bool:
-    """Whether it is as quickly made from an input as it is read."""
-    node, large = edge.node, [x for x in edge.node.inputs if x.size == edge.value.size]
-    stays = all(
-        len(a.call.kernel.stages) == len(b.call.kernel.stages)
-        for a, b in zip(edge.before, edge.after, strict=True)
-    )
-    is_light = node.op in ELEMENTWISE and node.op not in (*OF_FLOATS, "divide")
-    is_once = edge.visits <= len(edge.after) * edge.value.size
-    return stays and is_light and is_once and [x.kind for x in large] == ["input"]
+def _is_cheap(flow: Flow, edge: Edge) -> bool:
+    """Whether a few light steps make it from one input, as quickly as it would be read."""
+    pairs = zip(edge.before, edge.after, strict=True)
+    if any(len(old.call.kernel.stages) != len(new.call.kernel.stages) for old, new in pairs):
+        return False
+    waiting, inputs = [edge.value], set()
+    for _ in range(_LONGEST_SEARCH):
+        if not (node := flow.graph.producers.get((value := waiting.pop()).id)):
+            inputs.add(value)
+        elif node.op not in ELEMENTWISE or node.op in (*OF_FLOATS, "divide"):
+            return False
+        else:
+            waiting += [x for x in node.inputs if x.size == value.size and x.kind != "constant"]
+        if not waiting:
+            return len(inputs) == 1 and edge.visits <= len(edge.after) * edge.value.size
+    return False
 
 
 def _hands_on_well(kernel: Fused, cpu: Cpu) -> bool:

@@ -165,6 +165,11 @@ def _block(p: Profile, tiling: Tiling, cpu: Cpu) -> float:
     return abs(f.block + (1 if f.weights > 0 else 2.5))
 
 
+def _pack(p: Profile, tiling: Tiling, cpu: Cpu) -> float:
+    """If a panel is used often. The windows of an image are near each other as they are."""
+    return tiling.pack != (problem_of(p, tiling).rows > (4 if p.taps > 1 else 2) * tiling.rows)
+
+
 _COSTS: dict[str, Callable[[Profile, Tiling, Cpu], float]] = {
     "split": _split,
     "block": _block,
@@ -175,5 +180,5 @@ _COSTS: dict[str, Callable[[Profile, Tiling, Cpu], float]] = {
     "prefetch": lambda p, tiling, cpu: (
         tiling.prefetch != (_is_cold(p, cpu) and features(p, tiling, cpu).weights > -2)
     ),
-    "pack": lambda p, tiling, cpu: tiling.pack != (problem_of(p, tiling).rows > 2 * tiling.rows),
+    "pack": _pack,
 }

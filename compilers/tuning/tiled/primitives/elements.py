@@ -69,7 +69,7 @@ def _reduction(node: Node, x: Term) -> Term | None:
     is_last = all(
         x.shape[axis] == 1 or axis in axes for axis in range(min(axes, default=0), x.rank)
     )
-    if count > _LONGEST_GROUP and result.size < 8 and is_last and parts > 1:
+    if count > _LONGEST_GROUP and result.size < 4 and is_last and parts > 1:
         x, axes = over(name, reshape(x, (result.size, parts, count // parts)), (2,)), (1,)
     elif count > 1 and (name, node.attrs["keepdims"]) == (node.op, True):
         return None

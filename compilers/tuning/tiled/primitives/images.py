@@ -161,12 +161,27 @@ def _mirrored(node: Node, x: Term, weight: Term) -> Term:
     return call(node.op.removesuffix("_transpose"), x, weight, **attrs_of(moves), **same)
 
 
+def _lines_first(node: Node, x: Term) -> Term:
+    """Whole lines are pooled in vectors, which leaves little to gather along them."""
+    *down, across = windows_of(node)
+    for moves in [*down, _NO_WINDOW], [_NO_WINDOW, _NO_WINDOW, across]:
+        x = call(node.op, x, pool_size=[w.kernel for w in moves], **attrs_of(moves))
+    return x
+
+
 def _pool(writer: Writer, node: Node, x: Value) -> Any:
     """A kernel's own is a sweep, or has 3 sides and no padding."""
     a, moves, averages = node.attrs, windows_of(node), "avg" in node.op
     n, is_bare = len(moves), not any(a["padding"]) and not a["ceil_mode"]
-    if _sweeps(writer, node) or (is_bare and a["layout"] == "NCDHW"):
+    if _sweeps(writer, node):
         return None
+    if is_bare and a["layout"] == "NCDHW":
+        is_gathered = moves[2].stride > 4 and x.id not in writer.convolved
+        return (
+            spelled(_lines_first)(writer, node, x)
+            if is_gathered and min(moves[1].kernel, moves[2].kernel) > 1
+            else None
+        )
 
     def rewritten(node: Node, x: Term) -> Any:
         as_image = n == 1 and node.inputs[0].id in writer.convolved

@@ -104,18 +104,20 @@ class Tensor(NamedTuple):
 
     buffer: Any
     view: View
+    line: int = 0
+    """As in `Columns`."""
 
     def at(self, *indices: Expr) -> Tensor:
         """What is left when the first axes are fixed."""
         offset = sum(map(place, self.view.axes, indices), self.view.offset)
-        return Tensor(self.buffer, View(self.view.axes[len(indices) :], offset))
+        return self._replace(view=View(self.view.axes[len(indices) :], offset))
 
     def bound(self, code: Code) -> Tensor:
         """With its offset computed once."""
-        return Tensor(self.buffer, self.view._replace(offset=code.let(self.view.offset, "base")))
+        return self._replace(view=self.view._replace(offset=code.let(self.view.offset, "base")))
 
     def moved(self, by: Expr) -> Tensor:
-        return Tensor(self.buffer, self.view._replace(offset=self.view.offset + by))
+        return self._replace(view=self.view._replace(offset=self.view.offset + by))
 
     def load(self, column: Expr, lanes: int) -> Expr:
         if self.view.axes[0] in ((), ((self.view.shape[0], 0),)):
@@ -135,7 +137,7 @@ class Tensor(NamedTuple):
 
     def indices(self, column: Expr, lanes: int) -> Expr:
         (digits,), (extent, stride) = self.view.axes, self.view.innermost(0)
-        if len(digits) > 1 and extent % lanes:
+        if len(digits) > 1 and extent % (self.line or lanes):
             return self.view.offset + place(digits, ramp(column, lanes))
         return ramp(self.view.offset + place(digits, column), lanes, stride if digits else 0)
 
@@ -157,8 +159,11 @@ def column_start(columns: Columns, tile: Expr, vector: Expr = 0) -> Expr:
     first = tile * columns.vectors
     if columns.all_vectors % columns.vectors:
         first = least(first, columns.all_vectors - columns.vectors)
-    start = (first + vector) * columns.lanes
-    return least(start, columns.extent - columns.lanes) if columns.extent % columns.lanes else start
+    number, line, lanes = first + vector, columns.line or columns.extent, columns.lanes
+    if line == columns.extent:
+        return least(number * lanes, line - lanes) if line % lanes else number * lanes
+    count = math.ceil(line / lanes)
+    return divide(number, count) * line + least(modulo(number, count) * lanes, line - lanes)
 
 
 def read(buffer: Any, index: Expr) -> Expr:

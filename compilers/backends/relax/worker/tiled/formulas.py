@@ -27,13 +27,15 @@ class Context:
         self.threads, self.fast_math = threads, fast_math
         self.in_cache: dict[Operand, Tensor] = {}
         """For what one stage hands the next: the block of it that exists now."""
+        self.line = 0
+        """That of the columns of the present stage."""
         self.skipped: dict[int, Expr] = {}
         """For a buffer that holds one plane of its tensor: the elements before that."""
 
     def tensor(self, operand: Operand) -> Tensor:
         if operand in self.in_cache:
             return self.in_cache[operand]
-        tensor = Tensor(self.buffers[operand.argument], operand.view)
+        tensor = Tensor(self.buffers[operand.argument], operand.view, self.line)
         return tensor.moved(0 - self.skipped.get(operand.argument, 0))
 
 

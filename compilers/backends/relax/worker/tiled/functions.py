@@ -115,6 +115,16 @@ def _log(code: Code, x: Expr) -> Expr:
     return result
 
 
+def _wave(lead: float, code: Code, x: Expr) -> Expr:
+    """The sine, `lead` half turns ahead. Whole ones come off in float64, which holds to 1e9."""
+    turns = code.opaque(converted(x, "float64") * (1 / math.pi) + lead)
+    whole = code.opaque(tirx.floor(turns + 0.5))
+    sign = (whole - tirx.floor(whole * 0.5) * 2.0) * -2.0 + 1.0
+    rest = code.opaque(converted((turns - whole) * sign * math.pi, "float32"))
+    series = [(-1) ** k / math.factorial(2 * k + 1) for k in range(7)]
+    return rest * _horner(series, code.let(rest * rest))
+
+
 def _erf(code: Code, x: Expr) -> Expr:
     x = code.let(_clamped(x, -_ERF_IS_ONE, _ERF_IS_ONE))
     t = code.let(x * x * (2 / _ERF_IS_ONE**2) + -1.0)
@@ -136,6 +146,8 @@ def _tanh(code: Code, x: Expr) -> Expr:
 FAST: dict[str, Callable[[Code, Expr], Expr]] = {
     "exp": _exp,
     "log": _log,
+    "sin": functools.partial(_wave, 0.0),
+    "cos": functools.partial(_wave, 0.5),
     "erf": _erf,
     "sigmoid": _sigmoid,
     "tanh": _tanh,

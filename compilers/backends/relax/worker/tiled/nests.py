@@ -26,7 +26,13 @@ from relay_gym.compilers.backends.relax.worker.tiled.code import (
 )
 from relay_gym.compilers.backends.relax.worker.tiled.formulas import Context, Row
 from relay_gym.compilers.backends.relax.worker.tiled.groups import Group, fill, reach
-from relay_gym.compilers.backends.relax.worker.tiled.products import Panel, Span, multiply, pack
+from relay_gym.compilers.backends.relax.worker.tiled.products import (
+    Panel,
+    Span,
+    multiply,
+    pack_all,
+    pack_one,
+)
 from relay_gym.compilers.backends.relax.worker.tiled.sweeps import Sweeper
 from relay_gym.compilers.backends.relax.worker.tiled.winograd import Winograd
 from relay_gym.compilers.kernels.blocks import Blocks
@@ -98,6 +104,7 @@ class _Nest:
                     if isinstance(stage, Product):
                         self._products([stage])
                     elif isinstance(stage, Rows):
+                        self.context.line = 0
                         lanes = self.tiling.lanes * self.tiling.vectors
                         fill(self.context, stage, lanes, self.parallel)
 
@@ -143,6 +150,7 @@ class _Nest:
             limit = masked and reach(context, masked, batch, span, self._columns(masked).lanes)
             for stage in stages:
                 target, columns = stage.formula.target, columns_of(stage, self.tiling)
+                context.line = columns.line
                 if target.argument < 0:
                     extent, dtype = columns.extent, stage.formula.steps[-1].dtype
                     view = View.plain((rows, extent)).broadcast(target.view.shape)
@@ -224,18 +232,24 @@ class _Nest:
                     sweeper.line(number, y, self.tiling.rows)
 
     def _prepare(self, right: Operand, columns: Columns) -> None:
+        """With one block of rows each panel is used once, and so is packed only then."""
+        is_reused = self.tiling.block or self.kernel.hands_on
         if self.kernel.is_constant(right):
             self.panels[right] = self.context.buffers[right.argument]
-        elif self.tiling.pack and math.prod(right.view.shape) <= _MOST_PACKED:
-            self.panels[right] = pack(self.code, self.context.tensor(right), columns, self.parallel)
+        elif self.tiling.pack and is_reused and math.prod(right.view.shape) <= _MOST_PACKED:
+            tensor = self.context.tensor(right)._replace(line=columns.line)
+            self.panels[right] = pack_all(self.code, tensor, columns, self.parallel)
 
     def _panel(
         self, right: Operand, columns: Columns, batch: Expr, tile: Expr, starts: list[Expr]
     ) -> Panel:
-        if right not in self.panels:
-            return Panel(self.context.tensor(right).at(batch), starts, columns.lanes, False)
-        index = batch * columns.tiles + tile
-        return Panel.number(self.panels[right], index, right.view.shape[1], columns)
+        if right in self.panels:
+            index = batch * columns.tiles + tile
+            return Panel.number(self.panels[right], index, right.view.shape[1], columns)
+        tensor = self.context.tensor(right).at(batch)
+        if self.tiling.pack:
+            return pack_one(self.code, tensor, columns, starts)
+        return Panel(tensor, starts, columns.lanes, False)
 
     def _stage_image(self, stage: Product) -> None:
         """Copy an image, with zeros around it. Vectors lie along the copy's innermost axis."""

@@ -12,6 +12,7 @@ from relay_gym.compilers.backends.relax.worker.tiled.code import (
     Code,
     Expr,
     Tensor,
+    column_start,
     column_starts,
     converted,
     divide,
@@ -22,6 +23,7 @@ from relay_gym.compilers.backends.relax.worker.tiled.code import (
     splat,
     vector_type,
 )
+from relay_gym.compilers.backends.relax.worker.tiled.transposing import is_crosswise, turn
 from relay_gym.compilers.kernels.panels import Columns
 from relay_gym.compilers.kernels.stages import Tiling
 from relay_gym.compilers.kernels.views import View
@@ -68,20 +70,42 @@ class Panel(NamedTuple):
         return Panel(Tensor(buffer, view), starts, columns.lanes, True)
 
 
-def pack(code: Code, right: Tensor, columns: Columns, parallel: bool) -> Any:
+def pack_all(code: Code, right: Tensor, columns: Columns, parallel: bool) -> Any:
     """A new buffer with the panels of (batch, terms, columns)."""
     batches, terms, _ = right.view.shape
-    size = batches * columns.tiles * terms * columns.width
-    buffer = code.buffer("panels", size, 1, kind_of(read(right.buffer, 0))[1])
-    with code.loop("panel", 0, batches * columns.tiles, parallel) as index:
-        batch = code.let(divide(index, columns.tiles), "batch")
-        starts = column_starts(code, columns, index - batch * columns.tiles)
-        panel = Panel.number(buffer, index, terms, columns)
-        with code.loop("term", 0, terms) as term:
-            for start, slot in zip(starts, panel.starts, strict=True):
-                value = right.at(batch, term).load(start, columns.lanes)
-                panel.tensor.at(term).store(code, slot, columns.lanes, value)
+    buffer = _panels(code, right, batches * columns.tiles * terms * columns.width)
+    with code.loops((batches, columns.tiles), 2 * parallel) as (batch, tile):
+        panel = Panel.number(buffer, batch * columns.tiles + tile, terms, columns)
+        _copy(code, right.at(batch), column_starts(code, columns, tile), panel)
     return buffer
+
+
+def pack_one(code: Code, right: Tensor, columns: Columns, starts: list[Expr]) -> Panel:
+    """A new panel of (terms, columns), which stays in the cache until it is used."""
+    terms = right.view.shape[0]
+    panel = Panel.number(_panels(code, right, terms * columns.width), 0, terms, columns)
+    _copy(code, right, starts, panel)
+    return panel
+
+
+def _panels(code: Code, right: Tensor, size: int) -> Any:
+    return code.buffer("panels", size, 1, kind_of(read(right.buffer, 0))[1])
+
+
+def _copy(code: Code, right: Tensor, starts: list[Expr], panel: Panel) -> None:
+    terms, lanes, right = right.view.shape[0], panel.lanes, right.bound(code)
+    squares = Columns.of(terms, min(lanes, 8))
+    if not is_crosswise(right.view) or (side := squares.lanes) < 4:
+        with code.loop("term", 0, terms) as term:
+            source = right.at(term).bound(code)
+            for start, slot in zip(starts, panel.starts, strict=True):
+                panel.tensor.at(term).store(code, slot, lanes, source.load(start, lanes))
+        return
+    right = right._replace(view=right.view.transposed((1, 0)))
+    for start, slot in zip(starts, panel.starts, strict=True):
+        with code.loops((lanes // side, squares.all_vectors)) as (part, square):
+            term, target = code.let(column_start(squares, square)), panel.tensor.moved(slot - start)
+            turn(code, right, start + part * side, term, target, side)
 
 
 def multiply(

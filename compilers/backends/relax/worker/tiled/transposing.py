@@ -64,23 +64,23 @@ def each_row(
             context.in_cache[operand] = copy = Tensor(buffer, View(axes, -origin)).bound(code)
             pairs[operand] = tensor.at(*at).bound(code), copy.at(*at)
 
-        def turn(tensor: Tensor, copy: Tensor, inward: bool) -> None:
+        def turn_all(tensor: Tensor, copy: Tensor, inward: bool) -> None:
             across = tensor._replace(view=tensor.view.transposed((1, 0)))
             with code.loops((columns.vectors, columns.lanes // side, height // side)) as (v, i, j):
                 x, y = code.let(column_start(columns, tile, v) + i * side), code.let(top + j * side)
-                _turn(code, *((across, x, y, copy) if inward else (copy, y, x, across)), side)
+                turn(code, *((across, x, y, copy) if inward else (copy, y, x, across)), side)
 
         for operand in (x for x in pairs if x != formula.target):
-            turn(*pairs[operand], inward=True)
+            turn_all(*pairs[operand], inward=True)
         with code.loop("row", top if stores else number * height, top + height) as row:
             yield row
         if formula.target in pairs:
-            turn(*pairs[formula.target], inward=False)
+            turn_all(*pairs[formula.target], inward=False)
     for operand in crosswise:
         context.in_cache.pop(operand, None)
 
 
-def _turn(code: Code, source: Tensor, row: Expr, column: Expr, target: Tensor, side: int) -> None:
+def turn(code: Code, source: Tensor, row: Expr, column: Expr, target: Tensor, side: int) -> None:
     """Copy a square to its mirror image, by swapping the corners of ever smaller squares in it."""
     lines = [code.let(source.at(row + i).load(column, side)) for i in range(side)]
     for size in (side >> halvings for halvings in range(1, side.bit_length())):
