@@ -40,6 +40,9 @@ tilings: install ## Record the table of Optimize-v1 into runs/, on an idle machi
 tiling-weights: install ## Fit the shipped ranker and policy of Optimize-v1 to the shipped table
 	$(BIN)/relay-gym train --env Optimize-v1 --pretrained --out agents/tuning/shipped
 
+run-time-weights: install ## Time kernels, and fit the reward `model` of Optimize-v2 to them
+	$(BIN)/python perf/run_times.py
+
 layout-weights: install ## Train the shipped cost model of Layout-v1 again; it resumes too
 	$(BIN)/relay-gym train --env Layout-v1 --pretrained --out agents/cost_model/shipped
 

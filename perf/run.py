@@ -20,6 +20,7 @@ SCRIPTS = (
     "tracing",
     "importing",
     "optimize",
+    "programs",
     "layout",
     "layout_planted",
     "scaling",

@@ -69,16 +69,15 @@ def timed_kernels(seed: int = 0) -> Iterator[Timed]:
 
 
 def fitted_costs(rows: Sequence[Timed]) -> np.ndarray:
-    """The seconds for each count, by the error of the logarithm."""
+    """The seconds for each count. A weak pull towards a tenth of a nanosecond keeps all above 0."""
     counts = np.array([estimates.counts(case) for case, _ in rows])
-    wanted, start = (
-        np.log([seconds for _, seconds in rows]),
-        [-23.0] * (counts.shape[1] - 1) + [-15],
-    )
-    fit = least_squares(
-        lambda x: np.log(counts @ np.exp(x)) - wanted, start, loss="soft_l1", f_scale=0.2
-    )
-    return np.exp(fit.x)
+    wanted = np.log([seconds for _, seconds in rows])
+    start = np.log([1e-10] * (counts.shape[1] - 1) + [3e-7])
+
+    def errors(logs: np.ndarray) -> np.ndarray:
+        return np.append(np.log(counts @ np.exp(logs)) - wanted, 0.1 * (logs - start))
+
+    return np.exp(least_squares(errors, start, loss="soft_l1", f_scale=0.2).x)
 
 
 def from_the_table(costs: np.ndarray) -> Iterator[tuple[np.ndarray, float]]:
@@ -104,5 +103,5 @@ def fit(rows: Sequence[Timed]) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=2000, help="timings; each takes 0.1 s")
+    parser.add_argument("--rows", type=int, default=1500, help="timings; each takes 0.1 s")
     fit([*itertools.islice(timed_kernels(), parser.parse_args().rows)])

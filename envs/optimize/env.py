@@ -61,6 +61,7 @@ MODEL = "model"
 """The reward that estimates `speedup`, and compiles nothing."""
 
 _QUESTIONS = {"graph": "a pass to run, or keep to go on", "channels": "a layout of channels"}
+_estimated: dict[object, float] = {}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -254,7 +255,7 @@ class Optimize(MaskedEnv):
         """What the choices are worth. Nothing is paid or charged where the baseline fails."""
         measurer, plan = draft.measurer, draft.completed()
         if MODEL in self._weights:
-            theirs, ours = (estimate(draft.space, each) for each in (self.baseline, plan))
+            theirs, ours = self._estimated_baseline(), estimate(draft.space, plan)
             figures = {MODEL: theirs / ours, "model_ms": 1e3 * ours}
             return self._weights[MODEL] * math.log2(theirs / ours), figures
         default = measurer.check(self.baseline, self.patience)
@@ -268,6 +269,13 @@ class Optimize(MaskedEnv):
         if result.verdict is not Verdict.OK:
             return FAULT_REWARD * (result.verdict is not Verdict.INCONCLUSIVE), info
         return sum(w * _worth(term, default, result) for term, w in self._weights.items()), info
+
+    def _estimated_baseline(self) -> float:
+        """It takes as long as an episode, and so it outlives the program's space."""
+        space = self._draft.space
+        if (key := (space.graph.content_hash, space.machine, self.exact)) not in _estimated:
+            _estimated[key] = estimate(space, self.baseline)
+        return _estimated[key]
 
     def _save_fault(self, draft: State, action: int, result: Measurement) -> Path:
         graph, plan = draft.space.graph, draft.completed()

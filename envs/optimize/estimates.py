@@ -64,7 +64,8 @@ def work_of(kernel: Fused) -> Work:
         batch, rows, columns = formula.target.view.shape
         size, is_full = batch * rows * columns, list[bool]()
         counts["handed"] += size * (formula.target.argument < 0)
-        counts["scattered"] += size * sum(x.view.innermost(2)[1] > 1 for x in formula.operands)
+        for view in (x.view for x in formula.operands if x.view.innermost(2)[1] > 1):
+            counts["scattered"] += math.prod(n for axis in view.axes for n, step in axis if step)
         if isinstance(stage, Rows):
             counts["rows"] += batch * rows
         elif isinstance(stage, Product):

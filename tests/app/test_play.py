@@ -30,6 +30,7 @@ CASES = {
         "reward": "kernels",
         "threads": 1,
     },
+    "Optimize-v2": {"reward": "model", "threads": 1},
     "Layout-v0": {"sample": 4},
     "Layout-v1": {"sample": 16},
 }

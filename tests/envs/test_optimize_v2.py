@@ -1,6 +1,8 @@
 """Optimize-v2, its estimated reward, its text form and its agents."""
 
+import hashlib
 import itertools
+import json
 import math
 
 import gymnasium
@@ -15,12 +17,14 @@ from relay_gym.agents.scoring import score
 from relay_gym.agents.tuning import tune
 from relay_gym.agents.tuning.search import guide_of
 from relay_gym.agents.tuning.wishes import edge_changes, episode
+from relay_gym.benchmarks import get_dataset
 from relay_gym.compilers.backends.plans import Plan
 from relay_gym.compilers.runtime.calls import counted_calls
 from relay_gym.compilers.tuning.state import State
 from relay_gym.compilers.tuning.tiled.program_space import ProgramSpace
 from relay_gym.envs.optimize.env import FAULT_REWARD
 from relay_gym.envs.optimize.estimates import Work, estimate
+from relay_gym.envs.optimize.records import RECORDS
 from relay_gym.envs.optimize.replies import TEXT, actions_of
 from relay_gym.envs.replay import replay
 from support import cli_json
@@ -50,6 +54,15 @@ def storing(state):
     return [1, 0] if state.phase == "edge" else state.heuristic()
 
 
+def test_its_actions_and_programs_are_pinned():
+    env = started()
+    shapes = {name: space.shape for name, space in env.observation_space.items()}
+    held_out = [each.graph.structural_hash for each in get_dataset("programs-v0/test")]
+    facts = env.action_names, shapes, [*get_dataset("programs-v0").benchmark_uris()], held_out
+    assert hashlib.sha256(repr(facts).encode()).hexdigest()[:12] == "PIN"
+
+
+@pytest.mark.slow
 def test_gymnasium_accepts_it():
     check_env(started(), skip_render_check=True)
 
@@ -58,9 +71,9 @@ def test_the_seed_draws_a_program_of_the_split_and_a_benchmark_stays():
     env = started()
     drawn = [env.reset(seed=seed)[1]["program"] for seed in (1, 2, 1)] + [env.reset()[1]["program"]]
     assert drawn[0] == drawn[2] and len({*drawn}) == 3
-    assert all(uri in relay_gym.benchmarks.get_dataset("programs-v0/train") for uri in drawn)
+    assert all(uri in get_dataset("programs-v0/train") for uri in drawn)
     held_out = started(split="valid").reset()[1]["program"]
-    assert held_out in relay_gym.benchmarks.get_dataset("programs-v0/valid")
+    assert held_out in get_dataset("programs-v0/valid")
     env.reset(benchmark=held_out)
     assert env.reset(seed=5)[1]["program"] == held_out
 
@@ -92,6 +105,20 @@ def test_the_heuristic_is_the_baseline():
 def test_options_that_do_not_fit_are_refused(options, message):
     with pytest.raises(relay_gym.Error, match=message):
         started(**options)
+
+
+def test_each_test_program_has_a_best_known_plan_that_plays_to_its_end():
+    known = json.loads(RECORDS.read_text())["programs"]
+    assert [*known] == [*get_dataset("programs-v0/test").benchmark_uris()]
+    for uri, record in known.items():
+        env = started(uri, reward="speedup", target="llvm -mcpu=haswell")
+        info, state = env.reset()[1], env.draft
+        assert info["best_speedup"] == pytest.approx(2 ** info["best_known"]) == record["speedup"]
+        for name in record["actions"].split():
+            [action] = [each for each in state.options if str(each) == name]
+            state = state.choose(action)
+        assert state.phase == "done"
+    assert "best_known" not in started(uri).reset()[1]
 
 
 def test_older_versions_have_no_model():

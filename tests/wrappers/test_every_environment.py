@@ -28,6 +28,7 @@ CASES = {
         "benchmark://kernels-v1/densenet-growth-7",
         {"reward": "kernels", "threads": 1},
     ),
+    "Optimize-v2": ("benchmark://programs-v0/dense-layer-0", {"reward": "model", "threads": 1}),
     "Rewrite-v0": ("rewrite://default-v0/0", {}),
     "Layout-v0": (get_dataset("tpugraphs://layout-cpu-shipped/test")[0].uri, {"sample": 6}),
     "Layout-v1": ("tpugraphs://layout-cpu-families/test/unet000", {"sample": 24}),
