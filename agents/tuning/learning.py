@@ -74,7 +74,7 @@ def pretrain(
 ) -> None:
     """Fit a model to a table, and write it."""
     if len(races := load_table(table)) < 2:
-        raise UsageError("the table needs at least two races")
+        raise UsageError("the table needs at least two benchmark runs")
     facts = {"rows": sum(len(race.times) for race in races), "rounds": rounds, "seed": seed}
     with claim_folder(folder, FILES, beside_record(folder / RECORD, FORMAT)):
         with torch.random.fork_rng([]):

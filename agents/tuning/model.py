@@ -131,9 +131,8 @@ def for_programs(env: Env, seed: int, folder: Path | None = None) -> Agent:
     def guide(state: State) -> Sequence[float]:
         space, start = state.space, State(state.measurer)
         if state.phase != "kernels":
-            return obedient(space.remembered("wish", lambda: by_estimate(start)), State.heuristic)(
-                state
-            )
+            wish = space.remembered("wish", lambda: by_estimate(start))
+            return obedient(wish, State.heuristic)(state)
         tiling = model.tiling(state.kernel.profile, cpu_of(space.machine), state.values)
         return [action == (state.decision, tiling[len(state.values)]) for action in state.options]
 

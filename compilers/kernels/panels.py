@@ -47,7 +47,7 @@ class Columns(NamedTuple):
         line = self.line or self.extent
         lines, starts = np.divmod(starts, math.ceil(line / self.lanes) * self.lanes)
         starts = lines * line + np.minimum(starts, line - self.lanes)
-        return (starts[..., None] + np.arange(self.lanes)).reshape(self.tiles, -1)
+        return np.reshape(starts[..., None] + np.arange(self.lanes), (self.tiles, -1))
 
 
 class Panels(NamedTuple):

@@ -70,8 +70,8 @@ class Space(abc.ABC, Generic[K]):
     def actions(cls, passes: tuple[str, ...] = ()) -> dict[Action, int]:
         """The number of each action. Passes come last, so that a new one moves no other."""
         of_kernel = {name: decision.values for name, decision in cls.decisions.table.items()}
-        values = {"use": cls.uses, "edge": cls.edge_choices, "channels": cls.layouts}
-        values |= {**of_kernel, "pass": passes}
+        of_graph = {"use": cls.uses, "edge": cls.edge_choices, "channels": cls.layouts}
+        values: dict[str, Sequence[Any]] = {**of_graph, **of_kernel, "pass": passes}
         actions = [KEEP, *(Action(name, value) for name in values for value in values[name])]
         return {action: number for number, action in enumerate(actions)}
 

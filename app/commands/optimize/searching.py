@@ -95,8 +95,8 @@ class Searcher:
         return min(self.wanted_threads or most, most)
 
     def _environment(self, program: Program) -> Optimize:
-        options = self.method.options | {"target": self.target, "exact": self.exact}
-        env = self.method.kind(program.benchmark or program.graph, threads=self._threads, **options)
+        own: dict[str, Any] = {"target": self.target, "exact": self.exact, "threads": self._threads}
+        env = self.method.kind(program.benchmark or program.graph, **self.method.options, **own)
         env.reset(seed=self.seed)
         return env
 

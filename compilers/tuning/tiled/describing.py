@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import math
 from collections.abc import Callable, Mapping
@@ -12,34 +11,22 @@ from relay_gym.compilers.kernels.stages import (
     STAGED,
     Formula,
     Fused,
-    Image,
     Operand,
     Product,
     Rows,
     Stage,
     Step,
-    Sweep,
 )
 from relay_gym.compilers.kernels.views import Unviewable, View
-from relay_gym.compilers.tuning.tiled import convolving
-from relay_gym.compilers.tuning.tiled.convolving import POOLS, TRANSPOSED, frame_of_image
+from relay_gym.compilers.tuning.tiled.anchors import LARGEST_TENSOR, MOST_STAGES, PAIRS, begin
 from relay_gym.compilers.tuning.tiled.expressions import MATRIX_PRODUCTS, Arguments, Expression
-from relay_gym.compilers.tuning.tiled.frames import Frame, best_loops, framed
+from relay_gym.compilers.tuning.tiled.frames import Frame, best_loops
 from relay_gym.compilers.tuning.tiled.masks import mask_of
 from relay_gym.compilers.tuning.tiled.memory import RESHAPES, VIEWS, Memory
 from relay_gym.graph.ir import Node, Value
-from relay_gym.graph.operators.windows import permutation, spatial
 
 PARTS = ("concatenate", "nn.pad")
 """These fill their result part by part."""
-
-_LARGEST_TENSOR = 1 << 28
-"""Indices have 32 bits."""
-_MOST_STAGES = 64
-_MOST_WEIGHTS_PER_PIXEL = 1 << 13
-"""Winograd's filters are larger. With more, reading them costs what the method saves."""
-_PAIRS = {"int8": "int16", "int16": "int32"}
-_UNFINISHED = Formula((), Operand(0, View(())))
 
 
 class Group(NamedTuple):
@@ -66,12 +53,12 @@ def describe(group: Group, memory: Memory, fast_math: bool) -> Call:
     describer = _Describer(group, memory)
     describer.store(group.result, Operand(0, memory.find(group.result)[1]))
     values, stages = describer.arguments.values, describer.stages
-    if max(value.size for value in values) > _LARGEST_TENSOR or len(stages) > _MOST_STAGES:
+    if max(value.size for value in values) > LARGEST_TENSOR or len(stages) > MOST_STAGES:
         raise Unviewable
     sizes, dtypes = [value.size for value in values], [value.dtype for value in values]
     for stage in stages:
         for i, _ in (stage.left, stage.right) if isinstance(stage, Product) and stage.pairs else ():
-            sizes[i], dtypes[i] = sizes[i] // 2, _PAIRS[dtypes[i]]
+            sizes[i], dtypes[i] = sizes[i] // 2, PAIRS[dtypes[i]]
     if fast_math and not group.framer and list(map(type, stages)) == [Product, Rows, Product]:
         stages[1] = _masked(*stages)  # type: ignore[arg-type]
     constant = tuple(value.kind == "constant" for value in values)
@@ -87,7 +74,7 @@ def _masked(first: Product, rows: Rows, last: Product) -> Rows:
 
 class _Describer:
     def __init__(self, group: Group, memory: Memory) -> None:
-        self.group, self.nodes = group, group.nodes
+        self.group, self.nodes, self.is_v1 = group, group.nodes, bool(group.framer)
         self.arguments = Arguments(group.result, group.nodes, memory)
         own = {id_: node for id_, node in group.nodes.items() if node.op in VIEWS}
         self.through = memory if group.framer else memory._replace(views=own)
@@ -185,8 +172,7 @@ class _Describer:
         self.handed[value.id] = Operand(STAGED - 1 - len(self.handed), view)
         return self.handed[value.id]
 
-    def _computed(self, value: Value, frame: Frame) -> Operand | None:
-        """An operand that this kernel computes, from stages that this appends."""
+    def computed(self, value: Value, frame: Frame) -> Operand | None:
         source = value
         while node := self.through.views.get(source.id):
             source = node.inputs[0]
@@ -200,142 +186,20 @@ class _Describer:
             self.handed[value.id] = self.stages[-1].formula.target
         return self.handed[value.id]
 
-    def _take(self, value: Value, shaping: Callable[[View], View] = lambda view: view) -> Operand:
+    def take(self, value: Value, shaping: Callable[[View], View] = lambda view: view) -> Operand:
         holder, view = self.through.find(value)
         if holder.id in self.nodes:
             raise Unviewable
         return self.arguments.take(holder, shaping(view))
 
+    def view_of(self, value: Value) -> View:
+        return self.through.find(value)[1]
+
     def _begin(self, node: Node) -> list[tuple[Frame, Stage]]:
-        """The stages of an anchor without their formulas, each with the frame of its results."""
         if node.outputs[0].id in self.begun:
             raise Unviewable
         self.begun.add(node.outputs[0].id)
-        if node.op in MATRIX_PRODUCTS:
-            return [self._matrix_product(node)]
-        if node.op in POOLS or convolving.is_depthwise(node):
-            stage = self._sweep(node)
-            return [(frame_of_image(node, 1), stage)]
-        return self._convolution(node)
-
-    def _matrix_product(self, node: Node) -> tuple[Frame, Stage]:
-        (x, y), shape = node.inputs, node.outputs[0].shape
-        if min(len(x.shape), len(y.shape)) < 2:
-            raise Unviewable
-        axes, stack = range(len(shape)), shape[:-2]
-        shared = math.prod(y.shape[:-2]) == 1  # Then the whole stack is one tall matrix.
-        groups = ((), axes[:-1], axes[-1:]) if shared else (axes[:-2], axes[-2:-1], axes[-1:])
-
-        def matrices(view: View, transpose: bool) -> View:
-            view = view.broadcast((*stack, *view.shape[-2:]))
-            return view.transposed((*axes[:-2], -1, -2)) if transpose else view
-
-        def of_left(view: View) -> View:
-            return matrices(view.reshaped(x.shape), flip_x).grouped(*groups)
-
-        flip_x = node.attrs.get("transpose_a", False)
-        flip_y = node.attrs.get("transpose_b", node.op == "nn.dense")
-        left, whole = self._computed(x, of_left), of_left(View.plain(x.shape))
-        if left and not left.view == whole == View.plain(whole.shape):
-            raise Unviewable
-        left = left or self._take(x, of_left)
-        right = self._take(y, lambda view: matrices(view, flip_y).grouped(groups[0], [-2], [-1]))
-        return framed(shape, *groups), self._product(node, Product(left, right, _UNFINISHED))
-
-    def _product(self, node: Node, stage: Product) -> Product:
-        """With the type of its sums, and its terms in pairs where it can."""
-        stage = stage._replace(dtype=node.outputs[0].dtype)
-        is_narrow = all(x.dtype in _PAIRS and x.size % 2 == 0 for x in node.inputs)
-        if is_narrow and stage.dtype == "int32" and stage.left.argument > 0:
-            with contextlib.suppress(Unviewable):
-                left = stage.left._replace(view=stage.left.view.paired(2))
-                right = stage.right._replace(view=stage.right.view.paired(1))
-                return stage._replace(left=left, right=right, pairs=True)
-        return stage
-
-    def _convolution(self, node: Node) -> list[tuple[Frame, Stage]]:
-        (x, weight), a, groups = node.inputs, node.attrs, node.attrs["groups"]
-        order, letters = convolving.channels_first(node), spatial(len(x.shape) - 2)
-        source = self._take(x, lambda view: view.transposed(order))
-        image, staged, view = None, None, source.view
-        if node.op == "nn.conv2d":
-            image = _image(node, source)
-            padded, is_split = image.padded_shape, groups > 1 and len(view.axes[1]) > 1
-            if padded != view.shape or max(map(len, view.axes[2:])) > 1 or is_split:
-                staged = View.blocked(padded, padded[1]) if view.run(1) > 1 else View.plain(padded)
-                source = Operand(STAGED, staged)
-            if math.prod(padded) > _LARGEST_TENSOR:
-                raise Unviewable
-        elif node.op not in TRANSPOSED and any(a["padding"]):
-            raise Unviewable
-        weights = self.through.find(weight)[1]
-        made, taken = a["channels"] // groups, view.shape[1] // groups
-        if node.op in TRANSPOSED:
-            weights = weights.transposed(permutation(a["kernel_layout"], "IO" + letters))
-            filters = weights.reshaped((groups, taken, made, *a["kernel_size"]))
-            filters = filters.transposed((0, 2, 1, *range(3, len(filters.axes))))
-        else:
-            weights = weights.transposed(permutation(a["kernel_layout"], "OI" + letters))
-            if weights.shape[:2] != (a["channels"], taken):
-                raise Unviewable
-            filters = weights.reshaped((groups, made, taken, *a["kernel_size"]))
-        plain = [window[:3] == (3, 1, 1) for window in convolving.windows_of(node)[-2:]]
-        winograd = all(plain) and (groups, weight.kind, x.dtype) == (1, "constant", "float32")
-        if winograd and node.op == "nn.conv3d" and taken % 8 == 0:
-            image = _image(node, source._replace(view=convolving.depth_as_channels(node, view)))
-            weights = weights.grouped([0], [2, 1], [3], [4])
-        is_weighty = weight.size > _MOST_WEIGHTS_PER_PIXEL * (x.size // view.shape[1])
-        winograd = winograd and bool(image) and not (is_weighty and not self.group.framer)
-        found: list[tuple[Frame, Stage]] = []
-        every = itertools.islice(itertools.product(*convolving.walks_of(node)), _MOST_STAGES + 1)
-        for walks in sorted(every, key=lambda walks: -math.prod(w.taps * w.phases for w in walks)):
-            stage: Stage = Rows(_UNFINISHED)
-            if all(walk.taps for walk in walks):
-                left, right = convolving.factors(source.view, filters, walks)
-                operands = source._replace(view=left), self._take(weight)._replace(view=right)
-                stage = Product(
-                    *operands, _UNFINISHED, image, staged, weights if winograd else None
-                )
-                stage = (
-                    self._product(node, stage)
-                    if node.op not in TRANSPOSED
-                    else stage._replace(dtype=node.outputs[0].dtype)
-                )
-            found.append((frame_of_image(node, groups, walks), stage))
-        return found
-
-    def _sweep(self, node: Node) -> Stage:
-        """Its image may come from a convolution in the same kernel."""
-        x, a, order = node.inputs[0], node.attrs, convolving.channels_first(node)
-        if not convolving.suits_a_sweep(node) or node.outputs[0].dtype != "float32":
-            raise Unviewable
-        if source := self._computed(
-            x, lambda view: view.reshaped(x.shape).transposed(order).grouped([], [0, 2, 3], [1])
-        ):
-            if len(self.stages) > 1 or not (
-                isinstance(self.stages[0], Product) and self.stages[0].image
-            ):
-                raise Unviewable
-            source = source._replace(view=View.plain(x.shape).transposed(order))
-        else:
-            source = self._take(x, lambda view: view.transposed(order))
-        if len(source.view.axes[3]) > 1:
-            raise Unviewable
-        image = _image(node, source)
-        if node.op == "nn.conv2d":
-            order = permutation(a["kernel_layout"], "OIHW")
-            right = self._take(
-                node.inputs[1], lambda v: v.transposed(order).grouped([], [2, 3], [0, 1])
-            )
-            return Sweep("weighted", image, _UNFINISHED, right)
-        if node.op == "nn.max_pool2d":
-            return Sweep("max", image, _UNFINISHED)
-        return Sweep("padded mean" if a["count_include_pad"] else "mean", image, _UNFINISHED)
-
-
-def _image(node: Node, source: Operand) -> Image:
-    (*_, down, across), (*_, height, width) = convolving.windows_of(node), convolving.sides_of(node)
-    return Image(source, down, across, height, width)
+        return begin(node, self)
 
 
 def _parts(node: Node, whole: View) -> list[tuple[Value, View]]:

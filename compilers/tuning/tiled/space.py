@@ -8,7 +8,7 @@ import math
 import uuid
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from relay_gym.compilers.backends import KernelScheduler, PlanRunner
 from relay_gym.compilers.backends.interface import KernelTiler
@@ -69,7 +69,7 @@ class Job(NamedTuple):
 class TiledSpace(Space[Job]):
     decisions = TILINGS
     layouts = LAYOUTS
-    uses = ("kernels", *FUSIONS, "rest")
+    uses: ClassVar[tuple[str, ...]] = ("kernels", *FUSIONS, "rest")
     keeps_midway = True
 
     def __init__(self, graph: Graph, *others: Any) -> None:

@@ -67,7 +67,7 @@ def load_table(path: PathLike) -> list[Race]:
         for number, row in enumerate(csv_rows(text, _MARK), 1):
             place, new = f", in row {number}", _race(row)
             if (race := races.setdefault(int(row["race"]), new))[:-1] != new[:-1]:
-                raise ValueError(f"race {row['race']} has two kernels or CPUs")
+                raise ValueError(f"benchmark run {row['race']} has two kernels or CPUs")
             race.times.update(new.times)
     except KeyError as error:
         raise FormatError(f"{path} is not a table of tilings: {error} is missing{place}") from None
