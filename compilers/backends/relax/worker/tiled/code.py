@@ -15,6 +15,9 @@ from relay_gym.compilers.kernels.views import Digits, View
 Expr = Any
 """A TIR expression, or an int."""
 
+LINE = 16
+"""Elements in a cache line."""
+
 _MOST_ON_STACK = 8192
 _LONGEST_SHUFFLED_STRIDE = 4
 
@@ -52,12 +55,26 @@ class Code:
     def buffer(self, name: str, size: int, lanes: int = 1, dtype: str = "float32") -> Any:
         """Memory for the rest of the block. Only what is on the stack can stay in registers."""
         buffer = tirx.decl_buffer((size,), vector_type(dtype, lanes), name, layout=None)
-        on_stack = tirx.const(size * lanes <= _MOST_ON_STACK, "bool")
-        self.add(tirx.AllocBuffer(buffer, annotations={"disable_lower_builtin": on_stack}))
+        on_stack = size * lanes <= _MOST_ON_STACK
+        if on_stack and lanes == 1 and size > LINE:  # TVM aligns it only as far as its type.
+            lines = self.buffer(name, math.ceil(size / LINE), LINE, dtype)
+            self.add(tirx.DeclBuffer(buffer, data=lines.data))
+            return buffer
+        marks = {"disable_lower_builtin": tirx.const(on_stack, "bool")}
+        self.add(tirx.AllocBuffer(buffer, annotations=marks))
         return buffer
 
     def store(self, buffer: Any, index: Expr, value: Expr) -> None:
         self.add(tirx.BufferStore(buffer, value, [index]))
+
+    @contextlib.contextmanager
+    def apart(self) -> Iterator[None]:
+        """A function of its own, for which LLVM has all registers free."""
+        self._blocks.append([])
+        yield
+        body = self.body()
+        self.add(tirx.AttrStmt(0, "compute_scope", "apart", body))
+        self.let(tirx.const(0, "int32"))  # Or TVM leaves a wrong debug location, and fails.
 
     @contextlib.contextmanager
     def loop(self, name: str, start: Expr, stop: Expr, parallel: bool = False) -> Iterator[Expr]:

@@ -61,15 +61,21 @@ def function_of(kernel: Fused, tiling: Tiling, machine: Machine) -> Any:
         tirx.decl_buffer((size,), vector_type(dtype, 1), f"a{i}", layout=None)
         for i, (size, dtype) in enumerate(types)
     ]
-    if any(isinstance(stage, Product) and stage.dtype[0] != "f" for stage in kernel.stages):
-        # An integer product needs a register of its own, and LLVM would regroup unrolled sums.
-        rows, vectors = tiling.rows, tiling.vectors
-        spills = rows * vectors + min(rows, vectors) + 2 > machine.registers
-        tiling = tiling._replace(rows=max(rows - spills, 1), unroll=1)
     context = Context(dict(enumerate(buffers)), machine.threads, kernel.fast_math)
-    _Nest(context, kernel, tiling).write()
+    _Nest(context, kernel, _within_registers(kernel, tiling, machine.registers)).write()
     function = tirx.PrimFunc([*buffers[1:], buffers[0]], context.code.body())
     return function.with_attr("tirx.noalias", True)
+
+
+def _within_registers(kernel: Fused, tiling: Tiling, registers: int) -> Tiling:
+    rows, vectors = tiling.rows, tiling.vectors
+    spare = registers - rows * vectors - min(rows, vectors) - 1
+    if any(isinstance(stage, Product) and stage.dtype[0] != "f" for stage in kernel.stages):
+        # An integer product needs a register of its own, and LLVM would regroup unrolled sums.
+        return tiling._replace(rows=max(rows - (spare < 1), 1), unroll=1)
+    if spare < 3 and rows * vectors > 16:  # LLVM loads the next term early, and spills every sum.
+        return tiling._replace(unroll=1)
+    return tiling
 
 
 class _Nest:
@@ -197,7 +203,7 @@ class _Nest:
         left = self.context.tensor(stage.left).at(batch)
         panel = self._panel(stage.right, columns, batch, tile, starts)
         panel = panel._replace(dtype=stage.dtype, pairs=stage.pairs, terms=terms)
-        multiply(self.code, left, panel, span, self.tiling, finish, exact)
+        multiply(self.code, left, panel, span, self.tiling, finish, exact, self.kernel.hands_on)
 
     def _sweep(self, stage: Sweep, before: Product | None) -> None:
         """A block is some lines of the result. A product `before` makes just what they need."""

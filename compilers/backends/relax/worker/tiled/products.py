@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 from tvm import tirx
 
 from relay_gym.compilers.backends.relax.worker.tiled.code import (
+    LINE,
     Code,
     Expr,
     Tensor,
@@ -28,8 +30,6 @@ from relay_gym.compilers.kernels.panels import Columns
 from relay_gym.compilers.kernels.stages import Tiling
 from relay_gym.compilers.kernels.views import View
 
-_LINE = 16
-"""Elements in a cache line."""
 _TOLERATED_WASTE = 0.02
 """A last tile of rows gets code of its own if overlapping the one before would repeat more."""
 
@@ -116,8 +116,12 @@ def multiply(
     tiling: Tiling,
     finish: Finish,
     exact: bool = False,
+    apart: bool = False,
 ) -> None:
-    """The rows of `span` of (rows, terms) times a panel. With `exact`, no other row is read."""
+    """The rows of `span` of (rows, terms) times a panel. With `exact`, no other row is read.
+
+    With `apart`, the sums do not compete for registers with what other stages keep there.
+    """
     (total, terms), lanes, vectors = left.view.shape, right.lanes, len(right.starts)
     rows, pieces = min(tiling.rows, total), tiling.pieces if terms % tiling.pieces == 0 else 1
     if right.terms is not None:
@@ -139,11 +143,12 @@ def multiply(
         ahead = _Ahead(code.let(least(right.tensor.view.offset + ahead, end), "ahead"), share)
 
         def sum_up(height: int) -> None:
-            lines = _lines(code, left, at, height, in_one_run)
-            wanted = ahead if tiling.prefetch and right.packed else None
-            sums = _sums(code, lines, right, piece, terms // pieces, tiling.unroll, wanted)
-            for i in range(height * vectors):
-                code.store(tile, i, read(sums, i))
+            with code.apart() if apart else contextlib.nullcontext():
+                lines = _lines(code, left, at, height, in_one_run)
+                wanted = ahead if tiling.prefetch and right.packed else None
+                sums = _sums(code, lines, right, piece, terms // pieces, tiling.unroll, wanted)
+                for i in range(height * vectors):
+                    code.store(tile, i, read(sums, i))
 
         if has_tail:
             with code.when(start + rows <= total):
@@ -213,7 +218,7 @@ def _sums(
         with code.loop("term", 0, steps) as step:
             if ahead:
                 start = ahead.start + (outer * run + step * unroll) * ahead.share
-                for line in range(0, unroll * ahead.share, _LINE):
+                for line in range(0, unroll * ahead.share, LINE):
                     _prefetch(code, panel.buffer, start + line)
             near = code.let(left_at + step * (unroll * left_step))
             for u in range(unroll):
