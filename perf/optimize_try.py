@@ -1,4 +1,4 @@
-"""A quick look at the heuristic's plans, on one thread, against the peers' stored times.
+"""A quick look at the command's first plans, on one thread, against the peers' stored times.
 
 Run `optimize_prepare.py` first. The figures are for development, and prove no target.
 """
@@ -16,8 +16,8 @@ import gymnasium
 from optimize_store import FORMAT, STORE
 
 import relay_gym
+from relay_gym.agents.tuning.advisors import usual
 from relay_gym.compilers.tuning.preparing import prepared
-from relay_gym.compilers.tuning.state import State
 from relay_gym.core.storage import read_record
 from relay_gym.graph.inputs import read_inputs, with_inputs
 
@@ -31,7 +31,7 @@ def tried(folder: Path, env_id: str, shows_plan: bool) -> float:
     graph = prepared(graph, centring=env_id != "Optimize-v2").graph
     env = gymnasium.make(f"relay_gym/{env_id}", benchmark=graph, threads=1).unwrapped
     env.reset()
-    draft = env.draft.follow(State.heuristic)
+    draft = env.draft.follow(usual)
     checked, ready = draft.measurer.check(draft.plan), time.monotonic() - start
     (seconds,) = draft.measurer.time_plans([draft.plan])
     peer, theirs = min(peers["times"].items(), key=lambda pair: pair[1])

@@ -52,6 +52,12 @@ class Code:
         self.store(place := self.buffer("step", 1, *kind_of(value)), 0, value)
         return self.let(read(place, 0))
 
+    def hidden(self, count: int) -> Expr:
+        """A number that LLVM does not know."""
+        number = tirx.const(count, "float32")
+        fenced = tirx.call_llvm_pure_intrin("float32", "llvm.arithmetic.fence", number)
+        return self.let(converted(fenced, "int32"))
+
     def buffer(self, name: str, size: int, lanes: int = 1, dtype: str = "float32") -> Any:
         """Memory for the rest of the block. Only what is on the stack can stay in registers."""
         buffer = tirx.decl_buffer((size,), vector_type(dtype, lanes), name, layout=None)

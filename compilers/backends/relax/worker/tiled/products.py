@@ -30,6 +30,8 @@ from relay_gym.compilers.kernels.panels import Columns
 from relay_gym.compilers.kernels.stages import Tiling
 from relay_gym.compilers.kernels.views import View
 
+_MOST_UNROLLED_SUMS = 12
+"""LLVM unrolls a short loop by itself, and may then spill a larger tile."""
 _TOLERATED_WASTE = 0.02
 """A last tile of rows gets code of its own if overlapping the one before would repeat more."""
 
@@ -146,7 +148,8 @@ def multiply(
             with code.apart() if apart else contextlib.nullcontext():
                 lines = _lines(code, left, at, height, in_one_run)
                 wanted = ahead if tiling.prefetch and right.packed else None
-                sums = _sums(code, lines, right, piece, terms // pieces, tiling.unroll, wanted)
+                how = tiling.unroll, wanted, apart and height * vectors > _MOST_UNROLLED_SUMS
+                sums = _sums(code, lines, right, piece, terms // pieces, *how)
                 for i in range(height * vectors):
                     code.store(tile, i, read(sums, i))
 
@@ -199,6 +202,7 @@ def _sums(
     terms: int,
     unroll: int,
     ahead: _Ahead | None,
+    is_rolled: bool,
 ) -> Any:
     """Sum one piece of the terms. Within a run, both operands advance by constant steps."""
     lanes, vectors, panel = right.lanes, len(right.starts), right.tensor
@@ -215,6 +219,8 @@ def _sums(
         left_at = code.let(lines[0].moved(-lines[0].view.offset).at(first).view.offset)
         right_at = panel.at(first).bound(code)
         steps = divide(run if right.terms is None else right.terms, unroll)
+        if is_rolled and isinstance(steps, int) and steps > 1:
+            steps = code.hidden(steps)
         with code.loop("term", 0, steps) as step:
             if ahead:
                 start = ahead.start + (outer * run + step * unroll) * ahead.share
