@@ -39,7 +39,9 @@ def usual(state: State, model: Model | None = None) -> Sequence[float]:
         return state.heuristic()
     tiling = memory.recall(state.kernel, space.machine)
     if not tiling or tiling[: len(state.values)] != state.values:
-        tiling = (model or shipped()).tiling(state.kernel.profile, space.cpu, state.values)
+        model = model or shipped()
+        tiler = model.wary_tiling if space.edge_choices else model.tiling
+        tiling = tiler(state.kernel.profile, space.cpu, state.values)
     return [action == (state.decision, tiling[len(state.values)]) for action in state.options]
 
 

@@ -19,7 +19,8 @@ from relay_gym.agents.tuning.ranker import Ranker
 from relay_gym.agents.tuning.wishes import by_estimate, obedient
 from relay_gym.compilers.kernels.stages import Tiling
 from relay_gym.compilers.tuning.state import State
-from relay_gym.compilers.tuning.tiled.profiles import Profile
+from relay_gym.compilers.tuning.tiled import rules
+from relay_gym.compilers.tuning.tiled.profiles import Form, Profile
 from relay_gym.compilers.tuning.tiled.space import TiledSpace
 from relay_gym.compilers.tuning.tiled.tilings import TILINGS, Cpu, cpu_of
 from relay_gym.core.errors import FormatError
@@ -35,6 +36,8 @@ FORMAT, VERSION = "relay-gym tiling model", 1
 RECORD, RANKER, POLICY = FILES = "model.json", "ranker.txt.gz", "policy.npz"
 LAYERS = 3
 
+_FITTED_FORMS = Form.SWEEP, Form.PRODUCT, Form.PRODUCT_SWEEP
+_MOST_DOUBT = 1.25
 _SAMPLES = 16
 _TIE = 1e-4
 """Options that look alike differ in the last bits of their logits, and on each CPU in others."""
@@ -74,6 +77,15 @@ class Model:
         """The policy samples candidates, and the ranker picks among them and their neighbours."""
         best = self._best(profile, cpu)
         return best if best[: len(values)] == values else self.sample(profile, cpu, values)
+
+    def wary_tiling(self, profile: Profile, cpu: Cpu, values: tuple[Any, ...] = ()) -> Tiling:
+        """For Optimize-v2, whose kernels may be unlike any in the table. The rules decide those."""
+        ruled = rules.by_rules(profile, cpu)
+        if profile.form in _FITTED_FORMS:
+            own, theirs = (rules.cycles(profile, x, cpu) for x in (self._best(profile, cpu), ruled))
+            if own < _MOST_DOUBT * theirs:
+                return self.tiling(profile, cpu, values)
+        return rules.by_rules(profile, cpu, values)
 
     def sample(
         self,
@@ -133,7 +145,7 @@ def for_programs(env: Env, seed: int, folder: Path | None = None) -> Agent:
         if state.phase != "kernels":
             wish = space.remembered("wish", lambda: by_estimate(start))
             return obedient(wish, State.heuristic)(state)
-        tiling = model.tiling(state.kernel.profile, cpu_of(space.machine), state.values)
+        tiling = model.wary_tiling(state.kernel.profile, cpu_of(space.machine), state.values)
         return [action == (state.decision, tiling[len(state.values)]) for action in state.options]
 
     return Follower(env, guide)

@@ -175,6 +175,7 @@ class Machine(NamedTuple):
     vector_bytes: int
     registers: int
     """How many vector registers the CPU has."""
+    has_vnni: bool = False
 
     def lanes(self, kernel: Kernel) -> int:
         """How many of the kernel's elements fill a register, up to 16."""

@@ -6,6 +6,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from relay_gym.compilers.kernels.stages import Fused, Product, Rows, Stage, Tiling
 from relay_gym.compilers.kernels.winograd import transformed_filters
@@ -69,8 +70,8 @@ class Panels(NamedTuple):
 
     def pack(self, data: Array) -> Array:
         assert not isinstance(self.stage, Rows) and self.stage.right
-        if isinstance(self.stage, Product) and self.stage.pairs:
-            data = data.ravel().view(f"i{2 * data.itemsize}")
+        if isinstance(self.stage, Product) and self.stage.word > 1:
+            data = data.ravel().view(word_type(data.dtype, self.stage.word))
         if not self.winograd:
             return self._cut(self.stage.right.view.of(data))
         assert isinstance(self.stage, Product) and self.stage.filters
@@ -80,6 +81,11 @@ class Panels(NamedTuple):
 
     def _cut(self, matrices: Array) -> Array:
         return np.ascontiguousarray(matrices.take(self.columns.indices(), 2).swapaxes(1, 2)).ravel()
+
+
+def word_type(dtype: DTypeLike, word: int) -> str:
+    """The integer that holds several, and has a sign if they have."""
+    return np.dtype(f"{np.dtype(dtype).kind}{word * np.dtype(dtype).itemsize}").name
 
 
 def stages_of(kernel: Fused, tiling: Tiling) -> tuple[Stage, ...]:

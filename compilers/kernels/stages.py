@@ -119,8 +119,8 @@ class Product(NamedTuple):
     """`right` as (columns, channels, 3, 3), where Winograd's method applies."""
     dtype: str = "float32"
     """That of the sums. An operand may be narrower."""
-    pairs: bool = False
-    """Whether each term of both operands is two small integers, held as one of twice the size."""
+    word: int = 1
+    """How many small integers each term of both operands is, held as one wider integer."""
 
     def swapped(self) -> Product:
         """The transposed product, whose vectors lie along this one's rows."""

@@ -95,13 +95,14 @@ class View(NamedTuple):
         lookups = ((step, stride),) if (stride := self.stride(axis)) else ()
         return View(axes, self.offset, self.lookups + lookups)
 
-    def paired(self, axis: int) -> View:
-        """Each two neighbours along an axis as one element of twice the size."""
-        halves = list(self.axes)
-        halves[axis] = (*self.axes[axis][:-1], (self.run(axis) // 2, 2))
-        if self.run(axis) % 2 or self.offset % 2 or any(s % 2 for a in halves for _, s in a):
+    def in_words(self, axis: int, count: int) -> View:
+        """Each `count` neighbours along an axis as one wider element."""
+        axes = list(self.axes)
+        axes[axis] = (*self.axes[axis][:-1], (self.run(axis) // count, count))
+        if any(n % count for n in (self.run(axis), self.offset, *(s for a in axes for _, s in a))):
             raise Unviewable
-        return View(tuple(merged((n, s // 2) for n, s in a) for a in halves), self.offset // 2)
+        words = (merged((n, stride // count) for n, stride in digits) for digits in axes)
+        return View(tuple(words), self.offset // count)
 
     def stride(self, axis: int) -> int:
         """Of an axis that has one."""

@@ -9,7 +9,7 @@ import pytest
 import relay_gym
 from relay_gym.compilers.backends import PlanRunner
 from relay_gym.compilers.backends.plans import Plan
-from relay_gym.compilers.kernels.stages import Product, Rows
+from relay_gym.compilers.kernels.stages import Product
 from relay_gym.compilers.tuning.measurer import Measurer, find_machine
 from relay_gym.compilers.tuning.state import State
 from relay_gym.compilers.tuning.tiled.primitives import in_primitives, is_primitive
@@ -120,6 +120,19 @@ PROGRAMS = {
         strides=2,
         padding=1,
     ),
+    "int8 convolution of four channels at a time": lambda b: b.call(
+        "nn.conv2d",
+        b.real(b.x(2, 8, 9, 9, dtype="int8"), zero=-5),
+        b.real(b.bytes(12, 8, 3, 3)),
+        strides=2,
+        padding=1,
+    ),
+    "many rows of int8": lambda b: b.call(
+        "matmul", b.real(b.x(3, 30, 130, dtype="int8")), b.real(b.bytes(130, 70))
+    ),
+    "many rows of float16": lambda b: b.call(
+        "nn.dense", b.x(99, 128, dtype="float16"), b.constant(b.w(70, 128).data, "float16")
+    ),
     "float16 matrices": lambda b: b.call(
         "nn.dense", b.x(7, 128, dtype="float16"), b.constant(b.w(40, 128).data, "float16")
     ),
@@ -157,13 +170,12 @@ def the_kernel(name, **options):
 
 
 def test_the_primitives_of_each_operator_compute_what_it_does():
-    for name in (
-        name for name in OPERATORS if not name.startswith("qnn")
-    ):  # They round in float32.
+    machine = find_machine("native", 1)
+    for name in (name for name in OPERATORS if "qnn" not in name):  # Those round in float32.
         dtypes = ["float64", "int32", "bool"]
         generated = relay_gym.generate(opset=[name], max_ops=2, bounds={"dtypes": dtypes})
         for graph in (each.graph for each in itertools.islice(generated, 3)):
-            simple, inputs = in_primitives(graph, False), relay_gym.random_inputs(graph)
+            simple, inputs = in_primitives(graph, machine), relay_gym.random_inputs(graph)
             assert all(is_primitive(node) or node.op == "einsum" for node in simple.nodes), name
             results = (relay_gym.evaluate(each, inputs) for each in (simple, graph))
             for got, wanted in zip(*results, strict=True):
@@ -212,16 +224,41 @@ def test_attention_follows_a_mask_that_is_an_input():
     np.testing.assert_allclose(got, wanted, atol=1e-4)
 
 
-@pytest.mark.parametrize(
-    ("name", "dtypes"),
-    [("int8 matrices", {"int16", "int32"}), ("int8 convolution", {"int32"})],
-)
-def test_bytes_are_multiplied_in_pairs_and_summed_in_32_bits(name, dtypes):
-    jobs = start(graph_of(PROGRAMS[name])).follow(State.heuristic).kernels
-    (kernel,) = (job.kernel for job in jobs if not isinstance(job.kernel.stages[0], Rows))
-    (product,) = kernel.stages
-    assert (product.pairs, product.dtype) == (True, "int32")
-    assert {kernel.dtypes[x.argument] for x in (product.left, product.right)} == dtypes
+@pytest.mark.parametrize(("name", "with_vnni"), [("int8 matrices", 4), ("int8 convolution", 2)])
+def test_bytes_are_multiplied_several_at_a_time_and_summed_in_32_bits(name, with_vnni):
+    state = start(graph_of(PROGRAMS[name])).follow(State.heuristic)
+    (product,) = (s for job in state.kernels for s in job.kernel.stages if isinstance(s, Product))
+    assert product.dtype == "int32"
+    assert product.word == (with_vnni if state.space.machine.has_vnni else 2)
+
+
+@pytest.mark.parametrize("has_vnni", [False, True])
+@pytest.mark.parametrize("zero", [0, 7, -100, 300, 40000, None])
+@pytest.mark.parametrize("dtype", ["uint8", "int8", "uint16"])
+def test_narrowing_a_product_of_integers_changes_no_sum(dtype, zero, has_vnni):
+    def centred(b, *shape):
+        x = b.call("cast", b.x(*shape, dtype=dtype.replace("uint16", "int8")), dtype=dtype)
+        given = b.call("cast", b.x(dtype="uint8"), dtype="int32")
+        x = b.call("cast", x, dtype="int32")
+        return b.call("subtract", x, given if zero is None else b.constant(zero, "int32"))
+
+    def wide(b, *shape):
+        return b.call("cast", b.bytes(*shape), dtype="int32")
+
+    machine = find_machine("native", 1)._replace(has_vnni=has_vnni)
+    for graph in (
+        graph_of(lambda b: b.call("matmul", centred(b, 2, 5, 8), wide(b, 8, 6))),
+        graph_of(lambda b: b.call("nn.conv2d", centred(b, 1, 4, 5, 5), wide(b, 6, 4, 3, 3))),
+        graph_of(
+            lambda b: b.call("nn.conv2d", centred(b, 1, 4, 5, 5), wide(b, 6, 4, 3, 3), padding=1)
+        ),
+    ):
+        rng = np.random.default_rng(0)
+        inputs = {x.name: rng.integers(0, 256, x.shape).astype(x.dtype) for x in graph.inputs}
+        got, wanted = (
+            relay_gym.evaluate(g, inputs) for g in (in_primitives(graph, machine), graph)
+        )
+        np.testing.assert_array_equal(got, wanted)
 
 
 def test_float16_is_summed_in_32_bits():

@@ -29,11 +29,11 @@ from relay_gym.graph.operators.windows import permutation, spatial
 LARGEST_TENSOR = 1 << 28
 """Indices have 32 bits."""
 MOST_STAGES = 64
-PAIRS = {"int8": "int16", "int16": "int32"}
-"""The type in which two neighbouring terms are read at once."""
 
 _MOST_WEIGHTS_PER_PIXEL = 1 << 13
 """Winograd's filters are larger. With more, reading them costs what the method saves."""
+_WORDS = {("int16", "int16"): 2, ("int16", "int8"): 2, ("uint8", "int8"): 4}
+"""How many terms of such operands one instruction multiplies."""
 _UNFINISHED = Formula((), Operand(0, View(())))
 
 
@@ -87,15 +87,15 @@ def _matrix_product(node: Node, kernel: Supplier) -> tuple[Frame, Stage]:
 
 
 def _typed(node: Node, stage: Product) -> Product:
-    """With the type of its sums, and its terms in pairs where it can."""
-    stage = stage._replace(dtype=node.outputs[0].dtype)
-    is_narrow = all(x.dtype in PAIRS and x.size % 2 == 0 for x in node.inputs)
+    """With the type of its sums, and several terms to a word where it can."""
+    (x, y), stage = node.inputs, stage._replace(dtype=node.outputs[0].dtype)
+    word = _WORDS.get((x.dtype, y.dtype), 0)
     is_whole = stage.left.argument > 0 and node.op not in TRANSPOSED
-    if is_narrow and is_whole and stage.dtype == "int32":
+    if word and is_whole and stage.dtype == "int32" and x.size % word == y.size % word == 0:
         with contextlib.suppress(Unviewable):
-            left = stage.left._replace(view=stage.left.view.paired(2))
-            right = stage.right._replace(view=stage.right.view.paired(1))
-            return stage._replace(left=left, right=right, pairs=True)
+            left = stage.left._replace(view=stage.left.view.in_words(2, word))
+            right = stage.right._replace(view=stage.right.view.in_words(1, word))
+            return stage._replace(left=left, right=right, word=word)
     return stage
 
 

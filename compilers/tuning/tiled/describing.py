@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+from relay_gym.compilers.kernels.panels import word_type
 from relay_gym.compilers.kernels.stages import (
     STAGED,
     Formula,
@@ -18,7 +19,7 @@ from relay_gym.compilers.kernels.stages import (
     Step,
 )
 from relay_gym.compilers.kernels.views import Unviewable, View
-from relay_gym.compilers.tuning.tiled.anchors import LARGEST_TENSOR, MOST_STAGES, PAIRS, begin
+from relay_gym.compilers.tuning.tiled.anchors import LARGEST_TENSOR, MOST_STAGES, begin
 from relay_gym.compilers.tuning.tiled.expressions import MATRIX_PRODUCTS, Arguments, Expression
 from relay_gym.compilers.tuning.tiled.frames import Frame, best_loops
 from relay_gym.compilers.tuning.tiled.masks import mask_of
@@ -57,8 +58,9 @@ def describe(group: Group, memory: Memory, fast_math: bool) -> Call:
         raise Unviewable
     sizes, dtypes = [value.size for value in values], [value.dtype for value in values]
     for stage in stages:
-        for i, _ in (stage.left, stage.right) if isinstance(stage, Product) and stage.pairs else ():
-            sizes[i], dtypes[i] = sizes[i] // 2, PAIRS[dtypes[i]]
+        if isinstance(stage, Product) and stage.word > 1:
+            for i, _ in stage.left, stage.right:
+                sizes[i], dtypes[i] = sizes[i] // stage.word, word_type(dtypes[i], stage.word)
     if fast_math and not group.framer and list(map(type, stages)) == [Product, Rows, Product]:
         stages[1] = _masked(*stages)  # type: ignore[arg-type]
     constant = tuple(value.kind == "constant" for value in values)

@@ -29,11 +29,10 @@ class ProgramSpace(TiledSpace):
         return [name for name in self.uses[: 1 + has_rest] if name not in plan.uses]
 
     def graph_of(self, plan: Plan) -> Graph:
-        def lowered() -> Graph:
-            has_halves = self.machine.vector_bytes > 16 or self.machine.registers > 16
-            return in_primitives(self._graph_after(plan.passes), has_halves)
-
-        return self.remembered(("primitives", plan.passes), lowered)
+        return self.remembered(
+            ("primitives", plan.passes),
+            lambda: in_primitives(self._graph_after(plan.passes), self.machine),
+        )
 
     def edge(self, plan: Plan) -> Edge | None:
         return self.fusion(plan).edge

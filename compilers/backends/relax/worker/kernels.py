@@ -32,7 +32,9 @@ def find_machine(target: Mapping[str, Any] | None, threads: int) -> Machine:
         return Machine(json.dumps(config), threads, 16, 32)
     has = functools.partial(codegen.target_has_features, target=tvm.target.Target(config))
     size = 64 if has("avx512f") else 32 if has("avx") else 16
-    return Machine(json.dumps(config), threads, size, 32 if size == 64 else 16)
+    has_vnni = has("avx512vnni" if size == 64 else "avxvnni")
+    has_vnni &= codegen.llvm_version_major() >= 22  # Before that, its operands had other types.
+    return Machine(json.dumps(config), threads, size, 32 if size == 64 else 16, has_vnni)
 
 
 @functools.cache

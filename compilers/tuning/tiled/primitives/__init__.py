@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from relay_gym.compilers.backends.plans import Machine
 from relay_gym.compilers.kernels.stages import ELEMENTWISE, OF_FLOATS, OF_INTEGERS
 from relay_gym.compilers.tuning.preparing import prepared
 from relay_gym.compilers.tuning.tiled.describing import PARTS
@@ -22,6 +23,7 @@ from relay_gym.compilers.tuning.tiled.primitives import (
     images,
     movements,
     products,
+    quads,
     quantized,
 )
 from relay_gym.compilers.tuning.tiled.primitives.writing import Writer
@@ -34,16 +36,18 @@ _RULES = elements.RULES | movements.RULES | products.RULES | images.RULES | quan
 _FEWEST_NARROWED = 1 << 12
 
 
-def in_primitives(graph: Graph, has_halves: bool) -> Graph:
-    """A graph with the same arguments and outputs. `has_halves`: the CPU converts float16."""
+def in_primitives(graph: Graph, machine: Machine) -> Graph:
+    """A graph with the same arguments and outputs."""
 
     def first_result(node: Node, operands: Sequence[Value]) -> Value | None:
         if node.op not in ("nn.batch_norm", "nn.dropout") or not OPERATORS.is_built_in(node.op):
             return None
         return writer.extend(decomposition(node), operands)[0] if operands[1:] else operands[0]
 
-    writer, graph = _Lowerer(), prepared(frozen(graph), centring=False, guarding=False).graph
+    writer = _Lowerer(machine.has_vnni)
+    graph = prepared(frozen(graph), centring=False, guarding=False).graph
     graph = writer.build(outputs := writer.extend(graph, rewrite=first_result)).needed_for(outputs)
+    has_halves = machine.vector_bytes > 16 or machine.registers > 16  # It converts float16.
     narrow = {"int16": "int8"} | ({"float32": "float16"} if has_halves else {})
     return _with_narrow_weights(graph, narrow)
 
@@ -70,8 +74,8 @@ class _Lowerer(Writer):
         node = Node(op, tuple(operands), Attrs(attrs), tuple(Value(-1, *each) for each in types))
         made: Value | Sequence[Value] | None = None
         if OPERATORS.is_built_in(op) and not self.folds(node):
-            made = quantized.in_integers(self, node)
-            made = made or (_RULES[op](self, node, *operands) if op in _RULES else None)
+            rule = (self.has_vnni and quads.rule_for(self, node)) or _RULES.get(op)
+            made = quantized.in_integers(self, node) or (rule and rule(self, node, *operands))
         made = (made,) if isinstance(made, Value) else made
         results = tuple(made or super().append(op, operands, attrs, types))
         if op == "qnn.dequantize":

@@ -85,7 +85,7 @@ def _convolution(writer: Writer, node: Node, x: Value, weight: Value) -> Any:
     elif node.op == "nn.conv2d" and (dtype, a["groups"], channels % 2) == ("int16", 1, 0):
         is_last = (a["data_layout"], a["kernel_layout"]) == ("NHWC", "OHWI")
         if not (is_last and is_typed) or any(a["padding"]):
-            return spelled(_in_pairs)(writer, node, x, weight)
+            return spelled(side_by_side)(writer, node, x, weight)
     widths = _needed_padding(node) if transposes or sides == 3 else [(0, 0)] * len(moves)
     layouts = a["data_layout"], a["kernel_layout"], convolving.image_layout(node)
     usual = [lead + spatial(sides) for lead in ("NC", "IO" if transposes else "OI", "NC")]
@@ -134,13 +134,15 @@ def _depthwise(node: Node, x: Term, weight: Term) -> Term:
     return call(node.op, x, weight, **a | {"groups": made, "kernel_layout": usual})
 
 
-def _in_pairs(node: Node, x: Term, weight: Term) -> Term:
-    """Integers go two at a time, if the channels lie side by side. The casts make such a copy."""
+def side_by_side(
+    node: Node, x: Term, weight: Term, types: Sequence[str] = ("int16", "int16"), filling: int = 0
+) -> Term:
+    """Several integers go at a time, if the channels come last. The casts make such a copy."""
     a, layouts = node.attrs, {"data_layout": "NHWC", "kernel_layout": "OHWI", "out_layout": ""}
-    x = cast(_relaid(cast(x, "int32"), a["data_layout"], "NHWC"), "int16")
-    weight = cast(_relaid(cast(weight, "int32"), a["kernel_layout"], "OHWI"), "int16")
+    x = cast(_relaid(cast(x, "int32"), a["data_layout"], "NHWC"), types[0])
+    weight = cast(_relaid(cast(weight, "int32"), a["kernel_layout"], "OHWI"), types[1])
     widths = [(0, 0), *((window.before, window.after) for window in windows_of(node)), (0, 0)]
-    x = call("nn.pad", x, constant(0, "int16"), pad_width=widths)
+    x = call("nn.pad", x, constant(filling, x.dtype), pad_width=widths)
     sums = call(node.op, x, weight, **a | layouts | {"padding": 0, "out_dtype": "int32"})
     return _relaid(sums, "NHWC", convolving.image_layout(node))
 

@@ -19,27 +19,29 @@ from relay_gym.graph.operators.contraction import einsum_labels
 from relay_gym.graph.tracing.shapes import reshape
 from relay_gym.graph.tracing.terms import Term, call, cast
 
+SIGNED = ("int16", "int32", "int64")
+"""The types that hold any byte, and the difference of two."""
+
 _FEWEST_COLUMNS = 4
+
+
+def bound(writer: Writer, value: Value) -> float:
+    """No element of an integer tensor lies further from 0."""
+    maker = writer.producers.get(value.id)
+    if value.kind == "constant":
+        return float(np.abs(np.asarray(value.data, float)).max())
+    if value.dtype not in SIGNED or not maker:
+        return 2.0 ** (8 * np.dtype(value.dtype).itemsize)
+    if maker.op == "subtract" and maker.inputs[1].size < max(value.size, 2):  # A zero point.
+        return sum(bound(writer, x) for x in maker.inputs)
+    return bound(writer, maker.inputs[0]) if maker.op in (*VIEWS, "cast") else math.inf
 
 
 def operand_type(writer: Writer, node: Node) -> str:
     """That of a product's sums, or int16 where both operands are sure to fit in it."""
-
-    def bound(value: Value) -> float:
-        maker = writer.producers.get(value.id)
-        if value.kind == "constant":
-            return float(np.abs(np.asarray(value.data, float)).max())
-        if value.dtype in ("int8", "uint8") or not maker:
-            return 2.0 ** (8 * np.dtype(value.dtype).itemsize)
-        if maker.op == "subtract" and maker.inputs[1].size < max(value.size, 2):  # A zero point.
-            return sum(map(bound, maker.inputs))
-        is_same = maker.op in VIEWS or (maker.op == "cast" and maker.dtype[0] != "f")
-        return bound(maker.inputs[0]) if is_same else math.inf
-
     dtype = node.outputs[0].dtype
-    if dtype == "int32" and all(x.dtype == "int16" or bound(x) < 2**15 for x in node.inputs):
-        return "int16"
-    return dtype
+    fit = (x.dtype == "int16" or bound(writer, x) < 2**15 for x in node.inputs)
+    return "int16" if dtype == "int32" and all(fit) else dtype
 
 
 def _matrix_product(writer: Writer, node: Node, x: Value, y: Value) -> Any:
@@ -54,7 +56,7 @@ def _matrix_product(writer: Writer, node: Node, x: Value, y: Value) -> Any:
         return None
 
     def rewritten(node: Node, *operands: Term) -> Term:
-        x, y = (_swapped(t) if flip else t for t, flip in zip(operands, flips, strict=True))
+        x, y = (swapped(t) if flip else t for t, flip in zip(operands, flips, strict=True))
         x = x if x.rank > 1 else reshape(x, (1, x.size))
         y = y if y.rank > 1 else reshape(y, (y.size, 1))
         if is_thin:
@@ -62,7 +64,7 @@ def _matrix_product(writer: Writer, node: Node, x: Value, y: Value) -> Any:
             product = over("sum", cast(x, result.dtype) * cast(y, result.dtype), (-2,))
         elif pairs:
             x = reshape(cast(x, dtype), (x.size // x.shape[-1], x.shape[-1]))
-            product = call("nn.dense", x, cast(_swapped(y), dtype), out_dtype=result.dtype)
+            product = call("nn.dense", x, cast(swapped(y), dtype), out_dtype=result.dtype)
         else:
             product = call("matmul", cast(x, dtype), cast(y, dtype), out_dtype=result.dtype)
         return reshape(product, result.shape)
@@ -70,7 +72,7 @@ def _matrix_product(writer: Writer, node: Node, x: Value, y: Value) -> Any:
     return spelled(rewritten)(writer, node, x, y)
 
 
-def _swapped(x: Term) -> Term:
+def swapped(x: Term) -> Term:
     return call("transpose", x, axes=(*range(x.rank - 2), x.rank - 1, x.rank - 2))
 
 

@@ -31,7 +31,7 @@ def in_integers(writer: Writer, node: Node) -> Value | None:
     if node.op in MATRIX_PRODUCTS and rank > 1:
         made, axis = rank - 1 - a.get("transpose_b", node.op == "nn.dense"), -1
         terms = weights.outputs[0].shape[2 * rank - 3 - made]
-    elif node.op == "nn.conv2d" and _gains_as_integers(node):
+    elif node.op == "nn.conv2d" and _gains_as_integers(writer, node):
         made, axis = a["kernel_layout"].index("O"), image_layout(node).index("C")
         terms = weights.outputs[0].size // a["channels"]
     else:
@@ -51,12 +51,13 @@ def in_integers(writer: Writer, node: Node) -> Value | None:
     return spelled(scaled)(writer, node, *data.inputs, *weights.inputs)  # type: ignore[return-value]
 
 
-def _gains_as_integers(node: Node) -> bool:
-    """Integers go in pairs of channels, and Winograd's method on floats saves more than that."""
+def _gains_as_integers(writer: Writer, node: Node) -> bool:
+    """Winograd's method on floats saves more than pairs of channels do, but less than four."""
     a = node.attrs
     is_plain = (a["kernel_size"], a["strides"], a["dilation"]) == ((3, 3), (1, 1), (1, 1))
     channels = node.inputs[0].shape[a["data_layout"].index("C")]
-    return a["groups"] == 1 and channels % 2 == 0 and not is_plain
+    gains = not is_plain or (writer.has_vnni and channels % 4 == 0)
+    return a["groups"] == 1 and channels % 2 == 0 and gains
 
 
 def _along(vector: Term, axis: int, x: Term) -> Term:

@@ -16,8 +16,9 @@ Rule = Callable[..., Value | Sequence[Value] | None]
 class Writer(Folder):
     """It writes no operation twice."""
 
-    def __init__(self) -> None:
+    def __init__(self, has_vnni: bool) -> None:
         super().__init__()
+        self.has_vnni = has_vnni
         self._written: dict[object, tuple[Value, ...]] = {}
         self.convolved: set[int] = set()
         """The values that come from a convolution, and so can have their channels last."""

@@ -32,6 +32,7 @@ from relay_gym.compilers.backends.relax.worker.tiled.products import (
     multiply,
     pack_all,
     pack_one,
+    widened,
 )
 from relay_gym.compilers.backends.relax.worker.tiled.sweeps import Sweeper
 from relay_gym.compilers.backends.relax.worker.tiled.winograd import Winograd
@@ -70,7 +71,7 @@ def function_of(kernel: Fused, tiling: Tiling, machine: Machine) -> Any:
 def _within_registers(kernel: Fused, tiling: Tiling, registers: int) -> Tiling:
     rows, vectors = tiling.rows, tiling.vectors
     spare = registers - rows * vectors - min(rows, vectors) - 1
-    if any(isinstance(stage, Product) and stage.dtype[0] != "f" for stage in kernel.stages):
+    if any(isinstance(s, Product) and s.dtype[0] != "f" and s.word < 4 for s in kernel.stages):
         # An integer product needs a register of its own, and LLVM would regroup unrolled sums.
         return tiling._replace(rows=max(rows - (spare < 1), 1), unroll=1)
     if spare < 3 and rows * vectors > 16:  # LLVM loads the next term early, and spills every sum.
@@ -202,7 +203,8 @@ class _Nest:
 
         left = self.context.tensor(stage.left).at(batch)
         panel = self._panel(stage.right, columns, batch, tile, starts)
-        panel = panel._replace(dtype=stage.dtype, pairs=stage.pairs, terms=terms)
+        panel = panel._replace(dtype=stage.dtype, word=stage.word, terms=terms)
+        panel = widened(self.code, panel, span.most)
         multiply(self.code, left, panel, span, self.tiling, finish, exact, self.kernel.hands_on)
 
     def _sweep(self, stage: Sweep, before: Product | None) -> None:

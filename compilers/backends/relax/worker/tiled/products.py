@@ -32,6 +32,7 @@ from relay_gym.compilers.kernels.views import View
 
 _MOST_UNROLLED_SUMS = 12
 """LLVM unrolls a short loop by itself, and may then spill a larger tile."""
+_FEWEST_ROWS_TO_WIDEN = 48
 _TOLERATED_WASTE = 0.02
 """A last tile of rows gets code of its own if overlapping the one before would repeat more."""
 
@@ -59,10 +60,12 @@ class Panel(NamedTuple):
     lanes: int
     packed: bool
     dtype: str = "float32"
-    pairs: bool = False
+    word: int = 1
     """These two are as in `Product`."""
     terms: Expr | None = None
     """How many of the terms count, if not all. They must lie in one run."""
+    original: Tensor | None = None
+    """That of which `tensor` is a wider copy."""
 
     @staticmethod
     def number(buffer: Any, index: Expr, terms: int, columns: Columns) -> Panel:
@@ -88,6 +91,21 @@ def pack_one(code: Code, right: Tensor, columns: Columns, starts: list[Expr]) ->
     panel = Panel.number(_panels(code, right, terms * columns.width), 0, terms, columns)
     _copy(code, right, starts, panel)
     return panel
+
+
+def widened(code: Code, panel: Panel, rows: int) -> Panel:
+    """Narrow weights are converted once, and not for each tile, if that many rows take them."""
+    terms, sample = panel.tensor.view.shape[0], read(panel.tensor.buffer, 0)
+    dtype = kind_of(_widened(sample, panel))[1]
+    if not panel.packed or rows < _FEWEST_ROWS_TO_WIDEN or dtype == kind_of(sample)[1]:
+        return panel
+    view = panel.tensor.view._replace(offset=0)
+    copy = Tensor(code.buffer("widened", math.prod(view.shape), 1, dtype), view)
+    with code.loop("term", 0, terms) as term:
+        for start in panel.starts:
+            value = _widened(panel.tensor.at(term).load(start, panel.lanes), panel)
+            copy.at(term).store(code, start, panel.lanes, value)
+    return panel._replace(tensor=copy, original=panel.tensor)
 
 
 def _panels(code: Code, right: Tensor, size: int) -> Any:
@@ -141,8 +159,9 @@ def multiply(
         in_one_run = len(left.view.axes[0]) < 2 or (whole and left.view.innermost(0)[0] % rows == 0)
         share = math.ceil(width / math.ceil(span.most / rows))
         ahead = (terms // pieces) * ((piece + 1) * width + least(number * share, width))
-        end = int(right.tensor.buffer.shape[0]) - terms // pieces * share
-        ahead = _Ahead(code.let(least(right.tensor.view.offset + ahead, end), "ahead"), share)
+        weights = right.original or right.tensor
+        end = int(weights.buffer.shape[0]) - terms // pieces * share
+        ahead = _Ahead(weights.buffer, code.let(least(weights.view.offset + ahead, end)), share)
 
         def sum_up(height: int) -> None:
             with code.apart() if apart else contextlib.nullcontext():
@@ -182,6 +201,7 @@ def multiply(
 class _Ahead(NamedTuple):
     """This tile's share of the next piece: where it starts, and its elements for each term."""
 
+    buffer: Any
     start: Expr
     share: int
 
@@ -225,28 +245,30 @@ def _sums(
             if ahead:
                 start = ahead.start + (outer * run + step * unroll) * ahead.share
                 for line in range(0, unroll * ahead.share, LINE):
-                    _prefetch(code, panel.buffer, start + line)
+                    _prefetch(code, ahead.buffer, start + line)
             near = code.let(left_at + step * (unroll * left_step))
             for u in range(unroll):
                 term = right_at.moved(step * (unroll * right_step) + u * right_step)
                 numbers = (read(x.buffer, near + x.view.offset + u * left_step) for x in lines)
                 lefts = [splat(_widened(number, right), lanes) for number in numbers]
                 rights = [_widened(term.load(at, lanes), right) for at in right.starts]
-                _outer_product(code, sums, lefts, rights, _of_pairs if right.pairs else tirx.Mul)
+                _outer_product(code, sums, lefts, rights, _ADDING[right.word])
     return sums
 
 
 def _widened(factor: Expr, panel: Panel) -> Expr:
     """In the type of the sums. A pair of int8 becomes a pair of int16."""
     lanes, dtype = kind_of(factor)
-    if not panel.pairs or dtype == panel.dtype:
+    if panel.word == 1:
         return converted(factor, panel.dtype)
+    if dtype != "int16":
+        return factor
     halves = converted(tirx.reinterpret(f"int8x{2 * lanes}", factor), "int16")
     return tirx.reinterpret(vector_type("int32", lanes), halves)
 
 
 def _outer_product(
-    code: Code, sums: Any, lefts: list[Expr], rights: list[Expr], times: Callable[..., Expr]
+    code: Code, sums: Any, lefts: list[Expr], rights: list[Expr], adding: Callable[..., Expr]
 ) -> None:
     """Add each product to its sum. The shorter side stays in registers while the other passes."""
     tall = len(lefts) >= len(rights)
@@ -255,18 +277,32 @@ def _outer_product(
         factor = code.let(passing)
         for j, other in enumerate(kept):
             slot = i * len(rights) + j if tall else j * len(rights) + i
-            code.store(sums, slot, times(factor, other) + read(sums, slot))
+            code.store(sums, slot, adding(factor, other, read(sums, slot)))
 
 
-def _of_pairs(x: Expr, y: Expr) -> Expr:
-    """The sum of two products of int16 in each lane.
-
-    On x86 LLVM makes one instruction of it, and with VNNI one of it and the addition that follows.
-    """
+def _adding_pairs(x: Expr, y: Expr, total: Expr) -> Expr:
+    """Two products of int16 in each lane, of which LLVM makes one instruction on x86."""
     count = 2 * kind_of(x)[0]
     x, y = (converted(tirx.reinterpret(f"int16x{count}", each), "int32") for each in (x, y))
     products = tirx.Mul(x, y)
-    return tirx.Add(*(tirx.Shuffle([products], list(range(first, count, 2))) for first in (0, 1)))
+    even, odd = (tirx.Shuffle([products], list(range(first, count, 2))) for first in (0, 1))
+    return even + odd + total
+
+
+def _adding_quads(x: Expr, y: Expr, total: Expr) -> Expr:
+    """Four products of bytes in each lane. VNNI takes those without a sign first."""
+    lanes, dtype = kind_of(x)
+    factors = (tirx.reinterpret(f"int8x{4 * lanes}", each) for each in (x, y))
+    name = f"llvm.x86.avx512.vpdpbusd.{32 * lanes}"
+    ordered = list(factors)[:: 1 if dtype == "uint32" else -1]
+    return tirx.call_llvm_pure_intrin(vector_type("int32", lanes), name, total, *ordered)
+
+
+_ADDING: dict[int, Callable[..., Expr]] = {
+    1: lambda x, y, total: x * y + total,
+    2: _adding_pairs,
+    4: _adding_quads,
+}
 
 
 def _prefetch(code: Code, buffer: Any, index: Expr) -> None:
