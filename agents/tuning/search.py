@@ -189,7 +189,7 @@ class _Search:
 
     def _changes(self, go_on: Callable[[], bool]) -> Iterator[Callable[[Plan], Plan]]:
         space, partial, before = self.space, functools.partial, None
-        while space.edge_choices and before is not self.best:
+        while space.edge_choices and before is not self.best and go_on():
             before = self.best
             changes = edge_changes(self.env.draft, self.wish, self.guide, go_on)
             yield from (change for ratio, change in changes if ratio < _DOUBTFUL_ESTIMATE)

@@ -67,19 +67,21 @@ class Searcher:
         return [found[program.size] for program in programs]
 
     def _winner(self, program: Program, seconds: float, rewrites: bool) -> Winner:
-        aside = _SHARE_TO_REWRITE * seconds * rewrites
-        other = cheaper(program, _SECONDS_TO_REWRITE + aside, self.seed) if rewrites else None
         env, title = self._environment(program), f"searching {program.size}".rstrip()
+        aside = _SHARE_TO_REWRITE * seconds * rewrites
         left = seconds - aside
-        if other and self._is_faster(rival := self._environment(other), env):
-            best, left = self._search(rival, left, title), 0
-            plan = Borrowed(best.draft.space, best.draft.plan)
-            result, default = self._measured(env, plan, seconds)
-            if result.verdict == "ok":
-                return Winner(other, best, result, default)
-        with ThreadPoolExecutor(1) as thread:
+        with ThreadPoolExecutor(2) as threads:
+            threads.submit(env.draft.measurer.check, DEFAULT, env.patience)  # It takes longest.
+            other = cheaper(program, _SECONDS_TO_REWRITE + aside, self.seed) if rewrites else None
+            if other and self._is_faster(rival := self._environment(other), env):
+                best, left = self._search(rival, left, title), 0
+                plan = Borrowed(best.draft.space, best.draft.plan)
+                result, default = self._measured(env, plan, seconds)
+                if result.verdict == "ok":
+                    return Winner(other, best, result, default)
             if self.exports and not left and self.sharing is None:
-                thread.submit(_export_early, program, env.draft.follow(self._advice(env)["guide"]))
+                first = env.draft.follow(self._advice(env)["guide"])
+                threads.submit(_export_early, program, first)
             best = self._search(env, left, title)
         result, default = self._measured(env, best.draft.plan, left)
         if result.speedup < 1 and default.verdict == "ok" and self.method.starts_from_tvm:

@@ -180,7 +180,8 @@ class _Nest:
         """Two vectors at once hide each other's wait."""
         extent = stage.formula.target.view.shape[2]
         lanes = Columns.of(extent, self.tiling.lanes).lanes
-        return Columns.of(extent, lanes * (1 if extent % (2 * lanes) else 2), extent)
+        is_wasteful = extent % (2 * lanes) and extent < 8 * lanes
+        return Columns.of(extent, lanes * (1 if is_wasteful else 2), extent)
 
     def _multiply(
         self,
