@@ -36,7 +36,6 @@ FORMAT, VERSION = "relay-gym tiling model", 1
 RECORD, RANKER, POLICY = FILES = "model.json", "ranker.txt.gz", "policy.npz"
 LAYERS = 3
 
-_FITTED_FORMS = Form.SWEEP, Form.PRODUCT, Form.PRODUCT_SWEEP
 _MOST_DOUBT = 1.25
 _SAMPLES = 16
 _TIE = 1e-4
@@ -80,10 +79,9 @@ class Model:
 
     def wary_tiling(self, profile: Profile, cpu: Cpu, values: tuple[Any, ...] = ()) -> Tiling:
         """For Optimize-v2, whose kernels may be unlike any in the table. The rules decide those."""
-        ruled = rules.by_rules(profile, cpu)
-        if profile.form in _FITTED_FORMS:
-            own, theirs = (rules.cycles(profile, x, cpu) for x in (self._best(profile, cpu), ruled))
-            if own < _MOST_DOUBT * theirs:
+        if _is_familiar(profile) and (own := self._best(profile, cpu)).algorithm != "transposed":
+            least = rules.cycles(profile, rules.by_rules(profile, cpu), cpu)
+            if rules.cycles(profile, own, cpu) < _MOST_DOUBT * least:
                 return self.tiling(profile, cpu, values)
         return rules.by_rules(profile, cpu, values)
 
@@ -112,6 +110,11 @@ class Model:
     def _choose(self, profile: Profile, cpu: Cpu) -> Tiling:
         starts = self.candidates(profile, cpu)
         return next(iter(candidates.climb(profile, cpu, self.ranker, starts, parents=1)))
+
+
+def _is_familiar(p: Profile) -> bool:
+    is_small = p.left_size + p.batch * p.rows * p.columns <= 1 << 22 and p.terms <= 1 << 13
+    return is_small and p.form in (Form.SWEEP, Form.PRODUCT, Form.PRODUCT_SWEEP)
 
 
 def policy_inputs(profile: Profile, values: tuple[Any, ...], cpu: Cpu) -> Array:

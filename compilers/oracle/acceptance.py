@@ -49,7 +49,8 @@ _FARTHEST = _Distance(mean=0.3, largest=np.inf, line=0.7, scale=0.05, shift=0.05
 _SLACK = _Distance(mean=2, largest=3, line=2, scale=4, shift=4)
 """How many times as far as any noisy run it may lie."""
 _MOST_BOUNDED = 5e7
-"""Elements in all results of a graph. Their bounds take some seconds."""
+_MOST_IN_A_HURRY = 1e6
+"""Elements in all results of a graph. Bounds take about a second for each million."""
 _STRAYS, _FARTHEST_STRAY = 0.01, 0.01
 """A deep network magnifies the errors of a share of its elements, up to a share of their size."""
 _SHORTEST_LINE = 64
@@ -60,15 +61,19 @@ class Acceptance:
 
     def __init__(self, graph: Graph) -> None:
         self.graph, self.trial = graph, choose_trial(graph, masking=True)
-        self._is_large = sum(v.size for n in graph.nodes for v in n.outputs) > _MOST_BOUNDED
+        self._size = sum(value.size for node in graph.nodes for value in node.outputs)
+        self._is_large = self._size > _MOST_BOUNDED
         self._expectation = functools.cache(
             functools.partial(Expectation, graph, self.trial.arguments)
         )
         self._scatter = functools.cache(self._noisy_distances)
 
     @np.errstate(all="ignore")
-    def judge(self, outputs: Sequence[Array], **allowed: Any) -> Judgement:
-        """`allowed` are `fast_math` and `winograd`, as in an `Expectation`."""
+    def judge(self, outputs: Sequence[Array], hurry: bool = False, **allowed: Any) -> Judgement:
+        """`allowed` are `fast_math` and `winograd`, as in an `Expectation`.
+
+        In a `hurry`, outputs that would take long to judge are inconclusive.
+        """
         liberties = Liberties(**allowed)
         types = [TensorType(got.shape, got.dtype.name) for got in outputs]
         if types != [value.type for value in self.graph.outputs]:
@@ -77,6 +82,8 @@ class Acceptance:
         nearness = map(self._is_near, outputs, self.trial.outputs, usual)
         if not (far := [index for index, is_near in enumerate(nearness) if not is_near]):
             return Judgement(Verdict.OK)
+        if hurry and self._size > _MOST_IN_A_HURRY:
+            return Judgement(Verdict.INCONCLUSIVE, f"output {far[0]} is not near the reference")
         why = f"output {far[0]} differs by more than noisy runs do, or than they can excuse"
         judged = Judgement(Verdict.INCONCLUSIVE, why)
         if not self._is_large:

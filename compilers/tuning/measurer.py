@@ -107,6 +107,7 @@ class Measurer:
     """Asks the workers about the plans of a space, and remembers their answers.
 
     `patience` is for how many seconds a program may run before it is cut off. 0 sets no limit.
+    With a limit, a large program that is not plainly right is not judged further.
     """
 
     def __init__(self, space: Space[Any]) -> None:
@@ -145,7 +146,7 @@ class Measurer:
                 return _failure(outcome)
             acceptance, outputs = self._acceptance(), outcome.value.pop("outputs")
             with self._judging:  # Two threads would both work out the bounds.
-                judged = acceptance.judge(outputs, **space.liberties(own))
+                judged = acceptance.judge(outputs, bool(patience), **space.liberties(own))
             result = Measurement(*judged, **outcome.value)
             return result._replace(error=acceptance.error(outputs)) if result.passed else result
 

@@ -195,6 +195,15 @@ def test_masks_in_an_output_do_not_excuse_the_numbers_beside_them():
     assert expected.judge([np.where(CAUSAL, scores, 0)]).verdict == "wrong-result"
 
 
+def test_in_a_hurry_a_large_program_is_either_plainly_right_or_inconclusive(monkeypatch):
+    monkeypatch.setattr(acceptance, "_MOST_IN_A_HURRY", 0)
+    expected = Acceptance(graph := program("exp(%x)", "float32", (8, 8)))
+    (right,) = relay_gym.evaluate(graph, expected.trial.arguments)
+    assert expected.judge([right], hurry=True).verdict == "ok"
+    assert expected.judge([-right], hurry=True).verdict == "inconclusive"
+    assert expected.judge([-right]).verdict.is_fault
+
+
 def test_a_program_that_is_too_large_for_bounds_is_still_judged(monkeypatch):
     monkeypatch.setattr(acceptance, "_MOST_BOUNDED", 0)
     graph = relay_gym.trace(lambda x: x @ x.T + CAUSAL * -1e9, torch.ones(6, 8))

@@ -16,6 +16,7 @@ from relay_gym.graph.ir import Node, Value
 
 _ROWS_PER_THREAD = 24
 _LONGEST_SEARCH = 16
+_MOST_SCATTERED_PHASES = 2
 
 
 def choice_by_rules(flow: Flow, edge: Edge, cpu: Cpu) -> str:
@@ -40,12 +41,10 @@ def choice_by_rules(flow: Flow, edge: Edge, cpu: Cpu) -> str:
 
 def _scatters_badly(node: Node, kernel: Fused, cpu: Cpu) -> bool:
     """Whether a product had better leave it to another kernel to put its channels first."""
-    if (
-        node.inputs[0].kind == "input"
-        and by_rules(profile_of(kernel, 0), cpu).algorithm == "transposed"
-    ):
-        return False
-    return overflows_a_set(*kernel.stages[-1].formula.target.view.innermost(2))
+    algorithm = node.inputs[0].kind == "input" and by_rules(profile_of(kernel, 0), cpu).algorithm
+    extent, stride = kernel.stages[-1].formula.target.view.innermost(2)
+    sweeps_often = stride > 1 and len(kernel.stages) > _MOST_SCATTERED_PHASES
+    return algorithm != "transposed" and (sweeps_often or overflows_a_set(extent, stride))
 
 
 def _products(kernel: Fused) -> list[Product]:

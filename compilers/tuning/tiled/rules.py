@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -162,7 +163,10 @@ def _block(p: Profile, tiling: Tiling, cpu: Cpu) -> float:
         return f.halo + 0.02 * max(f.block_results - 1, 0) + 0.02 * max(f.block + 1, 0)
     if p.form == Form.SWEEP:
         return tiling.block != (1 if p.channel_run >= p.columns else 0)
-    return abs(f.block + (1 if f.weights > 0 else 2.5))
+    if f.weights > 0:  # Each block reads them anew, which is worse than one that does not fit.
+        return min(abs(f.block + 1), 1.5) + 0.3 * max(6 - f.block_tiles, 0)
+    written = 4 * 2**f.block_tiles * tiling.rows * problem_of(p, tiling).columns / 1024
+    return abs(f.block + 2.5) + 2 * max(math.log2(2 * written / cpu.second_cache), 0)
 
 
 def _pack(p: Profile, tiling: Tiling, cpu: Cpu) -> float:
