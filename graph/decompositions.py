@@ -73,8 +73,8 @@ def _atan2(y: Term, x: Term) -> Term:
     rise, run = abs(y), abs(x)
     diagonal, slope = rise.equals(run), rise / run
     angle = call("atan", where(diagonal, call("sign", rise), slope))
-    angle = where(x < 0, math.pi - angle, angle)
-    return where(y < 0, -angle, angle)
+    angle = where(x + 1 / x < 0, math.pi - angle, angle)  # The reciprocal tells a zero's sign.
+    return where(y + 1 / y < 0, -angle, angle)
 
 
 def _std(x: Term, **attrs: Any) -> Term:

@@ -261,6 +261,13 @@ def test_narrowing_a_product_of_integers_changes_no_sum(dtype, zero, has_vnni):
         np.testing.assert_array_equal(got, wanted)
 
 
+def test_atan2_tells_zeros_and_infinities_by_their_signs():
+    y, x = np.meshgrid(*[np.float32([-np.inf, -2, -0.0, 0, 3, np.inf, np.nan])] * 2)
+    graph = graph_of(lambda b: b.call("atan2", b.x(7, 7), b.x(7, 7)))
+    (got,) = run(start(graph).follow(State.heuristic), y, x)
+    np.testing.assert_allclose(got, np.arctan2(y, x), 1e-6)
+
+
 def test_float16_is_summed_in_32_bits():
     ones = np.ones((8, 4096), "float16")
     graph = graph_of(lambda b: b.call("nn.dense", b.x(8, 4096, dtype="float16"), b.constant(ones)))
