@@ -62,8 +62,11 @@ def by_rules(profile: Profile, cpu: Cpu, values: tuple[Any, ...] = ()) -> Tiling
     """The tiling that starts with `values`: the tile with the fewest cycles, and then the rules."""
     if values and (best := by_rules(profile, cpu))[: len(values)] == values:
         return best
-    tile = min(_tiles(profile, cpu, values), key=lambda t: cycles(profile, Tiling(*t), cpu))
-    return finished(profile, cpu, tile)
+    tiles, fewest = list(_tiles(profile, cpu, values)), (math.inf, 0)
+    for least, i in sorted((_bare_sums(profile, Tiling(*t)), i) for i, t in enumerate(tiles)):
+        if least <= fewest[0]:
+            fewest = min(fewest, (cycles(profile, Tiling(*tiles[i]), cpu), i))
+    return finished(profile, cpu, tiles[fewest[1]])
 
 
 def finished(profile: Profile, cpu: Cpu, tile: Sequence[Any]) -> Tiling:
@@ -96,19 +99,7 @@ def cycles(p: Profile, tiling: Tiling, cpu: Cpu, known: Features | None = None) 
     total = results * (p.steps / 2 + 1 + _Cycles.scatter * lanes * scattered)
     if p.form == Form.ROWS:
         return total * (1 + 0.3 * p.reductions / vectors) * (1 + 0.01 * abs(vectors - 2))
-
-    def tile(rows: int) -> float:
-        sums = rows * vectors
-        loads = rows + vectors
-        if p.form == Form.SWEEP:
-            loads = sums * (lanes if f.image_gathered else 1)
-        step = max(sums / 2, loads / 2, _Cycles.latency) + _Cycles.load * loads + _Cycles.term
-        return (problem.terms * step + _Cycles.tile + _Cycles.store * sums) * bool(rows)
-
-    along = p.width if p.form == Form.SWEEP else problem.rows
-    whole, rest = divmod(along, tiling.rows)
-    lines = problem.batch * problem.products * columns.tiles * problem.rows / along
-    sums = lines * (whole * tile(tiling.rows) + tile(rest))
+    sums = _bare_sums(p, tiling, bool(f.image_gathered))
     sums *= 1 + _Shares.spills * bool(f.spills) + _Shares.row_pointer * max(f.row_pointers - 1.5, 0)
     if f.registers > 0.9:  # LLVM unrolls a short loop, and then has no register to spare.
         sums *= (
@@ -139,6 +130,25 @@ def cycles(p: Profile, tiling: Tiling, cpu: Cpu, known: Features | None = None) 
         4 * right * (_Cycles.cold_byte if _is_cold(p, cpu) else _Cycles.warm_byte * (f.weights > 0))
     )
     return max(total, memory) + _Shares.not_hidden * min(total, memory)
+
+
+def _bare_sums(p: Profile, tiling: Tiling, is_gathered: bool = False) -> float:
+    """The cycles of the tiles if nothing hinders them. The whole kernel takes no fewer."""
+    problem, vectors = problem_of(p, tiling), tiling.vectors
+
+    def tile(rows: int) -> float:
+        sums, loads = rows * vectors, rows + vectors
+        if p.form == Form.SWEEP:
+            loads = sums * (tiling.lanes if is_gathered else 1)
+        step = max(sums / 2, loads / 2, _Cycles.latency) + _Cycles.load * loads + _Cycles.term
+        return (problem.terms * step + _Cycles.tile + _Cycles.store * sums) * bool(rows)
+
+    if p.form == Form.ROWS:
+        return 0
+    along = p.width if p.form == Form.SWEEP else problem.rows
+    whole, rest = divmod(along, tiling.rows)
+    lines = problem.batch * problem.products * columns_in(p, tiling).tiles * problem.rows / along
+    return lines * (whole * tile(tiling.rows) + tile(rest))
 
 
 def _is_cold(p: Profile, cpu: Cpu) -> bool:
