@@ -59,7 +59,7 @@ def test_its_actions_and_programs_are_pinned():
     shapes = {name: space.shape for name, space in env.observation_space.items()}
     held_out = [each.graph.structural_hash for each in get_dataset("programs-v0/test")]
     facts = env.action_names, shapes, [*get_dataset("programs-v0").benchmark_uris()], held_out
-    assert hashlib.sha256(repr(facts).encode()).hexdigest()[:12] == "PIN"
+    assert hashlib.sha256(repr(facts).encode()).hexdigest()[:12] == "099a7e47ae8f"
 
 
 @pytest.mark.slow

@@ -137,8 +137,6 @@ def features(p: Profile, tiling: Tiling, cpu: Cpu) -> Features:
     problem, columns = problem_of(p, tiling), columns_in(p, tiling)
     blocks, swapped = blocks_in(p, tiling, cpu), tiling.algorithm == "transposed"
     rows, lanes, terms = tiling.rows, tiling.lanes, max(problem.terms, 1)
-    if swapped and (line := math.gcd(p.left_line, p.result_run_down)) > lanes:
-        columns = columns._replace(line=line)
     sums, all_vectors = rows * tiling.vectors, columns.tiles * columns.vectors
     along = p.width if p.form == Form.SWEEP else problem.rows
     rest = along % rows
@@ -157,9 +155,7 @@ def features(p: Profile, tiling: Tiling, cpu: Cpu) -> Features:
     transformed = problem.rows * problem.products * (blocks.groups * terms / lanes + all_vectors)
 
     def scattered(run: int) -> bool:
-        return run < min(problem.columns, lanes) or (
-            not swapped and run < problem.columns and run % lanes > 0
-        )
+        return lanes > 1 and run < problem.columns and run % lanes > 0
 
     return Features(
         multiplies=p.multiplies,

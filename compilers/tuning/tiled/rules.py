@@ -91,9 +91,12 @@ def _tiles(profile: Profile, cpu: Cpu, values: tuple[Any, ...]) -> Iterator[tupl
 
 
 def cycles(p: Profile, tiling: Tiling, cpu: Cpu, known: Features | None = None) -> float:
-    """Of one thread that does it all. It depends only on the algorithm and the tile."""
+    """Of one thread that does it all. It depends only on the algorithm and the tile.
+
+    A ranker gives the `known` features, with which it was fitted.
+    """
     problem, columns = problem_of(p, tiling), columns_in(p, tiling)
-    f, lanes, vectors = known or features(p, tiling, cpu), tiling.lanes, tiling.vectors
+    f, lanes, vectors = known or _in_lines(p, tiling, cpu), tiling.lanes, tiling.vectors
     results = p.batch * p.rows * p.columns / lanes * (1 + f.overlap)
     scattered = f.result_scattered + f.formula_gathers
     total = results * (p.steps / 2 + 1 + _Cycles.scatter * lanes * scattered)
@@ -130,6 +133,20 @@ def cycles(p: Profile, tiling: Tiling, cpu: Cpu, known: Features | None = None) 
         4 * right * (_Cycles.cold_byte if _is_cold(p, cpu) else _Cycles.warm_byte * (f.weights > 0))
     )
     return max(total, memory) + _Shares.not_hidden * min(total, memory)
+
+
+def _in_lines(p: Profile, tiling: Tiling, cpu: Cpu) -> Features:
+    """The features, given that vectors of pixels stay within their lines as in `Columns.line`."""
+    f, line = features(p, tiling, cpu), math.gcd(p.left_line, p.result_run_down)
+    if not f.transposed:
+        return f
+    columns = columns_in(p, tiling)._replace(line=line * (line > tiling.lanes))
+    whole = min(columns.extent, tiling.lanes)
+    return f._replace(
+        overlap=columns.tiles * columns.width / columns.extent - 1,
+        result_scattered=p.result_run_down < whole,
+        right_gathered=(p.left_line if p.left_row_step == 1 else 1) < whole,
+    )
 
 
 def _bare_sums(p: Profile, tiling: Tiling, is_gathered: bool = False) -> float:
