@@ -77,6 +77,11 @@ def _atan2(y: Term, x: Term) -> Term:
     return where(y + 1 / y < 0, -angle, angle)
 
 
+def _log_add_exp(x: Term, y: Term) -> Any:
+    gap = where(x.equals(y), constant(0, x.dtype), abs(x - y))  # Two infinities have no difference.
+    return call("maximum", x, y) + log(1 + exp(-gap))
+
+
 def _std(x: Term, **attrs: Any) -> Term:
     return sqrt(call("variance", x, call("mean", x, **attrs | {"keepdims": True}), **attrs))
 
@@ -194,7 +199,7 @@ def _attention(*operands: Term, **attrs: Any) -> Term:
 DECOMPOSITIONS: dict[str, Callable[..., Term]] = {
     "atan2": _atan2,
     "eye": _eye,
-    "log_add_exp": lambda x, y: log(exp(x) + exp(y)),
+    "log_add_exp": _log_add_exp,
     "matmul": _matmul,
     "slice_scatter": _slice_scatter,
     "square": lambda x: x * x,

@@ -8,6 +8,7 @@ rewrite the shipped `records.json`. PROGRAMS_RUN names a run of `train` to play 
 from __future__ import annotations
 
 import itertools
+import json
 import os
 import time
 from collections.abc import Mapping, Sequence
@@ -110,8 +111,9 @@ def _contest(quick: bool, search: bool) -> None:
         known[uri] = {"speedup": round(found[best], 3), "actions": actions}
         rows.append({"the best known plan": found[best], **{name: found[name] for name in ends}})
         if not quick:
-            fields = {"processor": cpu_name(), "threads": 1, "programs": known}
-            write_record(RECORDS, FORMAT, VERSION, fields)
+            target = json.loads(env.draft.space.machine.target)["mcpu"]
+            fields = {"processor": cpu_name(), "mcpu": target, "threads": 1, "programs": known}
+            write_record(RECORDS.resolve(), FORMAT, VERSION, fields)
     summarise("test", rows, {"the best known plan": 1.2})
 
 

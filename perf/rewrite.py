@@ -69,7 +69,7 @@ def with_hindsight(benchmark: Benchmark, tries: int) -> int:
 def keep_records(found: Mapping[str, int]) -> None:
     known = best_costs()
     costs = {**known, **{uri: min(cost, known.get(uri, cost)) for uri, cost in found.items()}}
-    write_record(RECORDS, RECORDS_FORMAT, 1, {"costs": dict(sorted(costs.items()))})
+    write_record(RECORDS.resolve(), RECORDS_FORMAT, 1, {"costs": dict(sorted(costs.items()))})
     best_costs.cache_clear()
 
 

@@ -98,7 +98,7 @@ def fit(rows: Sequence[Timed]) -> None:
     trees = lightgbm.train(TREES, lightgbm.Dataset(inputs, errors, weight=weights), ROUNDS)
     fields = {"processor": cpu_name(), "rows": len(rows), "costs": costs.tolist()}
     fields["trees"] = trees.model_to_string()
-    write_record(estimates.MODEL, estimates.FORMAT, estimates.VERSION, fields)
+    write_record(estimates.MODEL.resolve(), estimates.FORMAT, estimates.VERSION, fields)
 
 
 if __name__ == "__main__":

@@ -25,11 +25,13 @@ REDUCTIONS = ("sum", "max", "min", "prod")
 """The steps that make one number of a group of elements."""
 SCANS = ("cumsum", "cumprod")
 HIDDEN = -1e30
+ROUNDER = 1.5 * 2**23
+"""Adding it to a float32 leaves the nearest whole number in the lowest bits, and a tie even."""
 _WINOGRAD = {"winograd2": 2, "winograd4": 4}
 OF_LIBM = ("erf", "tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh")
 OF_FLOATS = (
     *("sqrt", "log", "exp", "tanh", "sigmoid", "power", "floor", "ceil", "trunc", "sin", "cos"),
-    *OF_LIBM,
+    *("log2", "log10", *OF_LIBM),
 )
 OF_INTEGERS = (
     *("floor_divide", "floor_mod", "left_shift", "right_shift"),

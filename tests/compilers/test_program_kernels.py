@@ -1,5 +1,6 @@
 """The kernels of Optimize-v2 are right for every operator, whatever is fused and however tiled."""
 
+import functools
 import itertools
 import math
 
@@ -15,6 +16,7 @@ from relay_gym.compilers.tuning.state import State
 from relay_gym.compilers.tuning.tiled.primitives import in_primitives, is_primitive
 from relay_gym.compilers.tuning.tiled.profiles import Form
 from relay_gym.compilers.tuning.tiled.program_space import ProgramSpace
+from relay_gym.compilers.tuning.tiled.space import TiledSpace
 from relay_gym.graph.builder import GraphBuilder
 from relay_gym.graph.operators.sets import OPSETS
 
@@ -126,6 +128,12 @@ PROGRAMS = {
         b.real(b.bytes(12, 8, 3, 3)),
         strides=2,
         padding=1,
+    ),
+    "scan after a product": lambda b: b.call(
+        "cumsum", b.call("nn.dense", b.x(64, 32), b.w(21, 32)), axis=1
+    ),
+    "scan before a product": lambda b: b.call(
+        "nn.dense", b.call("cumsum", b.x(64, 21), axis=1), b.w(32, 21)
     ),
     "many rows of int8": lambda b: b.call(
         "matmul", b.real(b.x(3, 30, 130, dtype="int8")), b.real(b.bytes(130, 70))
@@ -261,11 +269,61 @@ def test_narrowing_a_product_of_integers_changes_no_sum(dtype, zero, has_vnni):
         np.testing.assert_array_equal(got, wanted)
 
 
-def test_atan2_tells_zeros_and_infinities_by_their_signs():
-    y, x = np.meshgrid(*[np.float32([-np.inf, -2, -0.0, 0, 3, np.inf, np.nan])] * 2)
-    graph = graph_of(lambda b: b.call("atan2", b.x(7, 7), b.x(7, 7)))
+@pytest.mark.parametrize("op", ["atan2", "log_add_exp", "floor_divide", "floor_mod"])
+def test_a_function_of_two_holds_at_the_extremes(op):
+    numbers = np.float32([-np.inf, -90, -2, -0.0, 0, 0.1, 1, 3, 100, 1e8, np.inf, np.nan])
+    y, x = np.meshgrid(numbers, numbers)
+    graph = graph_of(lambda b: b.call(op, b.x(12, 12), b.x(12, 12)))
     (got,) = run(start(graph).follow(State.heuristic), y, x)
-    np.testing.assert_allclose(got, np.arctan2(y, x), 1e-6)
+    (wanted,) = relay_gym.evaluate(graph, dict(zip(("x0", "x1"), (y, x), strict=True)))
+    np.testing.assert_allclose(got, wanted, 1e-6, 1e-7)
+
+
+@pytest.mark.parametrize("space", [ProgramSpace, TiledSpace])
+def test_a_whole_quotient_or_logarithm_stays_whole(space):
+    def write(b):
+        x, n = b.x(20), b.constant(41.0)
+        quotient, logarithm = b.call("divide", x, n), b.call("log2", b.x(20))
+        return b.call("add", b.call("floor", quotient), b.call("ceil", logarithm))
+
+    measurer = Measurer(space(graph_of(write), "relax", find_machine("native", 1), ()))
+    n = np.arange(20, dtype="float32")
+    (got,) = run(State(measurer).follow(State.heuristic), 41 * n, 2**n)
+    np.testing.assert_array_equal(got, 2 * n)
+
+
+@pytest.mark.parametrize(
+    ("op", "x"),
+    [
+        ("mean", np.full(256, 200, "uint8")),
+        ("mean", np.full(3, 2e9, "int32")),
+        ("cumsum", np.ones(300, bool)),
+    ],
+)
+def test_a_sum_of_small_types_does_not_wrap(op, x):
+    graph = graph_of(lambda b: b.call(op, b.x(len(x), dtype=x.dtype.name), axis=0))
+    (got,) = run(start(graph).follow(State.heuristic), x)
+    assert got.tobytes() == relay_gym.evaluate(graph, {"x0": x})[0].tobytes()
+
+
+def test_a_second_mask_may_hide_all_that_the_first_lets_through():
+    def masking(b, scores):
+        visible, lowest = b.constant(np.tri(128, dtype=bool)), np.finfo("float32").min
+        return b.call("add", b.call("where", visible, scores, b.constant(lowest)), b.x(128))
+
+    graph = graph_of(lambda b: b.attention(functools.partial(masking, b), 128))
+    inputs = relay_gym.random_inputs(graph)
+    list(inputs.values())[-1][0] = np.finfo("float32").min
+    (got,) = run(start(graph).follow(State.heuristic), *inputs.values())
+    np.testing.assert_allclose(got, relay_gym.evaluate(graph, inputs)[0], atol=1e-4)
+
+
+@pytest.mark.parametrize("name", [name for name in PROGRAMS if "int8" in name])
+def test_a_product_of_bytes_runs_before_it_has_a_tiling(name):
+    state = start(graph_of(PROGRAMS[name]))
+    while state.phase != "kernels":
+        state = state.choose(state.first_choice(State.heuristic))
+    assert state.measurer.check(state.plan).verdict == "ok"
 
 
 def test_float16_is_summed_in_32_bits():

@@ -108,10 +108,11 @@ def test_options_that_do_not_fit_are_refused(options, message):
 
 
 def test_each_test_program_has_a_best_known_plan_that_plays_to_its_end():
-    known = json.loads(RECORDS.read_text())["programs"]
+    records = json.loads(RECORDS.read_text())
+    known, target = records["programs"], f"llvm -mcpu={records['mcpu']}"
     assert [*known] == [*get_dataset("programs-v0/test").benchmark_uris()]
     for uri, record in known.items():
-        env = started(uri, reward="speedup", target="llvm -mcpu=haswell")
+        env = started(uri, reward="speedup", target=target)
         info, state = env.reset()[1], env.draft
         assert info["best_speedup"] == pytest.approx(2 ** info["best_known"]) == record["speedup"]
         for name in record["actions"].split():

@@ -21,7 +21,7 @@ from relay_gym.compilers.kernels.stages import (
 from relay_gym.compilers.kernels.views import Unviewable, View
 from relay_gym.compilers.tuning.tiled import convolving
 from relay_gym.compilers.tuning.tiled.convolving import POOLS, TRANSPOSED, frame_of_image
-from relay_gym.compilers.tuning.tiled.expressions import MATRIX_PRODUCTS
+from relay_gym.compilers.tuning.tiled.expressions import MATRIX_PRODUCTS, transposes
 from relay_gym.compilers.tuning.tiled.frames import Frame, framed
 from relay_gym.graph.ir import Node, Value
 from relay_gym.graph.operators.windows import permutation, spatial
@@ -76,8 +76,7 @@ def _matrix_product(node: Node, kernel: Supplier) -> tuple[Frame, Stage]:
     def of_left(view: View) -> View:
         return matrices(view.reshaped(x.shape), flip_x).grouped(*groups)
 
-    flip_x = node.attrs.get("transpose_a", False)
-    flip_y = node.attrs.get("transpose_b", node.op == "nn.dense")
+    flip_x, flip_y = transposes(node)
     left, whole = kernel.computed(x, of_left), of_left(View.plain(x.shape))
     if left and not left.view == whole == View.plain(whole.shape):
         raise Unviewable

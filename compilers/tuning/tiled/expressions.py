@@ -37,6 +37,12 @@ Fit = Callable[[View], View]
 _MOST_STEPS = 400
 
 
+def transposes(node: Node) -> tuple[bool, bool]:
+    """Whether one of `MATRIX_PRODUCTS` takes each of its operands transposed."""
+    a = node.attrs
+    return a.get("transpose_a", False), a.get("transpose_b", node.op == "nn.dense")
+
+
 def is_anchor(node: Node) -> bool:
     """Whether it has loops of its own, with which a formula goes on."""
     return node.op in (*MATRIX_PRODUCTS, *CONVOLUTIONS, *POOLS) and not _is_windowed(node)

@@ -8,13 +8,18 @@ _NEUTRAL = {"max": HIDDEN, "sum": 0}
 
 
 def mask_of(formula: Formula) -> Mask | None:
-    """A load with a value at which the result is 0, and no reduction takes notice."""
-    for position, step in enumerate(formula.steps):
-        if step.source and step.source.argument >= 0 and not step.operands:
-            for hiding in (HIDDEN, 0) if step.dtype[0] == "f" else (0, 1):
-                if _vanishes(formula, mask := Mask(position, hiding)):
-                    return mask
-    return None
+    """The one load with a value at which the result is 0, and no reduction takes notice.
+
+    Of two, the second might hide all that the first lets through, and then nothing vanishes.
+    """
+    found = [
+        Mask(position, hiding)
+        for position, step in enumerate(formula.steps)
+        if step.source and step.source.argument >= 0
+        for hiding in ((HIDDEN, 0) if step.dtype[0] == "f" else (0, 1))
+        if _vanishes(formula, Mask(position, hiding))
+    ]
+    return found[0] if len(found) == 1 and not formula.steps[found[0].step].operands else None
 
 
 def _vanishes(formula: Formula, mask: Mask) -> bool:

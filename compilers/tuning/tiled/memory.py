@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from relay_gym.compilers.backends.plans import CHANNELS_LAST
-from relay_gym.compilers.kernels.views import Unviewable, View
+from relay_gym.compilers.kernels.views import View
 from relay_gym.graph.ir import Node, Value
 from relay_gym.graph.operators.indexing import slice_ranges
 
@@ -43,8 +43,6 @@ def viewed(node: Node, result: Value, view: View) -> View:
     if node.op == "split":
         axis = a["axis"] % len(shape)
         start = sum(part.shape[axis] for part in node.outputs[: node.outputs.index(result)])
-        if sum(part.shape[axis] for part in node.outputs) != shape[axis]:
-            raise Unviewable
         return view.sliced(axis, range(start, start + result.shape[axis]))
     for axis, taken in enumerate(slice_ranges(shape, **a)):
         view = view.sliced(axis, taken)

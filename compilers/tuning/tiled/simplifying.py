@@ -10,7 +10,7 @@ import numpy as np
 
 from relay_gym.graph.builder import GraphBuilder
 from relay_gym.graph.decompositions import decomposition
-from relay_gym.graph.ir import Graph, Node, TensorType, Value
+from relay_gym.graph.ir import FLOATS, Graph, Node, TensorType, Value
 from relay_gym.graph.operators import OPERATORS
 from relay_gym.graph.operators.reduction import reduced_axes
 from relay_gym.graph.reference import evaluate_node
@@ -19,6 +19,7 @@ from relay_gym.graph.sizes import static
 _LARGEST_GROWN_CONSTANT = 1 << 20
 _WORTH_MEMORY = ("matmul", "nn.batch_matmul", "nn.dense", "nn.matmul", "nn.pad")
 """On constants these make weights, which may be 64 times as large."""
+_STEPS = ("floor", "ceil", "trunc", "round", "mod", "floor_mod", "floor_divide")
 
 Rule = Callable[..., Value | None]
 """Takes a builder, the node and its operands. None leaves the node as it is."""
@@ -39,7 +40,29 @@ def simplified(graph: Graph) -> Graph:
         return rule(builder, node, *operands) if rule else None
 
     builder = Folder()
-    return builder.build(builder.extend(graph, rewrite=rewrite))
+    return with_reciprocals(builder.build(builder.extend(graph, rewrite=rewrite)))
+
+
+def with_reciprocals(graph: Graph) -> Graph:
+    """It multiplies in place of dividing by a number, unless a step would magnify the last bit.
+
+    41 times the reciprocal of 41 is less than 1.
+    """
+    decisive: set[int] = set()
+    for node in reversed(graph.nodes):
+        is_step = node.op in _STEPS or node.outputs[0].dtype not in FLOATS
+        is_product = any(kind in node.op for kind in ("conv", "dense", "matmul"))
+        if is_step or (node.outputs[0].id in decisive and not is_product):
+            decisive.update(value.id for value in node.inputs)
+
+    def rewrite(node: Node, operands: Sequence[Value]) -> Value | None:
+        if node.op != "divide" or node.outputs[0].id in decisive or not is_ordinary(node):
+            return None
+        is_tame = 1e-30 < abs(number_of(operands[1]) or 0) < 1e30
+        return b.call("multiply", operands[0], _reciprocal(b, operands[1])) if is_tame else None
+
+    b = Folder()
+    return b.build(b.extend(graph, rewrite=rewrite))
 
 
 def is_ordinary(node: Node) -> bool:
@@ -110,11 +133,6 @@ def _clip(b: GraphBuilder, node: Node, x: Value) -> Value | None:
     return _with(b, "minimum", _with(b, "maximum", x, low), high) if is_usual else None
 
 
-def _divide(b: GraphBuilder, node: Node, x: Value, y: Value) -> Value | None:
-    is_tame = 1e-30 < abs(number_of(y) or 0) < 1e30
-    return b.call("multiply", x, _reciprocal(b, y)) if is_tame else None
-
-
 def _power(b: GraphBuilder, node: Node, x: Value, y: Value) -> Value | None:
     if number_of(y) not in (2, 3) or x.shape != node.outputs[0].shape:
         return None
@@ -177,7 +195,6 @@ _RULES: dict[str, Rule] = {
     "nn.conv1d": _as_conv2d,
     "nn.relu": lambda b, node, x: _with(b, "maximum", x, 0),
     "clip": _clip,
-    "divide": _divide,
     "mean": _mean_of,
     "negative": lambda b, node, x: _with(b, "multiply", x, -1),
     "power": _power,

@@ -17,7 +17,7 @@ from relay_gym.graph.ir import Node
 from relay_gym.graph.operators.elementwise import clip_bounds
 from relay_gym.graph.operators.reduction import reduced_axes
 from relay_gym.graph.operators.registry import normal_axes
-from relay_gym.graph.tracing.scalars import log, sqrt, where
+from relay_gym.graph.tracing.scalars import sqrt, where
 from relay_gym.graph.tracing.shapes import reshape
 from relay_gym.graph.tracing.terms import Term, call, cast, constant
 
@@ -30,11 +30,12 @@ def _clip(node: Node, x: Term) -> Any:
     return x.at_most(high).at_least(low)
 
 
-def _divide(node: Node, x: Term, y: Term) -> Any:
-    number = number_of(node.inputs[1]) or 0
-    return (
-        x * (1 / number) if x.is_float and 1e-30 < abs(number) < 1e30 and y.rank <= x.rank else None
-    )
+def _floored(x: Term, y: Term) -> tuple[Any, Any]:
+    """The quotient and the remainder of floats, by way of C's exact remainder."""
+    rest = call("mod", x, y)
+    is_over = rest.differs(0) & (rest < 0).differs(y < 0)
+    quotient = call("floor", (x - rest) / y + 0.5) - cast(is_over, x.dtype)
+    return where(y.equals(0), x / y, quotient), where(is_over, rest + y, rest)
 
 
 def _power(node: Node, x: Term, y: Term) -> Any:
@@ -63,7 +64,7 @@ def over(op: str, x: Term, axes: Sequence[int]) -> Term:
 def _reduction(node: Node, x: Term) -> Term | None:
     """A kernel's own keeps its axes."""
     axes, (result,) = _axes(node), node.outputs
-    op = {"sum": "max", "any": "max", "all": "min", "prod": "min"} if x.dtype == "bool" else {}
+    op = {"sum": "max", "any": "max", "all": "min"} if x.dtype == "bool" else {}
     name, count = op.get(node.op, node.op), x.size // result.size
     parts = math.gcd(count, 240)
     is_last = all(
@@ -76,17 +77,19 @@ def _reduction(node: Node, x: Term) -> Term | None:
     return reshape(over(name, x, axes) if count > 1 else x, result.shape)
 
 
-def _sum_over(node: Node, x: Term) -> Term:
-    return reshape(over("sum", x, _axes(node)), node.outputs[0].shape)
+def _average(node: Node, x: Term, count: int) -> Term:
+    """Integers could overflow in their own type."""
+    total = over("sum", x if x.is_float else cast(x, "float64"), _axes(node))
+    return cast(reshape(total, node.outputs[0].shape) / count, node.outputs[0].dtype)
 
 
-def _mean(node: Node, x: Term) -> Any:
-    return _sum_over(node, x) / (x.size // node.outputs[0].size)
+def _mean(node: Node, x: Term) -> Term:
+    return _average(node, x, x.size // node.outputs[0].size)
 
 
-def _variance(node: Node, x: Term, mean: Term) -> Any:
+def _variance(node: Node, x: Term, mean: Term) -> Term:
     deviation = x - mean
-    return _sum_over(node, deviation * deviation) / (x.size // mean.size - node.attrs["unbiased"])
+    return _average(node, deviation * deviation, x.size // mean.size - node.attrs["unbiased"])
 
 
 def _argument(node: Node, x: Term) -> Term:
@@ -104,6 +107,9 @@ def _scan(node: Node, x: Term) -> Term | None:
     """A kernel's own is inclusive, and goes along an axis that is longer than 1."""
     (result,), given, exclusive = node.outputs, node.attrs["axis"], node.attrs["exclusive"]
     axis = (given or 0) % len(result.shape)
+    if result.dtype == "bool":
+        counts = cast(cast(x, "bool"), "int32")
+        return cast(call(node.op, counts, **node.attrs | {"dtype": "int32"}), "bool")
     if (given, x.dtype, exclusive) == (axis, result.dtype, False) and x.shape[axis] > 1:
         return None
     x = reshape(cast(x, result.dtype), result.shape)
@@ -143,14 +149,11 @@ _SPELLED: dict[str, Callable[..., Any]] = {
     "clip": _clip,
     "collapse_sum_like": _collapsed,
     "copy": lambda node, x: x,
-    "divide": _divide,
-    "floor_divide": lambda node, x, y: call("floor", x / y) if x.is_float else None,
-    "floor_mod": lambda node, x, y: x - call("floor", x / y) * y if x.is_float else None,
+    "floor_divide": lambda node, x, y: _floored(x, y)[0] if x.is_float else None,
+    "floor_mod": lambda node, x, y: _floored(x, y)[1] if x.is_float else None,
     "isfinite": lambda node, x: abs(x) < math.inf,
     "isinf": lambda node, x: abs(x).equals(math.inf),
     "isnan": lambda node, x: x.differs(x),
-    "log10": lambda node, x: log(x) / math.log(10),
-    "log2": lambda node, x: log(x) / math.log(2),
     "mean": _mean,
     "negative": lambda node, x: x * -1 if x.is_float else 0 - x,
     "power": _power,

@@ -175,15 +175,12 @@ def _pool(writer: Writer, node: Node, x: Value) -> Any:
     """A kernel's own is a sweep, or has 3 sides and no padding."""
     a, moves, averages = node.attrs, windows_of(node), "avg" in node.op
     n, is_bare = len(moves), not any(a["padding"]) and not a["ceil_mode"]
-    if _sweeps(writer, node):
+    if _sweeps(writer, node) or (averages and x.dtype not in FLOATS):
         return None
     if is_bare and a["layout"] == "NCDHW":
         is_gathered = moves[2].stride > 4 and x.id not in writer.convolved
-        return (
-            spelled(_lines_first)(writer, node, x)
-            if is_gathered and min(moves[1].kernel, moves[2].kernel) > 1
-            else None
-        )
+        is_wide = min(moves[1].kernel, moves[2].kernel) > 1
+        return spelled(_lines_first)(writer, node, x) if is_gathered and is_wide else None
 
     def rewritten(node: Node, x: Term) -> Any:
         as_image = n == 1 and node.inputs[0].id in writer.convolved
@@ -209,7 +206,7 @@ def _pool(writer: Writer, node: Node, x: Value) -> Any:
             x * constant(shares, x.dtype) if averages and np.any(shares != 1) else x, node
         )
 
-    return spelled(rewritten)(writer, node, x) if x.dtype in FLOATS or not averages else None
+    return spelled(rewritten)(writer, node, x)
 
 
 def _adaptive_pool(node: Node, x: Term) -> Term | None:

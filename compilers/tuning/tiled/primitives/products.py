@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from relay_gym.compilers.tuning.tiled.expressions import MATRIX_PRODUCTS
+from relay_gym.compilers.tuning.tiled.expressions import MATRIX_PRODUCTS, transposes
 from relay_gym.compilers.tuning.tiled.memory import VIEWS
 from relay_gym.compilers.tuning.tiled.primitives.elements import over
 from relay_gym.compilers.tuning.tiled.primitives.movements import spread
@@ -46,8 +46,7 @@ def operand_type(writer: Writer, node: Node) -> str:
 
 def _matrix_product(writer: Writer, node: Node, x: Value, y: Value) -> Any:
     """A kernel's own has two matrices of one type. A thin one is a sum of products instead."""
-    (result,), a, dtype = node.outputs, node.attrs, operand_type(writer, node)
-    flips = a.get("transpose_a", False), a.get("transpose_b", node.op == "nn.dense")
+    (result,), flips, dtype = node.outputs, transposes(node), operand_type(writer, node)
     columns = result.shape[-1] if len(y.shape) > 1 else 1
     is_row = result.size == columns * math.prod(y.shape[:-2])
     is_thin = columns < _FEWEST_COLUMNS or (is_row and y.kind != "constant")

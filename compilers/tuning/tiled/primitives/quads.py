@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from relay_gym.compilers.tuning.tiled.convolving import image_layout
-from relay_gym.compilers.tuning.tiled.expressions import MATRIX_PRODUCTS
+from relay_gym.compilers.tuning.tiled.expressions import MATRIX_PRODUCTS, transposes
 from relay_gym.compilers.tuning.tiled.primitives.images import side_by_side
 from relay_gym.compilers.tuning.tiled.primitives.products import SIGNED, bound, swapped
 from relay_gym.compilers.tuning.tiled.primitives.writing import Rule, Writer, spelled
@@ -33,7 +33,7 @@ def rule_for(writer: Writer, node: Node) -> Rule | None:
     if is_conv:
         made, taken = (a["kernel_layout"].index(letter) for letter in "OI")
     else:
-        made, taken = (0, 1) if a.get("transpose_b", node.op == "nn.dense") else (1, 0)
+        made, taken = (0, 1) if transposes(node)[1] else (1, 0)
     if not found or data.shape[taken] % 4 or data.shape[made] < 4:
         return None
     if (data.astype("int8") != data).any() or bound(writer, x) >= 2**15:
@@ -71,8 +71,8 @@ def _shifted(totals: Any, filling: int, node: Node, x: Term, weight: Term, zero:
         sums = side_by_side(node, x, weight, _TYPES, filling + shift)
         totals = totals.reshape(-1, *[1] * (3 - image_layout(node).index("C")))
     else:
-        x = swapped(x) if node.attrs.get("transpose_a") else x
-        weight = weight if node.attrs.get("transpose_b", node.op == "nn.dense") else swapped(weight)
+        flip_x, flip_y = transposes(node)
+        x, weight = swapped(x) if flip_x else x, weight if flip_y else swapped(weight)
         x = reshape(x, (x.size // x.shape[-1], x.shape[-1]))
         sums = reshape(call("nn.dense", x, cast(weight, "int8"), out_dtype="int32"), shape)
     return sums - (reshape(cast(zero, "int32"), ()) + shift) * constant(totals)

@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from relay_gym.compilers.kernels.stages import ROUNDER
 from relay_gym.compilers.tuning.tiled.convolving import image_layout
-from relay_gym.compilers.tuning.tiled.expressions import MATRIX_PRODUCTS
+from relay_gym.compilers.tuning.tiled.expressions import MATRIX_PRODUCTS, transposes
+from relay_gym.compilers.tuning.tiled.primitives.products import bound
 from relay_gym.compilers.tuning.tiled.primitives.writing import Rule, Writer, spelled
 from relay_gym.graph.ir import Node, Value
 from relay_gym.graph.operators.quantization import BYTES
 from relay_gym.graph.tracing.shapes import reshape
 from relay_gym.graph.tracing.terms import Term, call, cast
-
-_ROUNDER = 1.5 * 2**23
-"""Adding and subtracting it rounds a float32 to a whole number, and a tie to the even one."""
-_MOST_TERMS = 1 << 15
-"""So many products of two bytes cannot overflow an int32."""
 
 
 def in_integers(writer: Writer, node: Node) -> Value | None:
@@ -26,10 +24,10 @@ def in_integers(writer: Writer, node: Node) -> Value | None:
     found = [writer.dequantized[x.id] for x in node.inputs if x.id in writer.dequantized]
     if len(found) != 2 or any(each.dtype not in BYTES for each in found):
         return None
-    (data, weights), a, (result,) = found, node.attrs, node.outputs
+    (data, weights), a, result = found, node.attrs, node.outputs[0]
     rank = len(weights.outputs[0].shape)
     if node.op in MATRIX_PRODUCTS and rank > 1:
-        made, axis = rank - 1 - a.get("transpose_b", node.op == "nn.dense"), -1
+        made, axis = rank - 1 - transposes(node)[1], -1
         terms = weights.outputs[0].shape[2 * rank - 3 - made]
     elif node.op == "nn.conv2d" and _gains_as_integers(writer, node):
         made, axis = a["kernel_layout"].index("O"), image_layout(node).index("C")
@@ -37,7 +35,9 @@ def in_integers(writer: Writer, node: Node) -> Value | None:
     else:
         return None
     by_column = weights.inputs[1].size == 1 or weights.attrs["axis"] % rank == made
-    if data.inputs[1].size > 1 or not by_column or terms > _MOST_TERMS:
+    sizes = [bound(writer, each.inputs[0]) + bound(writer, each.inputs[2]) for each in found]
+    fits = max(sizes) < 2**15 and terms * math.prod(sizes) < 2**31
+    if data.inputs[1].size > 1 or not (by_column and fits):
         return None
 
     def scaled(node: Node, x: Term, scale: Term, zero: Term, y: Term, *encoding: Term) -> Any:
@@ -80,7 +80,7 @@ def _quantized(node: Node, zero: Term, *reals: Term) -> Term | None:
         return None
     total: Any = cast(zero, "float32")
     for real in reals:
-        total = total + (real + _ROUNDER - _ROUNDER)
+        total = total + (real + ROUNDER - ROUNDER)
     return cast(total.at_least(np.iinfo(dtype).min).at_most(np.iinfo(dtype).max), dtype)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from relay_gym.compilers.tuning.tiled.convolving import CONVOLUTIONS
 from relay_gym.compilers.tuning.tiled.simplifying import Folder
 from relay_gym.graph.ir import Node, TensorType, Value
 from relay_gym.graph.tracing.terms import Term, to_graph
@@ -31,7 +32,7 @@ class Writer(Folder):
         names = [(x.type, x.data.tobytes()) if _is_number(x) else x.id for x in operands]  # type: ignore[union-attr]
         if (key := (op, *names, repr(attrs))) not in self._written:
             results = self._written[key] = super().append(op, operands, attrs, types)
-            mixes = op.startswith("nn.conv") and attrs["groups"] < attrs["channels"]
+            mixes = op in CONVOLUTIONS and attrs["groups"] < attrs["channels"]
             if mixes or any(x.id in self.convolved for x in operands):
                 self.convolved.update(value.id for value in results)
         return self._written[key]

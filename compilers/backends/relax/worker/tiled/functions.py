@@ -20,7 +20,7 @@ from relay_gym.compilers.backends.relax.worker.tiled.code import (
     splat,
     vector_type,
 )
-from relay_gym.compilers.kernels.stages import OF_FLOATS, OF_LIBM
+from relay_gym.compilers.kernels.stages import OF_FLOATS, OF_LIBM, ROUNDER
 
 
 def _keeping_nans(extreme: Callable[..., Expr], x: Expr, y: Expr) -> Expr:
@@ -79,8 +79,6 @@ EXACT: dict[str, Callable[..., Expr]] = {
     **{name: functools.partial(_by_lane, name) for name in OF_LIBM},
 }
 
-_ROUNDER = 1.5 * 2**23
-"""Adding it leaves the nearest whole number in the lowest bits."""
 _LN2_HEAD = 355 / 512
 """Short enough that its product with an exponent is exact."""
 _ERF_IS_ONE = 3.5
@@ -91,8 +89,8 @@ _ROOT_OF_HALF = int(np.sqrt(np.float32(0.5)).view(np.int32))
 def _exp(code: Code, x: Expr) -> Expr:
     """2ⁿ times a polynomial of the rest. It is 0 below -87.7, and infinite above 88.4."""
     x = code.let(_clamped(x, -88.0, 89.0))
-    shifted = code.let(x * (1 / math.log(2)) + (_ROUNDER + 127))
-    n = code.let(shifted - (_ROUNDER + 127))
+    shifted = code.let(x * (1 / math.log(2)) + (ROUNDER + 127))
+    n = code.let(shifted - (ROUNDER + 127))
     rest = code.let(n * (_LN2_HEAD - math.log(2)) + (n * -_LN2_HEAD + x))
     bits = tirx.reinterpret(str(x.ty.dtype).replace("float", "uint"), shifted)
     return _horner(_exp_series(), rest) * tirx.reinterpret(str(x.ty.dtype), bits << 23)

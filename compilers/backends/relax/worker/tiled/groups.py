@@ -56,7 +56,7 @@ def fill(context: Context, stage: Rows, lanes: int, parallel: bool, *plane: Expr
         inner = (*inner[:-1], inner[-1] // run, run) if run > 1 else inner
     shape = *[stage.planes] * len(plane), *outer, *inner, extent
     stage = stage._replace(formula=stage.formula.viewed(lambda view: view.reshaped(shape)))
-    columns, scans = Columns.of(extent, lanes, extent), _scans(stage)
+    columns, scans = Columns.of(extent, lanes, extent), scans_of(stage)
     if stage.across == 1:
         widest = _WIDEST_GATHERED_TILE if gathers else _WIDEST_TILE
         widest = 1 if stage.down and rows <= _FEW_ROWS and not scans else widest
@@ -74,7 +74,7 @@ def _combiner(step: Step) -> Callable[..., Expr]:
     return EXACT[_COMBINED_BY[step.op]]
 
 
-def _scans(stage: Rows) -> list[int]:
+def scans_of(stage: Rows) -> list[int]:
     return [i for i, step in enumerate(stage.formula.steps) if step.op in SCANS]
 
 
@@ -156,7 +156,7 @@ class Group:
                 self._reduce(position)
             elif step.op in ("divide", "sqrt", "log") and self._follows_from_totals(position):
                 self._derive(position)
-        scans = {i: self._start(self.steps[i]) for i in _scans(self.stage)}
+        scans = {i: self._start(self.steps[i]) for i in scans_of(self.stage)}
         if self.shrinks and self.is_whole:
             row = Row(self.context, self.stage.formula, (*self.at, *self.first_row), 1)
             row.store(0, {i: read(buffer, 0) for i, buffer in self.totals.items()}, 0)
@@ -172,7 +172,7 @@ class Group:
     def _elements(self, given: Sequence[Expr], stores: bool = False) -> Iterator[_Element]:
         """The loops that are left when the first of `inner` have the `given` indices."""
         code, formula, left = self.code, self.stage.formula, self.inner[len(given) :]
-        turns = bool(left) and not _scans(self.stage)
+        turns = bool(left) and not scans_of(self.stage)
         with contextlib.ExitStack() as nest:
             indices = [*given, *nest.enter_context(code.loops(left[: len(left) - turns]))]
             if turns:

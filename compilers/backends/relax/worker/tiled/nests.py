@@ -25,7 +25,7 @@ from relay_gym.compilers.backends.relax.worker.tiled.code import (
     vector_type,
 )
 from relay_gym.compilers.backends.relax.worker.tiled.formulas import Context, Row
-from relay_gym.compilers.backends.relax.worker.tiled.groups import Group, fill, reach
+from relay_gym.compilers.backends.relax.worker.tiled.groups import Group, fill, reach, scans_of
 from relay_gym.compilers.backends.relax.worker.tiled.products import (
     Panel,
     Span,
@@ -180,6 +180,8 @@ class _Nest:
         """Two vectors at once hide each other's wait."""
         extent = stage.formula.target.view.shape[2]
         lanes = Columns.of(extent, self.tiling.lanes).lanes
+        if scans_of(stage):  # No vector may overlap the one before.
+            return Columns.of(extent, math.gcd(lanes, extent), extent)
         is_wasteful = extent % (2 * lanes) and extent < 8 * lanes
         return Columns.of(extent, lanes * (1 if is_wasteful else 2), extent)
 

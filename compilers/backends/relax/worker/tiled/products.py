@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -280,27 +281,29 @@ def _outer_product(
             code.store(sums, slot, adding(factor, other, read(sums, slot)))
 
 
-def _adding_pairs(x: Expr, y: Expr, total: Expr) -> Expr:
-    """Two products of int16 in each lane, of which LLVM makes one instruction on x86."""
-    count = 2 * kind_of(x)[0]
-    x, y = (converted(tirx.reinterpret(f"int16x{count}", each), "int32") for each in (x, y))
-    products = tirx.Mul(x, y)
-    even, odd = (tirx.Shuffle([products], list(range(first, count, 2))) for first in (0, 1))
-    return even + odd + total
+def _adding_words(word: int, x: Expr, y: Expr, total: Expr) -> Expr:
+    """The products of the small integers in each lane. Of pairs, LLVM makes one instruction."""
+    count, kinds = word * kind_of(x)[0], (kind_of(each)[1] for each in (x, y))
+    parts = (f"{kind.removesuffix('32')}{32 // word}x{count}" for kind in kinds)
+    products = tirx.Mul(*(converted(z, "int32") for z in map(tirx.reinterpret, parts, (x, y))))
+    shares = (tirx.Shuffle([products], list(range(i, count, word))) for i in range(word))
+    return functools.reduce(tirx.Add, shares) + total
 
 
 def _adding_quads(x: Expr, y: Expr, total: Expr) -> Expr:
-    """Four products of bytes in each lane. VNNI takes those without a sign first."""
+    """VNNI takes the bytes without a sign first."""
     lanes, dtype = kind_of(x)
-    factors = (tirx.reinterpret(f"int8x{4 * lanes}", each) for each in (x, y))
+    if lanes < 4:
+        return _adding_words(4, x, y, total)
+    ordered = (x, y) if dtype == "uint32" else (y, x)
+    factors = (tirx.reinterpret(f"int8x{4 * lanes}", each) for each in ordered)
     name = f"llvm.x86.avx512.vpdpbusd.{32 * lanes}"
-    ordered = list(factors)[:: 1 if dtype == "uint32" else -1]
-    return tirx.call_llvm_pure_intrin(vector_type("int32", lanes), name, total, *ordered)
+    return tirx.call_llvm_pure_intrin(vector_type("int32", lanes), name, total, *factors)
 
 
 _ADDING: dict[int, Callable[..., Expr]] = {
     1: lambda x, y, total: x * y + total,
-    2: _adding_pairs,
+    2: functools.partial(_adding_words, 2),
     4: _adding_quads,
 }
 
