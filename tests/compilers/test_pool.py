@@ -8,6 +8,7 @@ import time
 from dataclasses import replace
 
 import numpy as np
+import psutil
 import pytest
 
 import relay_gym
@@ -75,8 +76,10 @@ def test_a_worker_killed_while_idle_costs_no_job():
 @pytest.mark.slow
 def test_a_killed_fork_server_takes_its_workers_along_and_is_replaced():
     assert works()
-    workers = current_pool().pids
-    current_pool().start(BACKEND).process.kill()
+    server = current_pool().start(BACKEND).process
+    workers = [child.pid for child in psutil.Process(server.pid).children()]
+    assert workers
+    server.kill()
     wait_until(lambda: not any(map(is_running, workers)))
     assert works()
 
