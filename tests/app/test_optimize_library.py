@@ -285,6 +285,17 @@ def test_exact_rules_out_winograds_method_and_fast_math(optimize, tmp_path):
         assert ("winograd" in plan) == ("fast_math" in plan) == (not options)
 
 
+def test_the_guard_of_many_indices_is_one_small_loop(optimize, tmp_path):
+    types = "%x: Tensor[(50, 9), float32], %i: Tensor[(50, 400), int64]"
+    optimize(relay_gym.parse(f"def @main({types}) {{ gather(%x, %i, axis=1) }}"))
+    assert (tmp_path / "out/library.so").stat().st_size < 200_000
+    model, indices = relay_gym.load_library(tmp_path / "out"), np.zeros((50, 400), int)
+    assert model(np.ones((50, 9)), indices)[0].all()
+    indices[31, 7] = 9
+    with pytest.raises(relay_gym.Error, match="out of range"):
+        model(np.ones((50, 9)), indices)
+
+
 def test_a_slow_default_program_is_cut_off(tmp_path):
     """Unscheduled, these two billion multiply-adds wait for each other and for memory."""
     types = "%x: Tensor[(512, 4096), float32], %y: Tensor[(4096, 1024), float32]"

@@ -84,9 +84,12 @@ def _taking(tensors: Sequence[Any]) -> Any:
 
 
 def _demanding(truths: Any, message: str) -> Any:
+    """TVM would unroll a loop of nothing but assertions, however long."""
     code, buffer = Code(), _buffer(truths)
+    code.store(least := code.buffer("least", 1, 1, "uint8"), 0, tirx.const(1, "uint8"))
     with code.loop("i", 0, int(buffer.shape[0])) as i:
-        code.add(_assertion(read(buffer, i), message))
+        code.store(least, 0, read(least, 0) & tirx.Cast("uint8", read(buffer, i)))
+    code.add(_assertion(read(least, 0) > 0, message))
     return tirx.PrimFunc([buffer], code.body())
 
 
