@@ -15,7 +15,7 @@ FILES := $(shell find -L $(LAYERS) -type f -not -name '*.pyc' | sort | cksum | c
 # CompilerGym has no wheel for other processors, such as aarch64. Its tests are skipped there.
 HAS_COMPILERGYM := $(filter x86_64,$(shell uname -m))
 
-.PHONY: docs tilings tiling-weights rewrite-weights
+.PHONY: docs tilings tiling-weights run-time-weights rewrite-weights
 .PHONY: help install train weights layout-weights witnesses test test-slow lint perf results compilergym relay check-install constraints
 
 help: ## List the targets

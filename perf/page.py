@@ -10,7 +10,7 @@ from peers import FORMAT, RESULTS
 from relay_gym.core.storage import read_record, write_file
 
 PAGE = Path(__file__).parents[1] / "docs" / "reference" / "results.md"
-FIRST = ("goals", "rewrite", "optimize", "layout", "campaigns")
+FIRST = ("goals", "rewrite", "optimize", "programs", "layout", "campaigns")
 
 HEAD = """# Results
 
