@@ -220,6 +220,11 @@ class Tiling(NamedTuple):
     """Whether a right operand that is no constant is copied into panels at each run."""
 
     @property
+    def registers(self) -> int:
+        """Those that a tile needs: its sums, its shorter side, and one factor that passes."""
+        return self.rows * self.vectors + min(self.rows, self.vectors) + 1
+
+    @property
     def winograd(self) -> int:
         """The side of Winograd's output tile, or 0."""
         return _WINOGRAD.get(self.algorithm, 0)

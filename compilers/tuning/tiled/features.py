@@ -128,10 +128,6 @@ def imbalance(profile: Profile, tiling: Tiling, cpu: Cpu) -> float:
     return mine / (batches * count) * math.ceil(tiles / blocks.groups) / tiles * cpu.threads
 
 
-def registers(tiling: Tiling) -> int:
-    return tiling.rows * tiling.vectors + min(tiling.rows, tiling.vectors) + 1
-
-
 def features(p: Profile, tiling: Tiling, cpu: Cpu) -> Features:
     log, work = math.log2, vector_work(p, cpu)
     problem, columns = problem_of(p, tiling), columns_in(p, tiling)
@@ -179,8 +175,8 @@ def features(p: Profile, tiling: Tiling, cpu: Cpu) -> Features:
         filled=lanes / cpu.lanes,
         sums=log(min(sums, 12)),
         few_sums=max(8 - sums, 0) / 2,
-        registers=registers(tiling) / cpu.registers,
-        spills=max(registers(tiling) - cpu.registers, 0),
+        registers=tiling.registers / cpu.registers,
+        spills=max(tiling.registers - cpu.registers, 0),
         loads=(rows + tiling.vectors) / sums,
         tall=log(rows / tiling.vectors),
         last_tile=rest / along,

@@ -48,6 +48,8 @@ def with_reciprocals(graph: Graph) -> Graph:
 
     41 times the reciprocal of 41 is less than 1.
     """
+    if not any(node.op == "divide" for node in graph.nodes):
+        return graph
     decisive: set[int] = set()
     for node in reversed(graph.nodes):
         is_step = node.op in _STEPS or node.outputs[0].dtype not in FLOATS

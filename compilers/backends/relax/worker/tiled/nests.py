@@ -69,8 +69,7 @@ def function_of(kernel: Fused, tiling: Tiling, machine: Machine) -> Any:
 
 
 def _within_registers(kernel: Fused, tiling: Tiling, registers: int) -> Tiling:
-    rows, vectors = tiling.rows, tiling.vectors
-    spare = registers - rows * vectors - min(rows, vectors) - 1
+    rows, vectors, spare = tiling.rows, tiling.vectors, registers - tiling.registers
     if any(isinstance(s, Product) and s.dtype[0] != "f" and s.word < 4 for s in kernel.stages):
         # An integer product needs a register of its own, and LLVM would regroup unrolled sums.
         return tiling._replace(rows=max(rows - (spare < 1), 1), unroll=1)
