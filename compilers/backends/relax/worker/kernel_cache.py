@@ -47,6 +47,7 @@ def compile_kernel(
     compiler: Callable[[Any, Any], Any] = tvm.tirx.build,
 ) -> Compiled:
     """Compile `function`, unless the cache has it."""
+    function = _for_any_address(function)
     identity = (tvm_ffi.structural_hash(function), str(target), symbol, build.identity())
     name = hashlib.sha256(repr(identity).encode()).hexdigest()[:24]
     entry, symbol = cache_dir() / _FOLDER / name[:2] / name, symbol or f"kernel_{name}"
@@ -63,6 +64,25 @@ def compile_kernel(
     write_file(entry.with_suffix(".so"), library + _checksum(entry, library, object_file))
     evict(entry.parent)
     return Compiled(symbol, library, object_file, True)
+
+
+def _for_any_address(function: Any) -> Any:
+    """TVM takes NumPy's arrays as they lie, yet assumes, unchecked, that they start at 64 bytes."""
+    loose = {
+        old: tvm.tirx.decl_buffer(
+            old.shape,
+            old.dtype,
+            old.name,
+            strides=old.strides,
+            elem_offset=old.elem_offset,
+            data_alignment=1,
+            layout=old.layout,
+        )
+        for old in function.params
+        if isinstance(old.ty, tvm.tirx.BufferType) and old.data_alignment > 1
+    }
+    swap = (tvm.ir.Var, lambda variable: loose.get(variable, variable))
+    return tvm_ffi.structural_map(function, swap) if loose else function
 
 
 @contextlib.contextmanager

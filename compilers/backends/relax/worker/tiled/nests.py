@@ -59,7 +59,7 @@ def function_of(kernel: Fused, tiling: Tiling, machine: Machine) -> Any:
     """The TIR function. It takes flat buffers, the result last, and constants in their panels."""
     types = zip(argument_sizes(kernel, tiling), kernel.dtypes, strict=True)
     buffers = [
-        tirx.decl_buffer((size,), vector_type(dtype, 1), f"a{i}", layout=None)
+        tirx.decl_buffer((size,), vector_type(dtype, 1), f"a{i}", data_alignment=1, layout=None)
         for i, (size, dtype) in enumerate(types)
     ]
     context = Context(dict(enumerate(buffers)), machine.threads, kernel.fast_math)

@@ -27,7 +27,7 @@ from relay_gym.compilers.runtime.worker.timing import time_calls
 from relay_gym.graph.ir import Array, Shape
 
 _ALIGNED = 16
-"""TVM expects a tensor to start at a multiple of this many elements."""
+"""TVM starts a tensor at a multiple of this many elements."""
 _MOST_COPIES = 32
 _cursor = 0
 
