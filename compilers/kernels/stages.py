@@ -24,6 +24,8 @@ STAGED = -1
 REDUCTIONS = ("sum", "max", "min", "prod")
 """The steps that make one number of a group of elements."""
 SCANS = ("cumsum", "cumprod")
+SCATTER = "scatter_elements"
+"""The last step of a formula whose target looks up its rows, and so may meet one again."""
 HIDDEN = -1e30
 ROUNDER = 1.5 * 2**23
 """Adding it to a float32 leaves the nearest whole number in the lowest bits, and a tie even."""
@@ -150,7 +152,7 @@ class Mask(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """A formula alone: a copy, a lookup, a softmax, a norm, a window, a scan.
+    """A formula alone: a copy, a lookup, a softmax, a norm, a window, a scan, a scatter.
 
     Its reductions and scans take groups of elements: `across` adjacent columns, of one row or,
     if it goes `down`, of all rows. A target that has no stride within a group is stored once.

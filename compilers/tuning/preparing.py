@@ -92,14 +92,17 @@ class _Writer(GraphBuilder):
         for position, size in _index_ranges(node).items():
             data = _fixed(operands[position])
             if data is None or not np.all((data >= 0) & (data < size)):
-                index = self.cast(operands[position], "int64")
+                index = self.cast(self._unspread(given := operands[position]), "int64")
                 zero, last = (self.constant(n, "int64") for n in (0, np.subtract(size, 1)))
                 if node.op not in ("take", "reverse_sequence"):  # A negative index counts back.
                     back = self.call("add", index, self.constant(size, "int64"))
                     index = self.call("where", self.call("less", index, zero), back, index)
-                operands[position] = self.call("minimum", self.call("maximum", index, zero), last)
+                safe = self.call("minimum", self.call("maximum", index, zero), last)
                 message = f"an index of {node.op} is out of range for {node.inputs[0].type}"
-                self._demand(message, self.call("equal", index, operands[position]))
+                self._demand(message, self.call("equal", index, safe))
+                if safe.shape != given.shape:
+                    safe = self.call("broadcast_to", safe, shape=given.shape)
+                operands[position] = safe
         divisor = operands[-1]
         divides = "divide" in node.op or "mod" in node.op
         if not (divides and (dtype := divisor.dtype) in INTEGERS):
@@ -112,6 +115,10 @@ class _Writer(GraphBuilder):
             # The CPU traps on the least integer over -1, so both operands change their sign.
             flips = self.call("equal", divisor, self.constant(-1, dtype))
             operands[:] = [self.call("where", flips, self.call("negative", x), x) for x in operands]
+
+    def _unspread(self, value: Value) -> Value:
+        maker = self.producers.get(value.id)
+        return maker.inputs[0] if maker and maker.op == "broadcast_to" else value
 
     def _demand(self, message: str, truths: Value) -> None:
         self.demands.append((message, self.call("reshape", truths, newshape=(-1,))))

@@ -76,16 +76,16 @@ def test_plain_tvm_refuses_a_transposed_view_and_runs_the_threads_that_are_repor
     "env", ["v2", *(pytest.param(x, marks=pytest.mark.slow) for x in ("v0", "v1"))]
 )
 def test_plain_tvm_may_pass_an_array_at_any_address(optimize, tmp_path, env):
-    body = "(add(%x, %x), nn.dense(%x, %x), reverse_sequence(%x, %n, seq_axis=1, batch_axis=0))"
-    inputs = "(%x: Tensor[(32, 32), float32], %n: Tensor[(32), int32])"
+    body = "(add(%x, %x), nn.dense(%x, %x), searchsorted(%n, %x))"
+    inputs = "(%x: Tensor[(32, 32), float32], %n: Tensor[(32), float32])"
     optimize(f"{inputs} {{ {body} }}", f"--env=Optimize-{env}")
     code = """
 memory = numpy.ones(1040, "f")
 for start in range(16):
-    results = main(memory[start : start + 1024].reshape(32, 32), numpy.ones(32, "i"))
+    results = main(memory[start : start + 1024].reshape(32, 32), numpy.zeros(32, "f"))
     print(*(each.numpy().mean() for each in results))
 """
-    assert in_python(PLAIN_TVM + code, tmp_path).stdout == "2.0 32.0 1.0\n" * 16
+    assert in_python(PLAIN_TVM + code, tmp_path).stdout == "2.0 32.0 32.0\n" * 16
 
 
 def test_a_loaded_library_checks_its_inputs_and_serves_several_threads(library):

@@ -20,8 +20,7 @@ from relay_gym.compilers.tuning.tiled.space import TiledSpace
 from relay_gym.graph.builder import GraphBuilder
 from relay_gym.graph.operators.sets import OPSETS
 
-LEFT_TO_TVM = {"sort", "argsort", "topk", "searchsorted", "reverse_sequence", "nn.lrn"}
-LEFT_TO_TVM |= {"scatter_elements", "scatter_nd"}
+LEFT_TO_TVM = {"sort", "argsort", "topk", "searchsorted"}
 OPERATORS = sorted(set(OPSETS["all-v1"]) - LEFT_TO_TVM)
 
 
@@ -44,6 +43,13 @@ class Program(GraphBuilder):
         """One that can have its channels last."""
         op, taps = f"nn.conv{len(shape) - 2}d", [1] * (len(shape) - 2)
         return self.call(op, self.x(shape[0], 3, *shape[2:]), self.w(shape[1], 3, *taps))
+
+    def places(self, size, *shape):
+        return self.constant(np.random.default_rng(0).integers(size, size=shape))
+
+    def scatter(self, x, places, how, axis=0):
+        updates = self.call("tanh", self.x(*places.shape))
+        return self.call("scatter_elements", x, places, updates, axis=axis, reduction=how)
 
     def attention(self, masking, length=40):
         q, k, v = (self.x(2, length, 12) for _ in range(3))
@@ -107,6 +113,16 @@ PROGRAMS = {
     ),
     "einsum": lambda b: b.call(
         "einsum", b.x(2, 9, 8), b.w(5, 8, 7), b.x(2, 10, 7), equation="bni,oij,bmj->bonm"
+    ),
+    "diagonal": lambda b: b.call("einsum", b.x(9, 4, 9, 9), b.x(4, 4), equation="ibii,bb->bi"),
+    "scatter of rows": lambda b: b.scatter(
+        b.call("exp", b.x(5, 48)), b.call("broadcast_to", b.places(5, 30, 1), shape=(30, 48)), "add"
+    ),
+    "scatter in a corner": lambda b: b.call(
+        "concatenate",
+        b.scatter(b.image(3, 4, 7, 10), b.places(4, 2, 9, 5, 6), "mul", 1),
+        b.x(3, 1, 7, 10),
+        axis=1,
     ),
     "causal attention": lambda b: b.attention(b.causal, 43),
     "gated layer": lambda b: b.gated(b.x(2, 30, 16)),
@@ -184,7 +200,7 @@ def test_the_primitives_of_each_operator_compute_what_it_does():
         generated = relay_gym.generate(opset=[name], max_ops=2, bounds={"dtypes": dtypes})
         for graph in (each.graph for each in itertools.islice(generated, 3)):
             simple, inputs = in_primitives(graph, machine), relay_gym.random_inputs(graph)
-            assert all(is_primitive(node) or node.op == "einsum" for node in simple.nodes), name
+            assert all(map(is_primitive, simple.nodes)), name
             results = (relay_gym.evaluate(each, inputs) for each in (simple, graph))
             for got, wanted in zip(*results, strict=True):
                 np.testing.assert_allclose(got, wanted, 1e-6, 1e-6, err_msg=name, strict=True)
@@ -341,6 +357,21 @@ def test_an_extreme_keeps_nans_and_infinities(op, axis):
     x = np.ascontiguousarray(x if axis else x.T)
     (got,) = run(start(graph).follow(State.heuristic), x)
     np.testing.assert_array_equal(got, getattr(np, op)(x, axis))
+
+
+@pytest.mark.parametrize(
+    ("how", "axis", "size"),
+    [("update", 0, 3), ("add", 1, 1), ("mul", 2, 3), ("min", -1, 3), ("max", 1, 3), ("mean", 0, 2)],
+)
+def test_a_scatter_takes_its_updates_in_order_and_keeps_nans(how, axis, size):
+    shape, rng = [6, 7, 20], np.random.default_rng(0)
+    places, updates = rng.integers(-size, size, shape), rng.standard_normal(shape, np.float32)
+    shape[axis], updates[0, 0, 0] = size, np.nan
+    inputs = {"x0": rng.standard_normal(shape, np.float32), "x1": places, "x2": updates}
+    inputs["x0"][-1, -1, -1] = np.nan
+    graph = graph_of(lambda b: b.scatter(b.x(*shape), b.x(6, 7, 20, dtype="int64"), how, axis))
+    (got,) = run(start(graph, 2).follow(State.heuristic), *inputs.values())
+    np.testing.assert_allclose(got, relay_gym.evaluate(graph, inputs)[0], atol=1e-5)
 
 
 @pytest.mark.parametrize("exact", [False, True])

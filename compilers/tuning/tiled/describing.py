@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from relay_gym.compilers.kernels.panels import word_type
 from relay_gym.compilers.kernels.stages import (
+    SCATTER,
     STAGED,
     Formula,
     Fused,
@@ -26,7 +27,7 @@ from relay_gym.compilers.tuning.tiled.masks import mask_of
 from relay_gym.compilers.tuning.tiled.memory import RESHAPES, VIEWS, Memory
 from relay_gym.graph.ir import Node, Value
 
-PARTS = ("concatenate", "nn.pad")
+PARTS = ("concatenate", "nn.pad", SCATTER)
 """These fill their result part by part."""
 
 
@@ -110,6 +111,9 @@ class _Describer:
                 raise Unviewable
             filling = filling._replace(target=target._replace(view=place.flat()))
             self.stages.append(best_loops(filling, View.plain([math.prod(place.shape)]), planes))
+        if node.op == SCATTER:
+            formula = Expression(source, self.arguments).scattering(node, target)
+            self.stages.append(Rows(formula, down=True))
         if not all(isinstance(stage, Rows) for stage in self.stages):
             raise Unviewable
 
@@ -206,6 +210,8 @@ class _Describer:
 
 def _parts(node: Node, whole: View) -> list[tuple[Value, View]]:
     """Each operand with its place in the result. That of a padding's number is any of its slabs."""
+    if node.op == SCATTER:
+        return [(node.inputs[0], whole)]
     if node.op == "concatenate":
         axis = node.attrs["axis"] % len(whole.axes)
         ends = itertools.accumulate(part.shape[axis] for part in node.inputs)

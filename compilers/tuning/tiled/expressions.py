@@ -10,6 +10,7 @@ from relay_gym.compilers.kernels.stages import (
     ELEMENTWISE,
     REDUCTIONS,
     SCANS,
+    SCATTER,
     STAGED,
     Formula,
     Operand,
@@ -23,6 +24,7 @@ from relay_gym.compilers.tuning.tiled.convolving import (
     walked,
     walks_of,
 )
+from relay_gym.compilers.tuning.tiled.frames import framed
 from relay_gym.compilers.tuning.tiled.memory import RESHAPES, VIEWS, Memory, viewed
 from relay_gym.graph.ir import Node, Shape, Value
 
@@ -35,6 +37,7 @@ Fit = Callable[[View], View]
 """From any view of a value's elements, to the flat view of those that the loop meets."""
 
 _MOST_STEPS = 400
+_COMBINED_BY = {"add": "add", "mean": "add", "mul": "multiply", "min": "minimum", "max": "maximum"}
 
 
 def transposes(node: Node) -> tuple[bool, bool]:
@@ -121,6 +124,26 @@ class Expression:
         if self._position(self.value, self.fit, self.value.size) != len(self._steps) - 1:
             raise Unviewable
         return Formula(tuple(self._steps), target._replace(view=self.fit(target.view)))
+
+    def scattering(self, node: Node, target: Operand) -> Formula:
+        """The formula that puts a scatter's updates into the target, which holds its data."""
+        (_, indices, updates), axis, dtype = node.inputs, node.attrs["axis"], node.dtype
+        if self.anchors or self.reductions or self.padding:
+            raise Unviewable
+        index, new = (self._position(x, View.flat, x.size) for x in (indices, updates))
+        view, axes = target.view.reshaped(self.value.shape), range(len(indices.shape))
+        for other in set(axes) - {axis}:
+            view = view.sliced(other, range(indices.shape[other]))
+        target = target._replace(view=view.looked_up(axis, index, [indices.shape[axis]]).flat())
+        if (how := node.attrs["reduction"]) != "update":
+            old = self._add(Step("load", (index,), source=target, dtype=dtype))
+            new = self._add(Step(_COMBINED_BY[how], (old, new), dtype=dtype))
+        if how == "mean":
+            half = self._add(Step("number", number=0.5, dtype=dtype))
+            new = self._add(Step("multiply", (new, half), dtype=dtype))
+        self._add(Step(SCATTER, (new,), dtype=dtype))
+        frame = framed(indices.shape, axes[:axis], [axis], axes[axis + 1 :])
+        return Formula(tuple(self._steps), target).viewed(frame)
 
     def _reached(self) -> list[Node]:
         found, waiting = {}, [self.value]

@@ -21,6 +21,7 @@ from relay_gym.compilers.tuning.tiled.memory import VIEWS
 from relay_gym.compilers.tuning.tiled.primitives import (
     elements,
     images,
+    indexing,
     movements,
     products,
     quads,
@@ -32,7 +33,8 @@ from relay_gym.graph.decompositions import decomposition
 from relay_gym.graph.ir import FLOATS, Attrs, Graph, Node, TensorType, Value
 from relay_gym.graph.operators import OPERATORS
 
-_RULES = elements.RULES | movements.RULES | products.RULES | images.RULES | quantized.RULES
+_RULES = elements.RULES | movements.RULES | indexing.RULES | products.RULES | images.RULES
+_RULES |= quantized.RULES
 _FEWEST_NARROWED = 1 << 12
 
 
@@ -54,7 +56,7 @@ def in_primitives(graph: Graph, machine: Machine) -> Graph:
 
 
 def is_primitive(node: Node) -> bool:
-    """Whether a kernel can compute it. Such operators as sorts and scatters are left to TVM."""
+    """Whether a kernel can compute it. Sorts and searches are left to TVM."""
     if not OPERATORS.is_built_in(node.op):
         return False
     if node.op in OF_FLOATS or "avg" in node.op:

@@ -125,6 +125,15 @@ def _l2_normalize(node: Node, x: Term) -> Any:
     return x * call("rsqrt", over("sum", x * x, axes).at_least(node.attrs["eps"]))
 
 
+def _local_response(node: Node, x: Term) -> Any:
+    a, axis, size = node.attrs, node.attrs["axis"], node.attrs["size"]
+    widths = [(size // 2 * (i == axis),) * 2 for i in range(x.rank)]
+    squares = call("nn.pad", x * x, constant(0, x.dtype), pad_width=widths)
+    ends = ({"begin": [i], "end": [i + x.shape[axis]], "axes": [axis]} for i in range(size))
+    total = functools.reduce(operator.add, (call("strided_slice", squares, **e) for e in ends))
+    return x / call("power", total * (a["alpha"] / size) + a["bias"], constant(a["beta"], x.dtype))
+
+
 def _collapsed(node: Node, x: Term, like: Term) -> Term:
     shape = (1,) * (x.rank - like.rank) + like.shape
     return reshape(over("sum", x, tuple(i for i, n in enumerate(shape) if n == 1)), like.shape)
@@ -162,6 +171,7 @@ _SPELLED: dict[str, Callable[..., Any]] = {
     "sign": _sign,
     "variance": _variance,
     "nn.l2_normalize": _l2_normalize,
+    "nn.lrn": _local_response,
     "nn.relu": lambda node, x: x.at_least(0),
 }
 RULES: dict[str, Rule] = {op: spelled(function) for op, function in _SPELLED.items()}

@@ -32,47 +32,6 @@ def picked(x: Term, axis: int, indices: Array) -> Term:
     return reshape(x, (*before, len(indices), *after))
 
 
-def _within(indices: Term, size: int, counts_back: bool) -> Term:
-    """Whatever the data, a kernel must not read outside its table."""
-    indices = cast(
-        indices,
-        "int32" if indices.dtype in ("int8", "uint8", "int16", "uint16", "int32") else "int64",
-    )
-    indices = where(indices < 0, indices + size, indices) if counts_back else indices
-    return cast(indices.at_least(0).at_most(size - 1), "int32")
-
-
-def _look_up(writer: Writer, node: Node, x: Value, indices: Value) -> Value:
-    """A kernel's own has an axis that is not negative, and int32 indices that are in range."""
-    (result,), mode = node.outputs, node.attrs.get("mode")
-    x = x if node.attrs["axis"] is not None else writer.call("reshape", x, newshape=[-1])
-    size = x.shape[axis := (node.attrs["axis"] or 0) % len(x.shape)]
-
-    def safe(node: Node, at: Term) -> Term:
-        at = call("floor_mod", cast(at, "int64"), constant(size)) if mode == "wrap" else at
-        return _within(at, size, counts_back=node.op == "gather")
-
-    at = spelled(safe)(writer, node, indices)
-    assert isinstance(at, Value)
-    attrs = {**node.attrs, "axis": axis} | ({"mode": "fast"} if mode else {})
-    return Writer.append(writer, node.op, [x, at], attrs, [result.type])[0]
-
-
-def _indexed(node: Node, x: Term, *indices: Term) -> Term:
-    """With an index for each of the first axes."""
-    sizes, place = x.shape[: len(indices)], constant(0, "int32")
-    for index, size in zip(indices, sizes, strict=True):
-        place = place * size + _within(index, size, counts_back=True)
-    return call("take", reshape(x, (math.prod(sizes), *x.shape[len(sizes) :])), place, axis=0)
-
-
-def _gather_nd(node: Node, x: Term, indices: Term) -> Term:
-    count, *shape = indices.shape
-    batches = np.indices(shape, sparse=True)[: node.attrs["batch_dims"]]
-    rows = (call("strided_slice", indices, begin=[i], end=[i + 1]) for i in range(count))
-    return _indexed(node, x, *map(constant, batches), *(reshape(row, shape) for row in rows))
-
-
 def _slice(node: Node, x: Term) -> Term | None:
     ranges = slice_ranges(x.shape, **node.attrs)
     if all(taken.step > 0 for taken in ranges):
@@ -111,7 +70,7 @@ def _tile(node: Node, x: Term) -> Term:
     return reshape(x, shape)
 
 
-def _along(indices: Callable[[Node, Array], Array]) -> Callable[[Node, Term], Term]:
+def _picking(indices: Callable[[Node, Array], Array]) -> Callable[[Node, Term], Term]:
     def function(node: Node, x: Term) -> Term:
         axis = node.attrs["axis"] % x.rank
         return picked(x, axis, indices(node, np.arange(x.shape[axis])))
@@ -156,17 +115,15 @@ def _filled(node: Node, number: Term | int) -> Term:
 
 _SPELLED: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(["nn.depth_to_space", "nn.space_to_depth"], _shuffled),
-    "adv_index": _indexed,
     "broadcast_to_like": lambda node, x, like: spread(x, like.shape),
     "full": _filled,
     "full_like": lambda node, like, number: _filled(node, number),
-    "gather_nd": _gather_nd,
     "layout_transform": _layout_transform,
     "one_hot": _one_hot,
     "ones_like": lambda node, like: _filled(node, 1),
-    "repeat": _along(lambda node, places: places.repeat(node.attrs["repeats"])),
+    "repeat": _picking(lambda node, places: places.repeat(node.attrs["repeats"])),
     "reshape_like": lambda node, x, like: reshape(x, like.shape),
-    "reverse": _along(lambda node, places: places[::-1]),
+    "reverse": _picking(lambda node, places: places[::-1]),
     "stack": _stack,
     "strided_slice": _slice,
     "tile": _tile,
@@ -175,4 +132,4 @@ _SPELLED: dict[str, Callable[..., Any]] = {
     "nn.pad": _pad,
 }
 RULES: dict[str, Rule] = {op: spelled(function) for op, function in _SPELLED.items()}
-RULES |= {"gather": _look_up, "split": _split, "take": _look_up}
+RULES |= {"split": _split}

@@ -12,7 +12,7 @@ import numpy as np
 from relay_gym.compilers.tuning.tiled.expressions import MATRIX_PRODUCTS, transposes
 from relay_gym.compilers.tuning.tiled.memory import VIEWS
 from relay_gym.compilers.tuning.tiled.primitives.elements import over
-from relay_gym.compilers.tuning.tiled.primitives.movements import spread
+from relay_gym.compilers.tuning.tiled.primitives.movements import picked, spread
 from relay_gym.compilers.tuning.tiled.primitives.writing import Rule, Writer, spelled
 from relay_gym.graph.ir import Node, Value
 from relay_gym.graph.operators.contraction import einsum_labels
@@ -75,11 +75,22 @@ def swapped(x: Term) -> Term:
     return call("transpose", x, axes=(*range(x.rank - 2), x.rank - 1, x.rank - 2))
 
 
-def _einsum(node: Node, *operands: Term) -> Term | None:
-    """Two operands at a time, those with the smallest result first. A diagonal is left to TVM."""
+def _diagonal(x: Term, labels: Sequence[str]) -> tuple[Term, Sequence[str]]:
+    """The operand with one axis for each label."""
+    for pair in itertools.combinations(range(x.rank), 2):
+        if labels[pair[0]] == labels[pair[1]]:
+            order, side = [*(i for i in range(x.rank) if i not in pair), *pair], x.shape[pair[0]]
+            x = call("transpose", x, axes=order)
+            x = picked(
+                reshape(x, (*x.shape[:-2], side**2)), x.rank - 2, np.arange(side) * (side + 1)
+            )
+            return _diagonal(x, [labels[i] for i in order[:-1]])
+    return x, labels
+
+
+def _einsum(node: Node, *operands: Term) -> Term:
+    """Two operands at a time, those with the smallest result first."""
     given, wanted, sizes = einsum_labels([x.shape for x in operands], node.attrs["equation"])
-    if any(len(set(labels)) < len(labels) for labels in given):
-        return None
 
     def size(labels: Sequence[str]) -> int:
         return math.prod(sizes[label] for label in labels)
@@ -100,7 +111,7 @@ def _einsum(node: Node, *operands: Term) -> Term | None:
         }
         return {label for i in pair for label in left[i][1]} & later
 
-    left = list(zip(operands, given, strict=True))
+    left = list(map(_diagonal, operands, given))
     while len(left) > 1:
         i, j = min(
             itertools.combinations(range(len(left)), 2), key=lambda pair: size([*needed(*pair)])

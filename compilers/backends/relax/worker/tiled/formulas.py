@@ -54,14 +54,15 @@ class Row:
 
     def store(self, column: Expr, known: dict[int, Expr], place: Expr) -> None:
         value = self.value(len(self.steps) - 1, column, known)
-        self.tensors[self.target].store(self.code, place, self.lanes, value)
+        tensor, scattered = self._looked_up(self.target, column, known, self.lanes)
+        self.code.store(tensor.buffer, sum(scattered, tensor.indices(place, self.lanes)), value)
 
     def value(self, position: int, column: Expr, known: dict[int, Expr], lanes: int = 0) -> Expr:
         """A product gets no variable, so that TVM can fuse it with the sum that takes it."""
         if position not in known:
             step, lanes = self.steps[position], lanes or self.lanes
             if step.source:
-                value = self._load(step, column, known, lanes)
+                value = self._load(step.source, column, known, lanes)
             else:
                 values = [self.value(operand, column, known, lanes) for operand in step.operands]
                 value = self._apply(step, values, lanes)
@@ -78,20 +79,25 @@ class Row:
             return FAST[step.op](self.code, *values)
         return EXACT[step.op](*values)
 
-    def _load(self, step: Step, column: Expr, known: dict[int, Expr], lanes: int) -> Expr:
-        """An index that is the same for a whole row moves the vector. Any other is a gather."""
-        assert step.source
-        tensor, scattered = self.tensors[step.source], []
-        for position, stride in step.source.view.lookups:
+    def _load(self, source: Operand, column: Expr, known: dict[int, Expr], lanes: int) -> Expr:
+        tensor, scattered = self._looked_up(source, column, known, lanes)
+        if not scattered:
+            return tensor.load(column, lanes)
+        return read(tensor.buffer, sum(scattered, tensor.indices(column, lanes)))
+
+    def _looked_up(
+        self, operand: Operand, column: Expr, known: dict[int, Expr], lanes: int
+    ) -> tuple[Tensor, list[Expr]]:
+        """An index that is the same for a whole row moves the tensor. Others move each lane."""
+        tensor, scattered = self.tensors[operand], []
+        for position, stride in operand.view.lookups:
             if self._is_same_in_row[position]:
                 index = converted(self.value(position, column, {}, 1), "int32")
                 tensor = tensor.moved(index * stride)
             else:
                 index = converted(self.value(position, column, known, lanes), "int32")
                 scattered.append(index * splat(stride, *kind_of(index)))
-        if not scattered:
-            return tensor.load(column, lanes)
-        return read(tensor.buffer, sum(scattered, tensor.indices(column, lanes)))
+        return tensor, scattered
 
     @functools.cached_property
     def _is_same_in_row(self) -> list[bool]:

@@ -20,7 +20,7 @@ from relay_gym.compilers.backends.relax.worker.tiled.code import (
     splat,
     vector_type,
 )
-from relay_gym.compilers.kernels.stages import OF_FLOATS, OF_LIBM, ROUNDER
+from relay_gym.compilers.kernels.stages import OF_FLOATS, OF_LIBM, ROUNDER, SCATTER
 
 
 def _keeping_nans(extreme: Callable[..., Expr], x: Expr, y: Expr) -> Expr:
@@ -68,6 +68,7 @@ EXACT: dict[str, Callable[..., Expr]] = {
     "greater_equal": _test(tirx.GE),
     "where": lambda truth, x, y: tirx.Select(is_zero(truth), y, x),
     "logical_not": lambda x: converted(is_zero(x), "uint8"),
+    SCATTER: lambda x: x,
     "left_shift": operator.lshift,
     "right_shift": operator.rshift,
     **{

@@ -29,7 +29,15 @@ from relay_gym.compilers.backends.relax.worker.tiled.functions import EXACT, FAS
 from relay_gym.compilers.backends.relax.worker.tiled.products import Span
 from relay_gym.compilers.backends.relax.worker.tiled.transposing import each_row
 from relay_gym.compilers.kernels.panels import Columns
-from relay_gym.compilers.kernels.stages import HIDDEN, REDUCTIONS, SCANS, Rows, Step
+from relay_gym.compilers.kernels.stages import (
+    HIDDEN,
+    REDUCTIONS,
+    SCANS,
+    SCATTER,
+    Formula,
+    Rows,
+    Step,
+)
 from relay_gym.compilers.kernels.views import common_loops, largest_divisor
 
 _COMBINED_BY = {"sum": "add", "max": "maximum", "min": "minimum", "prod": "multiply"}
@@ -43,6 +51,9 @@ _TASKS_PER_THREAD = 16
 
 def fill(context: Context, stage: Rows, lanes: int, parallel: bool, *plane: Expr) -> None:
     """A whole stage, or one of its planes, with a loop for each digit of its views."""
+    if stage.formula.steps[-1].op == SCATTER:
+        _scatter(context, stage.formula, lanes, parallel)
+        return
     batches, rows, extent = stage.formula.target.view.shape
     shape: tuple[int, ...] = stage.planes, batches // stage.planes, rows, extent
     views = [operand.view.reshaped(shape) for operand in stage.formula.operands]
@@ -68,6 +79,18 @@ def fill(context: Context, stage: Rows, lanes: int, parallel: bool, *plane: Expr
     few = sum(count < _TASKS_PER_THREAD * context.threads for count in counts)
     with context.code.loops((*outer, columns.tiles), parallel * (few + 1)) as (*at, tile):
         Group(context, stage, (*plane, *at), inner, columns, tile).write()
+
+
+def _scatter(context: Context, formula: Formula, lanes: int, parallel: bool) -> None:
+    """The rows go in their order, and nothing is done twice."""
+    code, (batches, rows, extent) = context.code, formula.target.view.shape
+    vectors = extent // (lanes := math.gcd(lanes, extent))
+    parts = largest_divisor(vectors, context.threads if parallel and batches == 1 else 1)
+    with code.loops((batches, parts, rows), 2 * parallel) as (batch, part, index):
+        row, share = Row(context, formula, (batch, index), lanes), vectors // parts
+        with code.loop("vector", 0, share) as vector:
+            column = code.let((part * share + vector) * lanes, "column")
+            row.store(column, {}, column)
 
 
 def _combiner(step: Step) -> Callable[..., Expr]:
