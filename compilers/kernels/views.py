@@ -50,6 +50,11 @@ class View(NamedTuple):
     def shape(self) -> Shape:
         return _shape(self.axes)
 
+    @property
+    def is_scattered(self) -> bool:
+        """Whether neighbours along each of its last two axes lie far apart."""
+        return min(self.innermost(-1)[1], self.innermost(-2)[1]) > 4
+
     def grouped(self, *groups: Iterable[int]) -> View:
         """Each group of axes as one. This also transposes, and drops axes of one element."""
         return View(_grouped(self.axes, *map(tuple, groups)), *self[1:])

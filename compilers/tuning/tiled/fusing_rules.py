@@ -5,7 +5,12 @@ from __future__ import annotations
 import math
 
 from relay_gym.compilers.kernels.stages import ELEMENTWISE, OF_FLOATS, Fused, Product, Sweep
-from relay_gym.compilers.tuning.tiled.expressions import group_shapes, is_anchor, reduces
+from relay_gym.compilers.tuning.tiled.expressions import (
+    MATRIX_PRODUCTS,
+    group_shapes,
+    is_anchor,
+    reduces,
+)
 from relay_gym.compilers.tuning.tiled.frames import overflows_a_set
 from relay_gym.compilers.tuning.tiled.fusing import RECOMPUTE, STORE, Edge, Flow, joined
 from relay_gym.compilers.tuning.tiled.memory import VIEWS
@@ -32,6 +37,8 @@ def choice_by_rules(flow: Flow, edge: Edge, cpu: Cpu) -> str:
                 return STORE
             new = whole.call.kernel
         return edge.choice if _hands_on_well(new, cpu) else STORE
+    if edge.node.op in MATRIX_PRODUCTS and new.stages[-1].formula.target.view.is_scattered:
+        return STORE
     if is_anchor(edge.node) and after.group.result in flow.graph.outputs and _products(new):
         return STORE if _scatters_badly(edge.node, new, cpu) else edge.choice
     is_once = edge.visits <= max(edge.value.size, _terms_behind(flow, edge.value))

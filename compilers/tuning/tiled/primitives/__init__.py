@@ -27,6 +27,7 @@ from relay_gym.compilers.tuning.tiled.primitives import (
     quads,
     quantized,
 )
+from relay_gym.compilers.tuning.tiled.primitives.copies import with_copies
 from relay_gym.compilers.tuning.tiled.primitives.writing import Writer
 from relay_gym.compilers.tuning.tiled.simplifying import frozen, with_reciprocals
 from relay_gym.graph.decompositions import decomposition
@@ -49,7 +50,7 @@ def in_primitives(graph: Graph, machine: Machine) -> Graph:
     writer = _Lowerer(machine.has_vnni)
     graph = prepared(frozen(graph), centring=False, guarding=False).graph
     graph = writer.build(outputs := writer.extend(graph, rewrite=first_result)).needed_for(outputs)
-    graph = with_reciprocals(graph)
+    graph = with_copies(with_reciprocals(graph))
     has_halves = machine.vector_bytes > 16 or machine.registers > 16  # It converts float16.
     narrow = {"int16": "int8"} | ({"float32": "float16"} if has_halves else {})
     return _with_narrow_weights(graph, narrow)
