@@ -60,14 +60,14 @@ def timed(call, threads: int, seconds: float) -> float:
 def build(module, target: str) -> str | None:
     import tvm
 
-    from relay_gym.compilers.backends.relax.worker.kernel_cache import compile_kernel
+    from relay_gym.compilers.backends.relax.worker.kernel_cache import Compiled
     from relay_gym.core.storage import cache_dir, write_file
 
     with contextlib.suppress(Exception):
         module = tvm.s_tir.transform.RemoveWeightLayoutRewriteBlock(skip_tensor_rewrite=True)(
             module
         )
-        library = compile_kernel(module["main"], tvm.target.Target(target), "trial").library
+        library = Compiled(module["main"], tvm.target.Target(target), "trial").files().library
         path = cache_dir() / "perf-trials" / f"{hashlib.sha256(library).hexdigest()}.so"
         write_file(path, library)
         return str(path)

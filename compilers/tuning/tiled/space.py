@@ -161,7 +161,8 @@ class TiledSpace(Space[Job]):
 
         tilings = dict(plan.schedules)
         with ThreadPoolExecutor(current_pool().size) as threads:
-            list(threads.map(build, self.kernels(plan) if plan != Plan() else ()))
+            jobs = self.kernels(plan) if plan != Plan() else ()
+            self.remembered(("built", plan), lambda: list(threads.map(build, jobs)))
 
     def liberties(self, plan: Plan) -> dict[str, Any]:
         """Bounds take long to find. So the default, which only sets a time, shares the widest."""

@@ -28,42 +28,39 @@ _FOLDER = "kernels-v1"
 _CHECKSUM_BYTES = 32
 
 
-class Compiled(NamedTuple):
-    """One function, as a shared library to run and as an object file to export."""
+class Files(NamedTuple):
+    """A shared library to run, and an object file to export."""
 
-    symbol: str
     library: bytes
     object_file: bytes
     is_new: bool
 
+
+class Compiled:
+    """One function. It is compiled when its files are first needed, unless the cache has them."""
+
+    def __init__(
+        self,
+        function: Any,
+        target: Any,
+        symbol: str | None = None,
+        compiler: Callable[[Any, Any], Any] = tvm.tirx.build,
+    ) -> None:
+        function = _for_any_address(function)
+        identity = (tvm_ffi.structural_hash(function), str(target), symbol, build.identity())
+        name = hashlib.sha256(repr(identity).encode()).hexdigest()[:24]
+        self._entry = cache_dir() / _FOLDER / name[:2] / name
+        self.symbol = symbol or f"kernel_{name}"
+        function = function.with_attr("global_symbol", self.symbol)
+        self._compile = functools.partial(compiler, function, target)
+        self._files: Files | None = None
+
+    def files(self) -> Files:
+        self._files = self._files or _read(self._entry) or _write(self._entry, self._compile)
+        return self._files
+
     def load(self) -> Any:
-        return _load(self.library)
-
-
-def compile_kernel(
-    function: Any,
-    target: Any,
-    symbol: str | None = None,
-    compiler: Callable[[Any, Any], Any] = tvm.tirx.build,
-) -> Compiled:
-    """Compile `function`, unless the cache has it."""
-    function = _for_any_address(function)
-    identity = (tvm_ffi.structural_hash(function), str(target), symbol, build.identity())
-    name = hashlib.sha256(repr(identity).encode()).hexdigest()[:24]
-    entry, symbol = cache_dir() / _FOLDER / name[:2] / name, symbol or f"kernel_{name}"
-    if stored := _read(entry):
-        return Compiled(symbol, *stored, False)
-    if cc.get_cc() is None:
-        raise Unsupported("kernels are linked by a C compiler, and neither gcc nor clang was found")
-    module = compiler(function.with_attr("global_symbol", symbol), target)
-    with tempfile.TemporaryDirectory() as folder:
-        module.write_to_file(f"{folder}/kernel.o")
-        cc.create_shared(f"{folder}/kernel.so", [f"{folder}/kernel.o"])
-        library, object_file = (Path(folder, n).read_bytes() for n in ("kernel.so", "kernel.o"))
-    write_file(entry.with_suffix(".o"), object_file)
-    write_file(entry.with_suffix(".so"), library + _checksum(entry, library, object_file))
-    evict(entry.parent)
-    return Compiled(symbol, library, object_file, True)
+        return _load(self.files().library)
 
 
 def _for_any_address(function: Any) -> Any:
@@ -90,7 +87,7 @@ def cached_folding() -> Iterator[None]:
     """Let `FoldConstant`, which compiles each operator that it folds, use the cache too."""
 
     def compile_and_load(function: Any, target: Any) -> Any:
-        return compile_kernel(function, target, function.attrs["global_symbol"]).load()
+        return Compiled(function, target, function.attrs["global_symbol"]).load()
 
     tvm.register_global_func("tirx.build", compile_and_load, override=True)
     try:
@@ -99,7 +96,20 @@ def cached_folding() -> Iterator[None]:
         tvm.register_global_func("tirx.build", tvm.tirx.build, override=True)
 
 
-def _read(entry: Path) -> tuple[bytes, bytes] | None:
+def _write(entry: Path, compile_: Callable[[], Any]) -> Files:
+    if cc.get_cc() is None:
+        raise Unsupported("kernels are linked by a C compiler, and neither gcc nor clang was found")
+    with tempfile.TemporaryDirectory() as folder:
+        compile_().write_to_file(f"{folder}/kernel.o")
+        cc.create_shared(f"{folder}/kernel.so", [f"{folder}/kernel.o"])
+        library, object_file = (Path(folder, n).read_bytes() for n in ("kernel.so", "kernel.o"))
+    write_file(entry.with_suffix(".o"), object_file)
+    write_file(entry.with_suffix(".so"), library + _checksum(entry, library, object_file))
+    evict(entry.parent)
+    return Files(library, object_file, True)
+
+
+def _read(entry: Path) -> Files | None:
     paths = entry.with_suffix(".so"), entry.with_suffix(".o")
     try:
         signed, object_file = (path.read_bytes() for path in paths)
@@ -111,7 +121,7 @@ def _read(entry: Path) -> tuple[bytes, bytes] | None:
     with contextlib.suppress(OSError):
         for path in paths:
             os.utime(path)
-    return library, object_file
+    return Files(library, object_file, False)
 
 
 def _checksum(entry: Path, library: bytes, object_file: bytes) -> bytes:

@@ -15,7 +15,7 @@ from tvm.target import codegen
 
 from relay_gym.compilers.backends.plans import Access, Kernel, Layout, Machine, Schedule
 from relay_gym.compilers.backends.relax.worker import stages
-from relay_gym.compilers.backends.relax.worker.kernel_cache import compile_kernel
+from relay_gym.compilers.backends.relax.worker.kernel_cache import Compiled
 from relay_gym.compilers.backends.relax.worker.loops import apply_schedule
 from relay_gym.compilers.backends.worker.targets import host_target, missing_features
 from relay_gym.compilers.backends.worker.threads import on_threads
@@ -98,7 +98,7 @@ def kernel_text(kernel: Kernel, schedule: Schedule | None) -> str:
 def build(kernel: Kernel, schedule: Schedule | None, machine: Machine) -> None:
     """Fill the cache, so that timing need not compile while it has the machine to itself."""
     stage("compile")
-    compile_kernel(_scheduled(kernel, schedule)[0], target_of(machine))
+    Compiled(_scheduled(kernel, schedule)[0], target_of(machine)).files()
 
 
 def time_schedules(
@@ -112,7 +112,7 @@ def time_schedules(
     calls = []
     for schedule in schedules:
         function, layouts = _scheduled(kernel, schedule)
-        compiled = compile_kernel(function, target_of(machine))
+        compiled = Compiled(function, target_of(machine))
         for index, layout in set(enumerate(layouts)) - set(tensors):
             array = layout.pack(arrays[index]) if layout else arrays[index]
             tensors[index, layout] = tvm.runtime.tensor(array)

@@ -13,7 +13,7 @@ import tvm
 from tvm import relax, tirx
 
 from relay_gym.compilers.backends.relax.backend import Program
-from relay_gym.compilers.backends.relax.worker.kernel_cache import compile_kernel
+from relay_gym.compilers.backends.relax.worker.kernel_cache import Compiled
 from relay_gym.compilers.backends.relax.worker.lowering import lower
 from relay_gym.compilers.backends.relax.worker.stages import attempt, open_function, read_stages
 from relay_gym.compilers.backends.relax.worker.tasks import lower_program
@@ -110,7 +110,7 @@ def _registered(kernel: Graph, target: str) -> str:
     """Compile a graph of one operator, and return the name by which a program calls it."""
     module = relax.transform.LegalizeOps()(lower(kernel, {}))
     [function] = (f for _, f in module.functions_items() if isinstance(f, tirx.PrimFunc))
-    compiled = compile_kernel(_along_memory(function), tvm.target.Target(json.loads(target)))
+    compiled = Compiled(_along_memory(function), tvm.target.Target(json.loads(target)))
     tvm.register_global_func(compiled.symbol, compiled.load()[compiled.symbol], override=True)
     return compiled.symbol
 

@@ -7,12 +7,10 @@ from __future__ import annotations
 
 import collections
 import functools
-import signal
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from time import thread_time
 from typing import Any, NamedTuple
 
 import tvm
@@ -25,11 +23,7 @@ from relay_gym.compilers.backends.relax.passes import PASSES
 from relay_gym.compilers.backends.relax.worker.calls import find_calls, legalized, scheduled
 from relay_gym.compilers.backends.relax.worker.gaps import declared_gaps
 from relay_gym.compilers.backends.relax.worker.guards import guarded
-from relay_gym.compilers.backends.relax.worker.kernel_cache import (
-    Compiled,
-    cached_folding,
-    compile_kernel,
-)
+from relay_gym.compilers.backends.relax.worker.kernel_cache import Compiled, cached_folding
 from relay_gym.compilers.backends.relax.worker.kernels import build as build
 from relay_gym.compilers.backends.relax.worker.kernels import describe, target_of
 from relay_gym.compilers.backends.relax.worker.kernels import kernel_text as kernel_text
@@ -37,6 +31,7 @@ from relay_gym.compilers.backends.relax.worker.kernels import time_schedules as 
 from relay_gym.compilers.backends.relax.worker.lowering import lower
 from relay_gym.compilers.backends.relax.worker.passes import apply_passes
 from relay_gym.compilers.backends.relax.worker.stages import nodes
+from relay_gym.compilers.backends.relax.worker.stopwatch import Stopwatch
 from relay_gym.compilers.backends.relax.worker.tasks import lowerings_of
 from relay_gym.compilers.backends.relax.worker.tiled import tasks as tiled
 from relay_gym.compilers.backends.worker.threads import exported, on_threads
@@ -110,28 +105,20 @@ def text(source: Any, plan: Plan) -> str:
 def run(source: Any, plan: Plan, arguments: Sequence[Array], patience: float = 0) -> dict[str, Any]:
     _lowered.cache_clear()  # so that `compiled` counts what this task did
     lowered = _lowered(*_parts(source, plan))
-    main = _entry(lowered)
+    watch = Stopwatch(patience)
+    main = _entry(lowered, watch.defer if patience else Compiled.load)
     calls = nodes(lowered.module["main"].body, relax.Call)
     storage = [call for call in calls if call.op.same_as(tvm.ir.Op.get("relax.vm.alloc_storage"))]
     stage("run")
     tensors = [tvm.runtime.tensor(array) for array in arguments]
-
-    def once() -> tuple[Any, float]:
-        start = thread_time()
-        return main(*tensors), thread_time() - start
-
-    signal.setitimer(signal.ITIMER_VIRTUAL, patience)  # Nothing else can interrupt a kernel.
-    try:
-        outputs, seconds = on_threads(lowered.machine.threads, once)
-    finally:
-        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+    outputs, seconds = on_threads(lowered.machine.threads, lambda: watch.timed(main, *tensors))
     return {
         "outputs": [output.numpy() for output in outputs],
         "kernels": sum(getattr(c.op, "global_symbol", c.op) in lowered.kernels for c in calls),
         "cpu_seconds": seconds,
         "memory": sum(int(call.args[0].values[0]) for call in storage),
         "code_size": sum(map(len, _object_files(lowered).values())),
-        "compiled": sum(kernel.is_new for kernel in lowered.kernels.values()),
+        "compiled": sum(kernel.files().is_new for kernel in lowered.kernels.values()),
     }
 
 
@@ -207,7 +194,7 @@ def _lowered(source: _Source, plan: Plan) -> _Lowered:
 def _compiled(module: tvm.IRModule, *sources: _Source) -> _Lowered:
     target = target_of(machine := sources[0].machine)
     compiled = {
-        name.name_hint: compile_kernel(function, target)
+        name.name_hint: Compiled(function, target)
         for name, function in module.functions_items()
         if isinstance(function, tirx.PrimFunc)
     }
@@ -223,7 +210,7 @@ def _compiled(module: tvm.IRModule, *sources: _Source) -> _Lowered:
 
 
 def _object_files(lowered: _Lowered) -> dict[str, bytes]:
-    return {kernel.symbol: kernel.object_file for kernel in lowered.kernels.values()}
+    return {kernel.symbol: kernel.files().object_file for kernel in lowered.kernels.values()}
 
 
 def _link(lowered: _Lowered, libraries: list[Any]) -> Any:
@@ -232,6 +219,6 @@ def _link(lowered: _Lowered, libraries: list[Any]) -> Any:
     return relax.build(module, target_of(lowered.machine), relax_pipeline=None)
 
 
-def _entry(lowered: _Lowered) -> Any:
-    libraries = [kernel.load() for kernel in lowered.kernels.values()]
+def _entry(lowered: _Lowered, load: Callable[[Compiled], Any] = Compiled.load) -> Any:
+    libraries = list(filter(None, map(load, lowered.kernels.values())))
     return relax.VirtualMachine(_link(lowered, libraries).mod, tvm.cpu())["main"]

@@ -15,7 +15,7 @@ from tvm import relax
 from tvm.tirx import transform
 
 from relay_gym.compilers.backends.plans import Machine
-from relay_gym.compilers.backends.relax.worker.kernel_cache import Compiled, compile_kernel
+from relay_gym.compilers.backends.relax.worker.kernel_cache import Compiled
 from relay_gym.compilers.backends.relax.worker.kernels import target_of
 from relay_gym.compilers.backends.relax.worker.tiled.nests import function_of
 from relay_gym.compilers.backends.worker.threads import on_threads
@@ -42,12 +42,12 @@ def compiled(kernel: Fused, tiling: Tiling, machine: Machine, **_: Any) -> Compi
         function_of(kernel, tiling, machine),
         _symbol(kernel, tiling, machine),
     )
-    return compile_kernel(function, target_of(machine), symbol, _build)
+    return Compiled(function, target_of(machine), symbol, _build)
 
 
 def build(kernel: Fused, tiling: Tiling, machine: Machine) -> None:
     stage("compile")
-    compiled(kernel, tiling, machine)
+    compiled(kernel, tiling, machine).files()
 
 
 def kernel_text(kernel: Fused, tiling: Tiling, machine: Machine) -> str:
