@@ -117,6 +117,20 @@ def test_a_loaded_library_uses_the_threads_that_it_was_made_for(optimize, tmp_pa
     assert in_python(code, tmp_path).stdout.split() == [str(said["threads"])]
 
 
+@pytest.mark.slow
+def test_a_forked_child_can_call_a_library_whose_threads_have_run(optimize, tmp_path):
+    optimize(graphs.dense(128, 128, 128), "--threads=2")
+    code = """
+import multiprocessing, numpy, relay_gym
+model, x = relay_gym.load_library("out"), numpy.eye(128)
+def call(_): return model(x)[0].tobytes()
+first = call(0)
+with multiprocessing.get_context("fork").Pool(1) as pool:
+    print(pool.apply_async(call, [0]).get(60) == first == call(0))
+"""
+    assert in_python(code, tmp_path).stdout == "True\n"
+
+
 def test_a_folder_works_and_replays_after_a_move_and_a_new_library_is_loaded(library, tmp_path):
     x = np.arange(4, dtype="float32")
     first = library("(%x: Tensor[(4), float32]) { add(%x, %x) }")

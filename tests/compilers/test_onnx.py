@@ -394,6 +394,7 @@ def test_a_masked_transformer_with_dynamic_shapes_agrees_with_onnx_runtime(tmp_p
             places = torch.arange(x.shape[1])
             return super().forward(x + places[:, None], places > places[:, None], mask)
 
+    torch.manual_seed(0)
     x, mask = torch.randn(3, 5, 8), torch.arange(5) >= torch.tensor([[5], [2], [3]])
     axes = dict.fromkeys(("x", "mask"), {0: "batch", 1: "length"})  # noqa: RUF024
     options = {"input_names": list(axes), "dynamic_axes": axes, "dynamo": False}

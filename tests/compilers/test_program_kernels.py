@@ -6,9 +6,9 @@ import math
 
 import numpy as np
 import pytest
+from kernel_plans import run, start
 
 import relay_gym
-from relay_gym.compilers.backends import PlanRunner
 from relay_gym.compilers.backends.plans import Plan
 from relay_gym.compilers.kernels.stages import Product
 from relay_gym.compilers.tuning.measurer import Measurer, find_machine
@@ -168,11 +168,6 @@ def graph_of(write):
     return builder.build([write(builder)])
 
 
-def start(graph, threads=1, exact=False):
-    space = ProgramSpace(graph, "relax", find_machine("native", threads), (), exact)
-    return State(Measurer(space))
-
-
 def at_random(graph, seed):
     rng = np.random.default_rng(seed)
 
@@ -181,11 +176,6 @@ def at_random(graph, seed):
         return rng.random(len(state.options)) * [keeps, *[1] * (len(state.options) - 1)]
 
     return start(graph, 1 + seed % 2).follow(guide)
-
-
-def run(state, *arrays):
-    program = state.space.program(state.plan)
-    return state.space.ask(PlanRunner.run, *program, arrays).unwrap()["outputs"]
 
 
 def the_kernel(name, **options):

@@ -244,8 +244,8 @@ class Expression:
         total = self._add(Step("max" if "max" in node.op else "sum", (term,), dtype=dtype))
         if "avg" not in node.op:
             return total
-        share = self._add(Step("number", number=1 / math.prod(taps[1:]), dtype=dtype))
-        return self._add(Step("multiply", (total, share), dtype=dtype))
+        count = self._add(Step("number", number=math.prod(taps[1:]), dtype=dtype))
+        return self._add(Step("divide", (total, count), dtype=dtype))
 
     def _add(self, step: Step) -> int:
         self._steps.append(step)

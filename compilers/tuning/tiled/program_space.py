@@ -31,7 +31,7 @@ class ProgramSpace(TiledSpace):
     def graph_of(self, plan: Plan) -> Graph:
         return self.remembered(
             ("primitives", plan.passes),
-            lambda: in_primitives(self._graph_after(plan.passes), self.machine),
+            lambda: in_primitives(self._graph_after(plan.passes), self.machine, self.exact),
         )
 
     def edge(self, plan: Plan) -> Edge | None:

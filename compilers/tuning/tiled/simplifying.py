@@ -20,6 +20,8 @@ _LARGEST_GROWN_CONSTANT = 1 << 20
 _WORTH_MEMORY = ("matmul", "nn.batch_matmul", "nn.dense", "nn.matmul", "nn.pad")
 """On constants these make weights, which may be 64 times as large."""
 _STEPS = ("floor", "ceil", "trunc", "round", "mod", "floor_mod", "floor_divide")
+_BOUNDED = ("sqrt", "power", "log", "log2", "log10", "asin", "acos", "acosh", "atanh")
+"""A last bit can take their operand past an edge, where they give a NaN."""
 
 Rule = Callable[..., Value | None]
 """Takes a builder, the node and its operands. None leaves the node as it is."""
@@ -52,9 +54,9 @@ def with_reciprocals(graph: Graph) -> Graph:
         return graph
     decisive: set[int] = set()
     for node in reversed(graph.nodes):
-        is_step = node.op in _STEPS or node.outputs[0].dtype not in FLOATS
-        is_product = any(kind in node.op for kind in ("conv", "dense", "matmul"))
-        if is_step or (node.outputs[0].id in decisive and not is_product):
+        is_step = node.op in (*_STEPS, *_BOUNDED) or node.outputs[0].dtype not in FLOATS
+        is_sum = any(kind in node.op for kind in ("conv", "dense", "matmul", "sum"))
+        if is_step or (node.outputs[0].id in decisive and not is_sum):
             decisive.update(value.id for value in node.inputs)
 
     def rewrite(node: Node, operands: Sequence[Value]) -> Value | None:

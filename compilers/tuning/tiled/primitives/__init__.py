@@ -23,6 +23,7 @@ from relay_gym.compilers.tuning.tiled.primitives import (
     images,
     indexing,
     movements,
+    ordering,
     products,
     quads,
     quantized,
@@ -35,11 +36,11 @@ from relay_gym.graph.ir import FLOATS, Attrs, Graph, Node, TensorType, Value
 from relay_gym.graph.operators import OPERATORS
 
 _RULES = elements.RULES | movements.RULES | indexing.RULES | products.RULES | images.RULES
-_RULES |= quantized.RULES
+_RULES |= ordering.RULES | quantized.RULES
 _FEWEST_NARROWED = 1 << 12
 
 
-def in_primitives(graph: Graph, machine: Machine) -> Graph:
+def in_primitives(graph: Graph, machine: Machine, exact: bool = False) -> Graph:
     """A graph with the same arguments and outputs."""
 
     def first_result(node: Node, operands: Sequence[Value]) -> Value | None:
@@ -50,7 +51,7 @@ def in_primitives(graph: Graph, machine: Machine) -> Graph:
     writer = _Lowerer(machine.has_vnni)
     graph = prepared(frozen(graph), centring=False, guarding=False).graph
     graph = writer.build(outputs := writer.extend(graph, rewrite=first_result)).needed_for(outputs)
-    graph = with_copies(with_reciprocals(graph))
+    graph = with_copies(graph if exact else with_reciprocals(graph))
     has_halves = machine.vector_bytes > 16 or machine.registers > 16  # It converts float16.
     narrow = {"int16": "int8"} | ({"float32": "float16"} if has_halves else {})
     return _with_narrow_weights(graph, narrow)

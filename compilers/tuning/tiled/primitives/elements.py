@@ -153,6 +153,7 @@ _SPELLED: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(["sum", "max", "min", "prod", "any", "all"], _reduction),
     **dict.fromkeys(["argmax", "argmin"], _argument),
     **dict.fromkeys(["cumsum", "cumprod"], _scan),
+    "abs": lambda node, x: where(x < 0, 0 - x, x) if x.dtype.startswith("int") else None,
     "bitwise_not": lambda node, x: ~x if x.dtype == "bool" else None,
     "cast": lambda node, x: x if x.dtype == node.outputs[0].dtype else None,
     "clip": _clip,

@@ -42,13 +42,15 @@ def _is_number(value: Value) -> bool:
     return value.kind == "constant" and value.size == 1
 
 
-def spelled(function: Callable[..., Term | None]) -> Rule:
+def spelled(function: Callable[..., Term | list[Term] | None]) -> Rule:
     """The rule of a function that takes the node, and its operands as terms."""
 
-    def rule(writer: Writer, node: Node, *operands: Value) -> Value | None:
+    def rule(writer: Writer, node: Node, *operands: Value) -> Value | Sequence[Value] | None:
         terms = [Term(*value.type, "input", "x", varies=True) for value in operands]
         if (result := function(node, *terms)) is None:
             return None
-        return writer.extend(to_graph(terms, [result], compact=False), operands)[0]
+        results = [result] if isinstance(result, Term) else result
+        made = writer.extend(to_graph(terms, results, compact=False), operands)
+        return made if made[1:] else made[0]
 
     return rule

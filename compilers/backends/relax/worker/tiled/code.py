@@ -54,9 +54,7 @@ class Code:
 
     def hidden(self, count: int) -> Expr:
         """A number that LLVM does not know."""
-        number = tirx.const(count, "float32")
-        fenced = tirx.call_llvm_pure_intrin("float32", "llvm.arithmetic.fence", number)
-        return self.let(converted(fenced, "int32"))
+        return self.let(converted(fenced(tirx.const(count, "float32")), "int32"))
 
     def buffer(self, name: str, size: int, lanes: int = 1, dtype: str = "float32") -> Any:
         """Memory for the rest of the block. Only what is on the stack can stay in registers."""
@@ -217,6 +215,11 @@ def kind_of(value: Expr) -> tuple[int, str]:
 def converted(value: Expr, dtype: str) -> Expr:
     lanes, old = kind_of(value)
     return value if old == dtype else tirx.Cast(vector_type(dtype, lanes), value)
+
+
+def fenced(value: Expr) -> Expr:
+    """The same floats, which LLVM takes as they are."""
+    return tirx.call_llvm_pure_intrin(str(value.ty.dtype), "llvm.arithmetic.fence", value)
 
 
 def is_number(value: Expr) -> bool:

@@ -15,6 +15,7 @@ from relay_gym.compilers.backends.relax.worker.tiled.code import (
     Code,
     Expr,
     converted,
+    fenced,
     is_number,
     kind_of,
     splat,
@@ -28,6 +29,25 @@ def _keeping_nans(extreme: Callable[..., Expr], x: Expr, y: Expr) -> Expr:
     if is_number(y):
         return extreme(y, x)
     return tirx.Select(tirx.EQ(y, y), extreme(y, x), y)
+
+
+def _wrapping(op: Callable[..., Expr], x: Expr, y: Expr) -> Expr:
+    """TVM tells LLVM that wide integers never overflow, which would let it drop an index's clamp.
+
+    So they are computed twice as wide and cut, of which LLVM makes the plain instruction.
+    """
+    dtype = np.dtype(kind_of(x)[1])
+    if dtype.kind == "f" or dtype.itemsize < 4:
+        return op(x, y)
+    wide = "u" * (dtype.kind == "u" and op is tirx.Mul) + f"int{16 * dtype.itemsize}"
+    return converted(op(converted(x, wide), converted(y, wide)), dtype.name)
+
+
+def _subtract(*operands: Expr) -> Expr:
+    """It is not fused with a product, or a softmax's largest score less itself would not be 0."""
+    if kind_of(operands[0])[1][0] != "f":
+        return _wrapping(tirx.Sub, *operands)
+    return tirx.Sub(*(x if is_number(x) else fenced(x) for x in operands))
 
 
 def _test(relation: Callable[..., Expr]) -> Callable[..., Expr]:
@@ -51,9 +71,9 @@ def cast(x: Expr, dtype: str) -> Expr:
 
 
 EXACT: dict[str, Callable[..., Expr]] = {
-    "add": tirx.Add,
-    "subtract": tirx.Sub,
-    "multiply": tirx.Mul,
+    "add": functools.partial(_wrapping, tirx.Add),
+    "subtract": _subtract,
+    "multiply": functools.partial(_wrapping, tirx.Mul),
     "divide": tirx.Div,
     "mod": tirx.Mod,
     "floor_divide": tirx.FloorDiv,
@@ -77,7 +97,7 @@ EXACT: dict[str, Callable[..., Expr]] = {
         for name in ("and", "or", "xor")
     },
     **{name: getattr(tirx, name) for name in ("abs", "bitwise_not", *OF_FLOATS)},
-    **{name: functools.partial(_by_lane, name) for name in OF_LIBM},
+    **{name: functools.partial(_by_lane, name) for name in ("tanh", *OF_LIBM)},
 }
 
 _LN2_HEAD = 355 / 512

@@ -104,7 +104,7 @@ class Sweeper:
             if kind.endswith("mean"):
                 met = len(inside[slot // vectors]) * (taps[1] - taps[0])
                 count = self.image.taps if kind == "padded mean" else most(met, 1)
-                value = value * splat(1.0 / tirx.Cast("float32", count), lanes)
+                value = value / splat(tirx.Cast("float32", count), lanes)
             code.store(tile, slot, value)
         with code.loop("pixel", 0, len(inside)) as i:
             result = Row(self.context, self.stage.formula, (0, row + i), lanes)
