@@ -136,7 +136,8 @@ def _ms(seconds: float) -> str:
 def programs(quick: bool) -> None:
     """Short PyTorch programs with `--seconds 0`, on one thread, over the fastest of four peers.
 
-    The kernels were designed on the first 30, and the other 30 are held out. ONNX Runtime and
+    The kernels were designed on the first 33, and the last 30 are held out. A held-out program that
+    leads to a change joins the first, and a new one of its kind takes its place. ONNX Runtime and
     OpenVINO also get attention and group norms as single operators, PyTorch also gets the layout
     with channels last, and `torch.compile` has its default mode with frozen weights. The fastest
     variant of each counts. All outputs are compared with PyTorch's, and a peer that fails or
@@ -146,7 +147,7 @@ def programs(quick: bool) -> None:
     makers = list((VALID | TEST).items())[: 2 if quick else None]
     cases = {name: functools.partial(Case.of, name, make) for name, make in makers}
     rows = _table("programs", cases, 60, 0.8, quick)
-    for what, half in () if quick else (("First half", VALID), ("Held out", TEST)):
+    for what, half in () if quick else (("Designed on", VALID), ("Held out", TEST)):
         _summary(what, {name: rows[name] for name in half}, 1.5, 0.8)
     _summary("All", rows, 1.5, 0.8)
     waits = [row["seconds"] for row in rows.values()]

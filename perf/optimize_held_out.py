@@ -49,9 +49,9 @@ TEST: dict[str, Callable[[], Program]] = {
         randn(2, 24, 12, 12, 12), nn.ConvTranspose3d(24, 32, 4, 2, 1), nn.Sigmoid(),
         nn.MaxPool3d(2)),
     "avgpool3d": lambda: chain(randn(4, 32, 16, 48, 48), nn.AvgPool3d(3, 2, 1)),
-    "einsum-triangle": lambda: Program(
-        lambda a, b: torch.einsum("bikc,bjkc->bijc", a, b),
-        randn(1, 128, 128, 64), randn(1, 128, 128, 64)),
+    "einsum-relative-positions": lambda: Program(
+        lambda q, table: torch.einsum("bhld,lrd->bhlr", q, table),
+        randn(4, 12, 192, 64), weight(192, 192, 64)),
     "linear-sigmoid-sum": lambda: chain(
         randn(64, 3000), nn.Linear(3000, 1500), nn.Sigmoid(), lambda x: x.sum(1, keepdim=True)),
     "matmul-batched-scale": lambda: Program(
@@ -72,9 +72,9 @@ TEST: dict[str, Callable[[], Program]] = {
         randn(1, 32, 48, 48, 48), nn.InstanceNorm3d(32, affine=True), nn.LeakyReLU()),
     "nearest-conv2d": lambda: chain(
         randn(4, 48, 40, 40), nn.Upsample(scale_factor=2.0), nn.Conv2d(48, 24, 3, padding=1)),
-    "gather-weighted-sum": lambda: Program(
-        lambda x, index, share: (x.gather(2, index) * share).sum(1),
-        randn(32, 64, 2048), randint(2048, (32, 64, 512)), rand(32, 64, 1)),
+    "gather-neighbours-max": lambda: Program(
+        lambda x, index: (x[:, index] - x[:, :, None]).amax(2),
+        randn(8, 1024, 64), randint(1024, (1024, 20))),
     "where-masked-mean": lambda: Program(
         lambda x, mask: torch.where(mask, x, 0).sum(1) / mask.sum(1).clamp(min=1),
         randn(32, 256, 384), rand(32, 256, 1) < 0.6),
@@ -88,9 +88,9 @@ TEST: dict[str, Callable[[], Program]] = {
         _geglu, randn(1, 576, 320), nn.Linear(320, 2560), nn.Linear(1280, 320)),
     "float16-conv2d-silu": lambda: chain(
         randn(2, 64, 40, 40), nn.Conv2d(64, 96, 3, padding=1), nn.SiLU()).at("float16"),
-    "int8-bottleneck": lambda: chain(
-        randn(8, 256, 28, 28), nn.Conv2d(256, 64, 1), nn.ReLU(), nn.Conv2d(64, 128, 3, 2, 1),
-        nn.ReLU()).at("static int8"),
+    "int8-conv2d-pool": lambda: chain(
+        randn(16, 32, 32, 32), nn.Conv2d(32, 64, 5, padding=2), nn.ReLU(), nn.MaxPool2d(2),
+        nn.Conv2d(64, 96, 3), nn.ReLU()).at("static int8"),
     "int8-linear-gelu": lambda: chain(
         randn(2, 96, 768), plain(768, 3072), nn.GELU()).at("dynamic int8"),
 }

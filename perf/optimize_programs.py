@@ -147,5 +147,14 @@ VALID: dict[str, Callable[[], Program]] = {
     "int8-mlp-one-row": lambda: chain(
         randn(1, 2048), nn.Linear(2048, 5632), nn.ReLU(), nn.Linear(5632, 2048)
     ).at("dynamic int8"),
+    "einsum-triangle": lambda: Program(
+        lambda a, b: torch.einsum("bikc,bjkc->bijc", a, b),
+        randn(1, 128, 128, 64), randn(1, 128, 128, 64)),
+    "gather-weighted-sum": lambda: Program(
+        lambda x, index, share: (x.gather(2, index) * share).sum(1),
+        randn(32, 64, 2048), randint(2048, (32, 64, 512)), rand(32, 64, 1)),
+    "int8-bottleneck": lambda: chain(
+        randn(8, 256, 28, 28), nn.Conv2d(256, 64, 1), nn.ReLU(), nn.Conv2d(64, 128, 3, 2, 1),
+        nn.ReLU()).at("static int8"),
 }
 # fmt: on
