@@ -27,8 +27,6 @@ SCANS = ("cumsum", "cumprod")
 SCATTER = "scatter_elements"
 """The last step of a formula whose target looks up its rows, and so may meet one again."""
 HIDDEN = -1e30
-ROUNDER = 1.5 * 2**23
-"""Adding it to a float32 leaves the nearest whole number in the lowest bits, and a tie even."""
 _WINOGRAD = {"winograd2": 2, "winograd4": 4}
 OF_LIBM = ("erf", "tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh")
 OF_FLOATS = (

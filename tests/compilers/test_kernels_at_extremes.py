@@ -57,12 +57,36 @@ def test_the_average_of_equal_numbers_is_that_number(layout):
     "body",
     [
         "(sort(%x), argsort(%x, is_ascend=False))",
+        'argsort(%x, dtype="float64")',
         "%top = topk(%x, k=19); (%top.0, %top.1)",
         "searchsorted(cumsum(ones_like(%x)), %x)",
     ],
 )
 def test_a_nan_sorts_above_infinity(body):
     assert_right(body, UNORDERED)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int16", "int32", "uint32", "int64", "uint64"])
+@pytest.mark.parametrize("source", ["float16", "float32", "float64"])
+def test_a_float_that_fits_no_index_stays_within_the_table(source, dtype):
+    body = f'take(%table, cast(abs(%x), dtype="{dtype}"))'
+    inputs = f"%table: Tensor[(256), float32], %x: Tensor[(32), {source}]"
+    state = start(relay_gym.parse(f"def @main({inputs}) {{ {body} }}")).follow(State.heuristic)
+    x = np.array([7.9, 300, 60000, np.finfo(source).max, np.inf, np.nan, 0, 255] * 4, source)
+    (got,) = run(state, table := np.arange(1, 257, dtype="float32"), x)
+    assert np.isin(got, table).all() and got[[0, 6, 7]].tolist() == [8, 1, 256]
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int32"])
+def test_an_average_pool_of_integers_does_not_wrap(dtype):
+    body = "(nn.avg_pool2d(%x, pool_size=[3, 3], padding=[1, 1]), nn.global_avg_pool2d(%x))"
+    assert_right(body, np.full((1, 2, 7, 7), np.iinfo(dtype).max, dtype))
+
+
+def test_quantised_int32_keeps_all_its_digits():
+    body = """(qnn.requantize(%x, 0.5f, -3, 1f, 0, out_dtype="int32"),
+               qnn.add(%x, negative(%x), 1f, 5, 1f, 0, 1f, 0))"""
+    assert_right(body, np.int32([2**31 - 1, 2**30 + 5, 2**24 + 1, 1] * 4))
 
 
 def test_an_exact_tanh_keeps_its_digits_near_zero():

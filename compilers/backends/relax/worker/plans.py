@@ -112,6 +112,7 @@ def run(source: Any, plan: Plan, arguments: Sequence[Array], patience: float = 0
     stage("run")
     tensors = [tvm.runtime.tensor(array) for array in arguments]
     outputs, seconds = on_threads(lowered.machine.threads, lambda: watch.timed(main, *tensors))
+    stage("compile")
     return {
         "outputs": [output.numpy() for output in outputs],
         "kernels": sum(getattr(c.op, "global_symbol", c.op) in lowered.kernels for c in calls),

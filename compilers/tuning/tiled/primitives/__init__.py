@@ -61,7 +61,7 @@ def is_primitive(node: Node) -> bool:
     """Whether a kernel can compute it. Sorts and searches are left to TVM."""
     if not OPERATORS.is_built_in(node.op):
         return False
-    if node.op in OF_FLOATS or "avg" in node.op:
+    if node.op in OF_FLOATS:
         return node.dtype in FLOATS
     if node.op in OF_INTEGERS:
         return node.dtype not in FLOATS

@@ -171,11 +171,18 @@ def _lines_first(node: Node, x: Term) -> Term:
     return x
 
 
+def _of_integers(node: Node, x: Term) -> Term:
+    """An average, which is raised by a few last bits so that a whole one stays whole."""
+    return cast(call(node.op, cast(x, "float64"), **node.attrs) * (1 + 2.0**-48), x.dtype)
+
+
 def _pool(writer: Writer, node: Node, x: Value) -> Any:
     """A kernel's own is a sweep, or has 3 sides and no padding."""
     a, moves, averages = node.attrs, windows_of(node), "avg" in node.op
     n, is_bare = len(moves), not any(a["padding"]) and not a["ceil_mode"]
-    if _sweeps(writer, node) or (averages and x.dtype not in FLOATS):
+    if averages and x.dtype not in FLOATS:
+        return spelled(_of_integers)(writer, node, x)
+    if _sweeps(writer, node):
         return None
     if is_bare and a["layout"] == "NCDHW":
         is_gathered = moves[2].stride > 4 and x.id not in writer.convolved
@@ -209,11 +216,11 @@ def _pool(writer: Writer, node: Node, x: Value) -> Any:
     return spelled(rewritten)(writer, node, x)
 
 
-def _adaptive_pool(node: Node, x: Term) -> Term | None:
+def _adaptive_pool(node: Node, x: Term) -> Term:
     (result,), op = node.outputs, "mean" if "avg" in node.op else "max"
     axes = spatial_axes(node.attrs["layout"], x.rank - 2)
     if op == "mean" and not x.is_float:
-        return None
+        return _of_integers(node, x)
     if all(result.shape[axis] == 1 for axis in axes):
         return over(op, x, tuple(axes))
     if not any(x.shape[axis] % result.shape[axis] for axis in axes):

@@ -25,7 +25,9 @@ def _by_keys(node: Node, *operands: Term) -> list[Term] | None:
     if operands[0].dtype != "float32":
         return None
     results = unfolded(node.op, *map(_key, operands), **node.attrs)
-    return [_number(x) if x.dtype == "float64" else x for x in results]
+    return [
+        x if x.dtype == y.dtype else _number(x) for x, y in zip(results, node.outputs, strict=True)
+    ]
 
 
 RULES: dict[str, Rule] = dict.fromkeys(

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from relay_gym.compilers.kernels.stages import ROUNDER
 from relay_gym.compilers.tuning.tiled.convolving import image_layout
 from relay_gym.compilers.tuning.tiled.expressions import MATRIX_PRODUCTS, transposes
 from relay_gym.compilers.tuning.tiled.primitives.products import bound
@@ -70,35 +69,39 @@ def _centred(x: Term, zero: Term, axis: int) -> Any:
     return cast(x, wide) - cast(_along(zero, axis, x), wide)
 
 
-def _real(x: Term, scale: Term, zero: Term, axis: int) -> Any:
-    return cast(_centred(x, zero, axis), "float32") * _along(scale, axis, x)
+def _real(node: Node, x: Term, scale: Term, zero: Term, axis: int) -> Any:
+    return _precise(node, _centred(x, zero, axis)) * _precise(node, _along(scale, axis, x))
 
 
-def _quantized(node: Node, zero: Term, *reals: Term) -> Term | None:
-    """The sum of the rounded terms. An int32 has more digits than they, and is left to TVM."""
-    if (dtype := node.outputs[0].dtype) == "int32":
-        return None
-    total: Any = cast(zero, "float32")
-    for real in reals:
-        total = total + (real + ROUNDER - ROUNDER)
+def _precise(node: Node, x: Term) -> Term:
+    """In floats that have digits enough for the node's results."""
+    return cast(x, "float32" if node.outputs[0].dtype in (*BYTES, "float32") else "float64")
+
+
+def _quantized(node: Node, scale: Term, zero: Term, *reals: Term) -> Term:
+    """The sum of the scaled and rounded terms."""
+    total: Any = _precise(node, zero)
+    rounder, dtype = 1.5 * 2.0 ** np.finfo(total.dtype).nmant, node.outputs[0].dtype
+    for real in reals:  # Adding `rounder` leaves the nearest whole number, and a tie even.
+        total = total + (real / _precise(node, scale) + rounder - rounder)
     return cast(total.at_least(np.iinfo(dtype).min).at_most(np.iinfo(dtype).max), dtype)
 
 
-def _quantize(node: Node, x: Term, scale: Term, zero: Term) -> Term | None:
-    axis = node.attrs["axis"]
-    return _quantized(node, _along(zero, axis, x), x / _along(scale, axis, x))
+def _quantize(node: Node, x: Term, *encoding: Term) -> Term:
+    scale, zero = (_along(each, node.attrs["axis"], x) for each in encoding)
+    return _quantized(node, scale, zero, _precise(node, x))
 
 
-def _requantize(node: Node, x: Term, scale: Term, zero: Term, *new: Term) -> Term | None:
-    real = _real(x, scale, zero, node.attrs["axis"])
-    return _quantized(node, reshape(new[1], ()), real / reshape(new[0], ()))
+def _requantize(node: Node, x: Term, scale: Term, zero: Term, *new: Term) -> Term:
+    real = _real(node, x, scale, zero, node.attrs["axis"])
+    return _quantized(node, reshape(new[0], ()), reshape(new[1], ()), real)
 
 
-def _add(node: Node, x: Term, y: Term, *encodings: Term) -> Term | None:
+def _add(node: Node, x: Term, y: Term, *encodings: Term) -> Term:
     scale, zero = (reshape(each, ()) for each in encodings[4:])
-    first = _real(x, encodings[0], encodings[1], node.attrs["lhs_axis"])
-    second = _real(y, encodings[2], encodings[3], node.attrs["rhs_axis"])
-    return _quantized(node, zero, first / scale, second / scale)
+    first = _real(node, x, encodings[0], encodings[1], node.attrs["lhs_axis"])
+    second = _real(node, y, encodings[2], encodings[3], node.attrs["rhs_axis"])
+    return _quantized(node, scale, zero, first, second)
 
 
 def _product(node: Node, x: Term, weight: Term, zero: Term, its_zero: Term, *_: Term) -> Term:
@@ -110,7 +113,7 @@ _SPELLED: dict[str, Callable[..., Any]] = {
     "qnn.add": _add,
     "qnn.conv2d": _product,
     "qnn.dense": _product,
-    "qnn.dequantize": lambda node, x, scale, zero: _real(x, scale, zero, node.attrs["axis"]),
+    "qnn.dequantize": lambda node, x, scale, zero: _real(node, x, scale, zero, node.attrs["axis"]),
     "qnn.quantize": _quantize,
     "qnn.requantize": _requantize,
 }

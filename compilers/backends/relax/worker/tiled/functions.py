@@ -21,7 +21,7 @@ from relay_gym.compilers.backends.relax.worker.tiled.code import (
     splat,
     vector_type,
 )
-from relay_gym.compilers.kernels.stages import OF_FLOATS, OF_LIBM, ROUNDER, SCATTER
+from relay_gym.compilers.kernels.stages import OF_FLOATS, OF_LIBM, SCATTER
 
 
 def _keeping_nans(extreme: Callable[..., Expr], x: Expr, y: Expr) -> Expr:
@@ -66,7 +66,16 @@ def is_zero(x: Expr) -> Expr:
     return tirx.EQ(x, splat(0, *kind_of(x)))
 
 
+def _truncated(x: Expr, dtype: str) -> Expr:
+    """A float that does not fit gives the least integer, as on x86. LLVM would assume it fits."""
+    x, ends = converted(x, max(kind_of(x)[1], "float32")), np.iinfo(dtype)
+    low, high, least = (splat(n, *kind_of(x)) for n in (ends.min - 1, ends.max + 1, ends.min))
+    return converted(tirx.Select(tirx.And(x > low, x < high), x, least), dtype)
+
+
 def cast(x: Expr, dtype: str) -> Expr:
+    if kind_of(x)[1][0] == "f" and "int" in dtype:
+        x = _truncated(x, next(t for t in ("int32", "int64", "uint64") if np.can_cast(dtype, t)))
     return converted(tirx.Not(is_zero(x)) if dtype == "bool" else x, vector_type(dtype, 1))
 
 
@@ -100,6 +109,8 @@ EXACT: dict[str, Callable[..., Expr]] = {
     **{name: functools.partial(_by_lane, name) for name in ("tanh", *OF_LIBM)},
 }
 
+_ROUNDER = 1.5 * 2**23
+"""Adding it to a float32 leaves the nearest whole number in the lowest bits."""
 _LN2_HEAD = 355 / 512
 """Short enough that its product with an exponent is exact."""
 _ERF_IS_ONE = 3.5
@@ -110,8 +121,8 @@ _ROOT_OF_HALF = int(np.sqrt(np.float32(0.5)).view(np.int32))
 def _exp(code: Code, x: Expr) -> Expr:
     """2ⁿ times a polynomial of the rest. It is 0 below -87.7, and infinite above 88.4."""
     x = code.let(_clamped(x, -88.0, 89.0))
-    shifted = code.let(x * (1 / math.log(2)) + (ROUNDER + 127))
-    n = code.let(shifted - (ROUNDER + 127))
+    shifted = code.let(x * (1 / math.log(2)) + (_ROUNDER + 127))
+    n = code.let(shifted - (_ROUNDER + 127))
     rest = code.let(n * (_LN2_HEAD - math.log(2)) + (n * -_LN2_HEAD + x))
     bits = tirx.reinterpret(str(x.ty.dtype).replace("float", "uint"), shifted)
     return _horner(_exp_series(), rest) * tirx.reinterpret(str(x.ty.dtype), bits << 23)
