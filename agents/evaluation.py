@@ -123,7 +123,7 @@ def _split(settings: Settings) -> str:
 
 
 def _curve_picture(progress: Progress, scores: list[Score]) -> bytes:
-    figure = Figure(figsize=(7, 4), dpi=100, layout="constrained")
+    figure = Figure(figsize=(9, 4), dpi=100, layout="constrained")
     axes = figure.add_subplot(xlabel="environment steps", ylabel="return of an episode")
     if progress.curve:
         steps, returns = np.array(progress.curve).T
@@ -131,9 +131,9 @@ def _curve_picture(progress: Progress, scores: list[Score]) -> bytes:
         # Smoothed over steps, not episodes: imitation takes many steps and plays few episodes.
         along, width = np.linspace(steps.min(), steps.max(), 100), 1 + steps.max() / 10
         means = [np.average(returns, weights=np.exp(-(((steps - x) / width) ** 2))) for x in along]
-        axes.plot(along, means, color="C0", label="training, smoothed")
+        axes.plot(along, means, color="C0", label="training, while it explores")
     for number, each in enumerate(scores, 1):
         label = f"{'this run' if each is scores[-1] else each.agent}, held out"
         axes.axhline(each.mean_return, color=f"C{number}", linestyle="--", label=label)
-    axes.legend(loc="lower right")
+    figure.legend(loc="outside right upper")
     return png_of(figure)

@@ -214,7 +214,7 @@ class _Search:
             max(tuners, key=lambda tuner: tuner.promise).challenge(advisor, rng)
             total = sum(tuner.kernel.calls * tuner.seconds for tuner in tuners)
             count = sum(len(tuner.tried) for tuner in tuners)
-            self.report(f"{count} schedules, the best kernels take {1e3 * total:.3g} ms")
+            self.report(f"{count} schedules; timed alone, the kernels sum to {1e3 * total:.3g} ms")
         found = tuple((tuner.kernel.key, tuner.best) for tuner in tuners)
         rival = episode(self.env.draft, self.wish._replace(schedules=found), self.guide)
         if rival.plan != self.best.plan and self._time_ratio(rival) * _CLEAR_WIN < 1:

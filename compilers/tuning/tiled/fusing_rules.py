@@ -18,6 +18,7 @@ from relay_gym.compilers.tuning.tiled.profiles import profile_of
 from relay_gym.compilers.tuning.tiled.rules import by_rules
 from relay_gym.compilers.tuning.tiled.tilings import Cpu
 from relay_gym.graph.ir import Node, Value
+from relay_gym.graph.operators.quantization import BYTES
 
 _ROWS_PER_THREAD = 24
 _LONGEST_SEARCH = 16
@@ -37,6 +38,8 @@ def choice_by_rules(flow: Flow, edge: Edge, cpu: Cpu) -> str:
                 return STORE
             new = whole.call.kernel
         return edge.choice if _hands_on_well(new, cpu) else STORE
+    if edge.value.dtype in BYTES and _ends_a_convolution(flow, edge, cpu):
+        return STORE  # Putting the channels of bytes first costs less than scattering floats.
     if edge.node.op in MATRIX_PRODUCTS and new.stages[-1].formula.target.view.is_scattered:
         return STORE
     if is_anchor(edge.node) and after.group.result in flow.graph.outputs and _products(new):
@@ -44,6 +47,15 @@ def choice_by_rules(flow: Flow, edge: Edge, cpu: Cpu) -> str:
     is_once = edge.visits <= max(edge.value.size, _terms_behind(flow, edge.value))
     is_number = edge.value.size == 1 and edge.node.op in ELEMENTWISE
     return edge.choice if is_once or is_number else STORE
+
+
+def _ends_a_convolution(flow: Flow, edge: Edge, cpu: Cpu) -> bool:
+    """Whether it lies between an output and a convolution whose vectors are channels."""
+    group = edge.before[0].group
+    whole = group.result in flow.graph.outputs and joined(group, flow.chain(edge.node))
+    if not (whole and (profile := profile_of(whole.call.kernel, 0)).taps):
+        return False
+    return profile.result_run == 1 and by_rules(profile, cpu).algorithm == "direct"
 
 
 def _scatters_badly(node: Node, kernel: Fused, cpu: Cpu) -> bool:

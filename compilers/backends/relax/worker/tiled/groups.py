@@ -42,7 +42,7 @@ from relay_gym.compilers.kernels.views import common_loops, largest_divisor
 
 _COMBINED_BY = {"sum": "add", "max": "maximum", "min": "minimum", "prod": "multiply"}
 _COMBINED_BY |= {"cumsum": "add", "cumprod": "multiply"}
-_WIDEST_TILE, _WIDEST_GATHERED_TILE = 1024, 64
+_WIDEST_TILE, _WIDEST_SCATTERED_TILE, _WIDEST_GATHERED_TILE = 1024, 256, 64
 _FEW_ROWS = 128
 """Up to this many rows are summed in registers, and as one run."""
 _MOST_KEPT = 1 << 18
@@ -58,9 +58,10 @@ def fill(context: Context, stage: Rows, lanes: int, parallel: bool, *plane: Expr
     shape: tuple[int, ...] = stage.planes, batches // stage.planes, rows, extent
     views = [operand.view.reshaped(shape) for operand in stage.formula.operands]
     outer, inner = (common_loops((view.axes[i] for view in views), shape[i]) for i in (1, 2))
-    gathers = stage.across == 1 and any(view.innermost(3)[1] > 4 for view in views)
+    scatters, *loads = (stage.across == 1 and view.innermost(3)[1] > 4 for view in views)
+    gathers = any(loads)
     if not stage.down:  # Rows that share the lines of a transposed operand follow each other.
-        count = len(outer + inner) - gathers
+        count = len(outer + inner) - (gathers or scatters)
         outer, inner = (outer + inner)[:count], (outer + inner)[count:]
     elif inner[-1] > _FEW_ROWS:
         run = largest_divisor(inner[-1], max(math.isqrt(rows), _FEW_ROWS))
@@ -69,7 +70,8 @@ def fill(context: Context, stage: Rows, lanes: int, parallel: bool, *plane: Expr
     stage = stage._replace(formula=stage.formula.viewed(lambda view: view.reshaped(shape)))
     columns, scans = Columns.of(extent, lanes, extent), scans_of(stage)
     if stage.across == 1:
-        widest = _WIDEST_GATHERED_TILE if gathers else _WIDEST_TILE
+        widest = _WIDEST_SCATTERED_TILE if scatters else _WIDEST_TILE
+        widest = _WIDEST_GATHERED_TILE if gathers else widest
         widest = 1 if stage.down and rows <= _FEW_ROWS and not scans else widest
         tiles = math.ceil(max(extent / widest, parallel * context.threads / math.prod(outer)))
         columns = Columns.of(extent, lanes, math.ceil(columns.all_vectors / tiles))
