@@ -44,6 +44,11 @@ def source_of(
                 " you can. If you trust it, pass --run-python (in Python, run_python=True)"
             )
         return Script(path, dims, limits, code)
+    if suffix in (".pt", ".pth", ".pt2", ".safetensors"):
+        raise UsageError(
+            f"{path} is no graph: export the model to ONNX, or write it with"
+            " relay_gym.save(relay_gym.trace(model, x), 'model.relay')"
+        )
     if suffix != ".onnx":
         return Source(path, dims, limits)
     if not all(map(importlib.util.find_spec, ("onnx", "onnxruntime"))):

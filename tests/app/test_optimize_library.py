@@ -88,6 +88,11 @@ for start in range(16):
     assert in_python(PLAIN_TVM + code, tmp_path).stdout == "2.0 32.0 32.0\n" * 16
 
 
+def test_a_file_of_pytorch_is_refused_with_the_way_to_a_graph(tmp_path):
+    (tmp_path / "model.pt").write_bytes(b"PK\0")
+    assert "relay_gym.trace" in cli("optimize", tmp_path / "model.pt", status=2).stderr
+
+
 def test_a_loaded_library_checks_its_inputs_and_serves_several_threads(library):
     model = library(graph := graphs.dense(32, 32, 40))
     data = [RNG.standard_normal((32, 32)).T for _ in range(64)]
