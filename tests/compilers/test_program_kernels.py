@@ -85,6 +85,12 @@ PROGRAMS = {
     "padded pool": lambda b: b.call(
         "nn.max_pool2d", b.call("abs", b.x(2, 3, 21, 37)), pool_size=3, strides=2, padding=1
     ),
+    "pool of one pixel": lambda b: b.call(
+        "nn.max_pool2d", b.x(2, 4, 4, 4), pool_size=1, strides=(2, 1)
+    ),
+    "depthwise of one pixel": lambda b: b.call(
+        "nn.conv2d", b.x(2, 4, 4, 4), b.w(4, 1, 1, 1), groups=4, strides=(2, 1)
+    ),
     "pool of an image": lambda b: b.call(
         "nn.avg_pool3d", b.image(2, 12, 5, 6, 9), pool_size=3, padding=1, ceil_mode=True, strides=2
     ),

@@ -241,6 +241,8 @@ class Expression:
                 weight, lambda v: v.reshaped(taps).broadcast(terms).flat(), self.size
             )
             term = self._add(Step("multiply", (term, factor), dtype=dtype))
+        if math.prod(taps[1:]) == 1:  # A stage with no groups must have no reduction.
+            return term
         total = self._add(Step("max" if "max" in node.op else "sum", (term,), dtype=dtype))
         if "avg" not in node.op:
             return total
