@@ -224,6 +224,16 @@ def test_generated_graphs_stay_right(seed):
     assert result.verdict == "ok" or state.measurer.check(Plan()).verdict != "ok"
 
 
+def test_filters_that_are_read_backwards_have_a_profile_of_counts():
+    attrs = {"kernel_layout": "HWOI", "strides": (2, 2)}
+    graph = graph_of(
+        lambda b: b.call("nn.conv2d_transpose", b.x(1, 1, 5, 5), b.x(4, 4, 20, 1), **attrs)
+    )
+    state = start(graph).follow(State.heuristic)
+    assert all(min(job.profile) >= 0 for job in state.kernels)
+    assert state.measurer.check(state.plan).verdict == "ok"
+
+
 def test_a_gated_layer_is_one_kernel():
     assert [type(stage) for stage in the_kernel("gated layer").kernel.stages] == [Product] * 3
 

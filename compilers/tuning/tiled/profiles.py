@@ -56,7 +56,7 @@ class Profile(NamedTuple):
     right_constant: int = 0
     right_run: int = 0
     right_step: int = 0
-    """From term to term."""
+    """From term to term, forwards or backwards."""
     staged: int = 0
     winograd: int = 0
     """Whether that method applies."""
@@ -148,7 +148,7 @@ def profile_of(kernel: Fused, footprint: int) -> Profile:
         profile = profile._replace(
             right_constant=all(kernel.is_constant(right) for right in rights if right),
             right_run=first.right.view.run(2),
-            right_step=first.right.view.innermost(1)[1],
+            right_step=abs(first.right.view.innermost(1)[1]),
         )
     if isinstance(first, Sweep):
         return profile._replace(right_constant=first.right is None or profile.right_constant)
