@@ -91,6 +91,27 @@ PROGRAMS = {
     "depthwise of one pixel": lambda b: b.call(
         "nn.conv2d", b.x(2, 4, 4, 4), b.w(4, 1, 1, 1), groups=4, strides=(2, 1)
     ),
+    "padded pool of padded planes": lambda b: b.call(
+        "nn.max_pool1d",
+        b.call("nn.pad", b.x(1, 3, 1), b.constant(0.0), pad_width=[(0, 2), (1, 1), (1, 2)]),
+        pool_size=[3],
+        padding=[1, 0],
+    ),
+    "padded pool of interleaved planes": lambda b: b.call(
+        "nn.max_pool2d",
+        b.call("nn.avg_pool2d", b.x(1, 4, 4, 3), pool_size=1, strides=(1, 2)),
+        pool_size=(2, 1),
+        padding=(1, 0, 0, 0),
+        dilation=2,
+        strides=(2, 3),
+        layout="NHWC",
+    ),
+    "padded pool of joined planes": lambda b: b.call(
+        "nn.max_pool1d",
+        b.call("concatenate", b.x(1, 2, 8), b.x(1, 2, 8), axis=1),
+        pool_size=[3],
+        padding=[1, 1],
+    ),
     "pool of an image": lambda b: b.call(
         "nn.avg_pool3d", b.image(2, 12, 5, 6, 9), pool_size=3, padding=1, ceil_mode=True, strides=2
     ),

@@ -127,10 +127,14 @@ class _Describer:
         is_whole = expression.value == self.group.result and not self.stages
         if any(map(any, widths[:2])) or len(expression.reductions) > 1 or not is_whole:
             raise Unviewable
-        planes = math.prod(padded.shape[: 2 - is_last])
+        size = padded.size // (planes := math.prod(padded.shape[: 2 - is_last]))
         self.store(padded, Operand(STAGED, view), planes)
-        if any(isinstance(s, Rows) and (s.down or s.across > 1) for s in self.stages):
-            raise Unviewable
+        for stage in self.stages:  # Each has to fill the planes in their order.
+            assert isinstance(stage, Rows)
+            filled = stage.formula.target.view
+            first, _ = filled.reshaped((planes, math.prod(filled.shape) // planes)).axes
+            if stage.down or stage.across > 1 or first != View.plain((planes, size)).axes[0]:
+                raise Unviewable
         self.arguments.staged = {padded.id: view}
         return planes
 

@@ -33,6 +33,8 @@ def best_loops(formula: Formula, groups: View, planes: int = 1) -> Rows:
 
     `groups` has no stride along what is reduced or scanned. The outermost loop counts `planes`.
     """
+    if groups.shape[0] % planes:
+        raise Unviewable
     loops = _Loops(formula, groups, planes)
     columns = min(loops.rows_of_columns(), key=loops.cost, default=[])
     others = [i for i in loops.free if i not in columns]
