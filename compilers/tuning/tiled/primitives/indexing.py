@@ -11,14 +11,14 @@ from relay_gym.compilers.tuning.tiled.primitives.movements import spread
 from relay_gym.compilers.tuning.tiled.primitives.writing import Rule, Writer, spelled
 from relay_gym.graph.ir import Node, Value
 from relay_gym.graph.tracing.scalars import where
-from relay_gym.graph.tracing.shapes import reshape
+from relay_gym.graph.tracing.shapes import from_front, reshape
 from relay_gym.graph.tracing.terms import Term, call, cast, constant
 
 
 def _within(indices: Term, size: int, counts_back: bool) -> Term:
     """Whatever the data, a kernel must stay inside its table."""
     indices = cast(indices, "int32" if np.can_cast(indices.dtype, "int32") else "int64")
-    indices = where(indices < 0, indices + size, indices) if counts_back else indices
+    indices = from_front(indices, size) if counts_back else indices
     return cast(indices.at_least(0).at_most(size - 1), "int32")
 
 
