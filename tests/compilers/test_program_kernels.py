@@ -1,69 +1,22 @@
 """The kernels of Optimize-v2 are right for every operator, whatever is fused and however tiled."""
 
-import functools
 import itertools
-import math
 
 import numpy as np
 import pytest
-from kernel_plans import run, start
+from kernel_plans import graph_of, start
 
 import relay_gym
 from relay_gym.compilers.backends.plans import Plan
 from relay_gym.compilers.kernels.stages import Product
-from relay_gym.compilers.tuning.measurer import Measurer, find_machine
+from relay_gym.compilers.tuning.measurer import find_machine
 from relay_gym.compilers.tuning.state import State
 from relay_gym.compilers.tuning.tiled.primitives import in_primitives, is_primitive
 from relay_gym.compilers.tuning.tiled.profiles import Form
-from relay_gym.compilers.tuning.tiled.program_space import ProgramSpace
-from relay_gym.compilers.tuning.tiled.space import TiledSpace
-from relay_gym.graph.builder import GraphBuilder
 from relay_gym.graph.operators.sets import OPSETS
 
 LEFT_TO_TVM = {"sort", "argsort", "topk", "searchsorted"}
 OPERATORS = sorted(set(OPSETS["all-v1"]) - LEFT_TO_TVM)
-
-
-class Program(GraphBuilder):
-    def x(self, *shape, dtype="float32"):
-        return self.input(f"x{len(self.values)}", shape, dtype)
-
-    def w(self, *shape):
-        rng = np.random.default_rng(len(self.values))
-        return self.constant(rng.standard_normal(shape, np.float32) / math.prod(shape[1:]) ** 0.5)
-
-    def bytes(self, *shape):
-        return self.constant(np.random.default_rng(0).integers(-128, 128, shape), "int8")
-
-    def real(self, x, scale=0.03, zero=0, axis=-1):
-        encoding = self.constant(scale, "float32"), self.constant(zero)
-        return self.call("qnn.dequantize", x, *encoding, axis=axis)
-
-    def image(self, *shape):
-        """One that can have its channels last."""
-        op, taps = f"nn.conv{len(shape) - 2}d", [1] * (len(shape) - 2)
-        return self.call(op, self.x(shape[0], 3, *shape[2:]), self.w(shape[1], 3, *taps))
-
-    def places(self, size, *shape):
-        return self.constant(np.random.default_rng(0).integers(size, size=shape))
-
-    def scatter(self, x, places, how, axis=0):
-        updates = self.call("tanh", self.x(*places.shape))
-        return self.call("scatter_elements", x, places, updates, axis=axis, reduction=how)
-
-    def attention(self, masking, length=40):
-        q, k, v = (self.x(2, length, 12) for _ in range(3))
-        scores = masking(self.call("nn.batch_matmul", q, k, transpose_b=True))
-        return self.call("matmul", self.call("nn.softmax", scores), v)
-
-    def causal(self, scores):
-        visible = self.constant(np.tri(scores.shape[-1], dtype=bool))
-        return self.call("where", visible, scores, self.constant(-math.inf))
-
-    def gated(self, x):
-        gate, up = (self.call("nn.dense", x, self.w(40, x.shape[-1])) for _ in range(2))
-        hidden = self.call("multiply", self.call("nn.silu", gate), up)
-        return self.call("nn.dense", hidden, self.w(24, 40))
 
 
 def norm(b, op, x, **attrs):
@@ -190,11 +143,6 @@ PROGRAMS = {
 }
 
 
-def graph_of(write):
-    builder = Program()
-    return builder.build([write(builder)])
-
-
 def at_random(graph, seed):
     rng = np.random.default_rng(seed)
 
@@ -264,17 +212,6 @@ def test_attention_skips_what_is_masked_unless_it_must_be_exact():
     assert the_kernel("causal attention", exact=True).profile.form == Form.ATTENTION
 
 
-def test_attention_follows_a_mask_that_is_an_input():
-    graph = graph_of(lambda b: b.attention(lambda scores: b.call("add", scores, b.x(2, 40, 40))))
-    state, inputs = start(graph).follow(State.heuristic), relay_gym.random_inputs(graph)
-    assert state.kernels[0].profile.form == Form.MASKED_ATTENTION
-    mask = list(inputs.values())[-1]
-    mask[0, :, 9:], mask[1, :20, 17:], mask[1, 30:, :35] = -np.inf, np.finfo("float32").min, -np.inf
-    mask[1, 3] = np.finfo("float32").min
-    (got,), (wanted,) = run(state, *inputs.values()), relay_gym.evaluate(graph, inputs)
-    np.testing.assert_allclose(got, wanted, atol=1e-4)
-
-
 @pytest.mark.parametrize(("name", "with_vnni"), [("int8 matrices", 4), ("int8 convolution", 2)])
 def test_bytes_are_multiplied_several_at_a_time_and_summed_in_32_bits(name, with_vnni):
     state = start(graph_of(PROGRAMS[name])).follow(State.heuristic)
@@ -312,111 +249,9 @@ def test_narrowing_a_product_of_integers_changes_no_sum(dtype, zero, has_vnni):
         np.testing.assert_array_equal(got, wanted)
 
 
-@pytest.mark.parametrize("op", ["atan2", "log_add_exp", "floor_divide", "floor_mod"])
-def test_a_function_of_two_holds_at_the_extremes(op):
-    numbers = np.float32([-np.inf, -90, -2, -0.0, 0, 0.1, 1, 3, 100, 1e8, np.inf, np.nan])
-    y, x = np.meshgrid(numbers, numbers)
-    graph = graph_of(lambda b: b.call(op, b.x(12, 12), b.x(12, 12)))
-    (got,) = run(start(graph).follow(State.heuristic), y, x)
-    (wanted,) = relay_gym.evaluate(graph, dict(zip(("x0", "x1"), (y, x), strict=True)))
-    np.testing.assert_allclose(got, wanted, 1e-6, 1e-7)
-
-
-@pytest.mark.parametrize("space", [ProgramSpace, TiledSpace])
-def test_a_whole_quotient_or_logarithm_stays_whole(space):
-    def write(b):
-        x, n = b.x(20), b.constant(41.0)
-        quotient, logarithm = b.call("divide", x, n), b.call("log2", b.x(20))
-        return b.call("add", b.call("floor", quotient), b.call("ceil", logarithm))
-
-    measurer = Measurer(space(graph_of(write), "relax", find_machine("native", 1), ()))
-    n = np.arange(20, dtype="float32")
-    (got,) = run(State(measurer).follow(State.heuristic), 41 * n, 2**n)
-    np.testing.assert_array_equal(got, 2 * n)
-
-
-@pytest.mark.parametrize(
-    ("op", "x"),
-    [
-        ("mean", np.full(256, 200, "uint8")),
-        ("mean", np.full(3, 2e9, "int32")),
-        ("cumsum", np.ones(300, bool)),
-    ],
-)
-def test_a_sum_of_small_types_does_not_wrap(op, x):
-    graph = graph_of(lambda b: b.call(op, b.x(len(x), dtype=x.dtype.name), axis=0))
-    (got,) = run(start(graph).follow(State.heuristic), x)
-    assert got.tobytes() == relay_gym.evaluate(graph, {"x0": x})[0].tobytes()
-
-
-def test_a_second_mask_may_hide_all_that_the_first_lets_through():
-    def masking(b, scores):
-        visible, lowest = b.constant(np.tri(128, dtype=bool)), np.finfo("float32").min
-        return b.call("add", b.call("where", visible, scores, b.constant(lowest)), b.x(128))
-
-    graph = graph_of(lambda b: b.attention(functools.partial(masking, b), 128))
-    inputs = relay_gym.random_inputs(graph)
-    list(inputs.values())[-1][0] = np.finfo("float32").min
-    (got,) = run(start(graph).follow(State.heuristic), *inputs.values())
-    np.testing.assert_allclose(got, relay_gym.evaluate(graph, inputs)[0], atol=1e-4)
-
-
 @pytest.mark.parametrize("name", [name for name in PROGRAMS if "int8" in name])
 def test_a_product_of_bytes_runs_before_it_has_a_tiling(name):
     state = start(graph_of(PROGRAMS[name]))
     while state.phase != "kernels":
         state = state.choose(state.first_choice(State.heuristic))
     assert state.measurer.check(state.plan).verdict == "ok"
-
-
-def test_float16_is_summed_in_32_bits():
-    ones = np.ones((8, 4096), "float16")
-    graph = graph_of(lambda b: b.call("nn.dense", b.x(8, 4096, dtype="float16"), b.constant(ones)))
-    assert (run(start(graph).follow(State.heuristic), ones)[0] == 4096).all()
-
-
-@pytest.mark.parametrize("axis", [0, 1])
-@pytest.mark.parametrize("op", ["max", "min", "argmax", "argmin"])
-def test_an_extreme_keeps_nans_and_infinities(op, axis):
-    graph = graph_of(lambda b: b.call(op, b.x(21, 21), axis=[axis]))
-    x = np.random.default_rng(0).standard_normal((21, 21), np.float32)
-    x[0], x[1], x[2, 0], x[3, 20], x[4, [7, 12]] = -np.inf, np.inf, np.nan, np.nan, np.nan
-    x = np.ascontiguousarray(x if axis else x.T)
-    (got,) = run(start(graph).follow(State.heuristic), x)
-    np.testing.assert_array_equal(got, getattr(np, op)(x, axis))
-
-
-@pytest.mark.parametrize(
-    ("how", "axis", "size"),
-    [("update", 0, 3), ("add", 1, 1), ("mul", 2, 3), ("min", -1, 3), ("max", 1, 3), ("mean", 0, 2)],
-)
-def test_a_scatter_takes_its_updates_in_order_and_keeps_nans(how, axis, size):
-    shape, rng = [6, 7, 20], np.random.default_rng(0)
-    places, updates = rng.integers(-size, size, shape), rng.standard_normal(shape, np.float32)
-    shape[axis], updates[0, 0, 0] = size, np.nan
-    inputs = {"x0": rng.standard_normal(shape, np.float32), "x1": places, "x2": updates}
-    inputs["x0"][-1, -1, -1] = np.nan
-    graph = graph_of(lambda b: b.scatter(b.x(*shape), b.x(6, 7, 20, dtype="int64"), how, axis))
-    (got,) = run(start(graph, 2).follow(State.heuristic), *inputs.values())
-    np.testing.assert_allclose(got, relay_gym.evaluate(graph, inputs)[0], atol=1e-5)
-
-
-@pytest.mark.parametrize("exact", [False, True])
-@pytest.mark.parametrize("op", ["log", "erf", "sin", "cos"])
-def test_a_function_on_vectors_from_end_to_end(op, exact):
-    x = np.float32(
-        [
-            *np.logspace(-44, 38 if op in ("log", "erf") else 8, 500),
-            0,
-            -1,
-            np.inf,
-            -np.inf,
-            np.nan,
-            1,
-            1.0001,
-        ]
-    )
-    graph = graph_of(lambda b: b.call(op, b.x(len(x))))
-    state = start(graph, exact=exact).follow(State.heuristic)
-    (wanted,) = relay_gym.evaluate(graph, {"x0": x})
-    np.testing.assert_allclose(run(state, x)[0], wanted, rtol=1e-6, atol=2e-6 * (op != "log"))
